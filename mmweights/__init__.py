@@ -1,0 +1,42 @@
+"""Fast, atomic and exact PyTorch checkpoints in memory-mapped files."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mmweights.errors import CheckpointError, CheckpointWarning
+
+if TYPE_CHECKING:
+    from mmweights.loading import load, load_flat, open_flat
+    from mmweights.saving import save, save_flat
+
+__version__ = "0.1.0"
+__all__ = [
+    "CheckpointError",
+    "CheckpointWarning",
+    "load",
+    "load_flat",
+    "open_flat",
+    "save",
+    "save_flat",
+]
+
+# Imported on first use: these need torch, and the command line must start without it.
+_HOMES = {
+    "load": "loading",
+    "load_flat": "loading",
+    "open_flat": "loading",
+    "save": "saving",
+    "save_flat": "saving",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mmweights' has no attribute {name!r}")
+    return getattr(import_module(f"mmweights.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

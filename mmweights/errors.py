@@ -1,0 +1,47 @@
+"""The errors and the warning of every layer."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+
+
+class CheckpointError(Exception):
+    """A checkpoint is missing or damaged, does not fit, or cannot hold a value."""
+
+
+class NoCheckpointError(CheckpointError):
+    """Nothing has been saved here: the only error that `missing_ok` forgives."""
+
+
+class DamageError(CheckpointError):
+    """A checkpoint is not as it was written: the only error that falls back to an older one."""
+
+
+class CheckpointWarning(UserWarning):
+    """A call succeeded, but skipped or left out something that it names."""
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called into the package."""
+    package = os.path.dirname(__file__) + os.sep
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, CheckpointWarning, stacklevel=level)
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from a manifest cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def some(items: Iterable[str], separator: str = ", ", most: int = 8) -> str:
+    """Join the first few items of a list that may be long."""
+    listed = list(items)
+    rest = [f"... and {len(listed) - most} more"] if len(listed) > most else []
+    return separator.join([*map(printable, listed[:most]), *rest])
