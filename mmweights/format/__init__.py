@@ -1,0 +1,1 @@
+"""The manifest: its records, values, limits and checks. No torch here."""

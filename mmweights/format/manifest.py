@@ -1,0 +1,123 @@
+"""A manifest to bytes and back."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+import msgpack
+from xxhash import xxh3_64_intdigest as checksum
+
+from mmweights.errors import CheckpointError, DamageError
+from mmweights.format import validate
+from mmweights.format.records import MAX_HEADER_BYTES, MAX_MANIFEST_BYTES, Header, Manifest
+
+VERSION = 1
+MAGIC = b"\x95\xa9mmweights"  # A msgpack array of five, and its first item.
+HEAD_BYTES = MAX_HEADER_BYTES + 96  # This much of the file always holds the header.
+
+# What msgpack and the checks raise for bytes that are not what they should be.
+_MALFORMED = (ValueError, TypeError, LookupError, OverflowError, msgpack.UnpackException)
+
+
+def pack(value: Any) -> bytes:
+    # Python strings may hold lone surrogates, for example from undecodable file names.
+    return bytes(msgpack.packb(value, unicode_errors="surrogatepass"))
+
+
+def _unpack(data: bytes) -> Any:
+    # Walk it first without building anything: msgpack allocates what an array claims to hold.
+    walker = msgpack.Unpacker(max_buffer_size=len(data) + 1)
+    walker.feed(data)
+    walker.skip()
+    del walker
+    return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
+
+
+def encode(manifest: Manifest) -> bytes:
+    tensors = []
+    for name, dtype, shape, shards, device in manifest.tensors:
+        row = {"name": name, "dtype": dtype, "shape": shape, "shards": shards}
+        if device != "cpu":
+            row["device"] = device
+        tensors.append(row)
+    files = [{"name": f.name, "size": f.size, "extents": f.extents} for f in manifest.files]
+    body = {
+        "window": manifest.window,
+        "files": files,
+        "tensors": tensors,
+        "ties": manifest.ties,
+        "state": manifest.state,
+    }
+    data = seal(asdict(manifest.header), pack(body))
+    if len(data) > MAX_MANIFEST_BYTES:
+        raise CheckpointError(
+            f"the manifest would take {len(data):,} bytes, over the limit of "
+            f"{MAX_MANIFEST_BYTES:,}. Keep bulk data in tensors or NumPy arrays."
+        )
+    return data
+
+
+def seal(header: dict[str, Any], body: bytes, version: int = VERSION) -> bytes:
+    head = pack({**header, "body": checksum(body)})
+    return pack(["mmweights", version, head, checksum(head, seed=version), body])
+
+
+def _open_envelope(data: bytes, where: str) -> tuple[dict[str, Any], int]:
+    """Return the header's fields and the offset of the body."""
+    if not data.startswith(MAGIC):
+        raise DamageError(f"{where} is not an mmweights manifest: {identify(data)}")
+    reader = msgpack.Unpacker(max_buffer_size=HEAD_BYTES)
+    reader.feed(data[len(MAGIC) : HEAD_BYTES])
+    version, head, expected = reader.unpack(), reader.unpack(), reader.unpack()
+    validate.integer(version, "the format version", least=1)
+    # The version seeds the checksum, so that a flipped bit never passes for a newer format.
+    if type(head) is not bytes or checksum(head, seed=version) != expected:
+        raise ValueError(f"its header (format version {version}) fails its checksum")
+    if version > VERSION:
+        raise CheckpointError(
+            f"{where} has format version {version}, and this mmweights reads up to version "
+            f"{VERSION}. Upgrade mmweights to open it."
+        )
+    return validate.mapping(_unpack(head), "the header"), len(MAGIC) + reader.tell()
+
+
+def decode_header(data: bytes, where: str) -> Header:
+    """Read the header from the first HEAD_BYTES of a manifest."""
+    try:
+        return validate.header(_open_envelope(data, where)[0])
+    except _MALFORMED as error:
+        raise _damaged(where, error) from None
+
+
+def decode(data: bytes, where: str) -> Manifest:
+    try:
+        fields, offset = _open_envelope(data, where)
+        body = _unpack(data[offset:])
+        if type(body) is not bytes or checksum(body) != fields["body"]:
+            raise ValueError("its body fails its checksum")
+        return validate.manifest(validate.header(fields), _unpack(body))
+    except _MALFORMED as error:
+        raise _damaged(where, error) from None
+
+
+def _damaged(where: str, error: Exception) -> DamageError:
+    if isinstance(error, msgpack.OutOfData):
+        return DamageError(f"{where} is damaged: it is cut short")
+    if isinstance(error, KeyError):
+        return DamageError(f"{where} is damaged: the field {error} is missing")
+    return DamageError(f"{where} is damaged: {str(error)[:300] or type(error).__name__}")
+
+
+def identify(head: bytes) -> str:
+    """Say what a file that is not ours looks like, and what to do about it."""
+    convert = "Convert it first: mmweights convert SRC DST"
+    if head.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer. Fetch the real files with `git lfs pull`"
+    if head.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")):
+        return f"it looks like a torch.save (.pt) file. {convert}"
+    if head[4:9] == b"\0\0\0\0{":
+        return f"it looks like a .safetensors file. {convert}"
+    if MAGIC.startswith(head):
+        return "it is cut short" if head else "it is empty"
+    return f"it starts with {head[: len(MAGIC)]!r}, expected {MAGIC!r}"

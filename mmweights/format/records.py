@@ -1,0 +1,129 @@
+"""What a manifest records; docs/format.md describes each field.
+
+The records that come by the hundred thousand are named tuples, which are cheap to make.
+"""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+MANIFEST = "manifest.msgpack"
+ALIGNMENT = 64
+WINDOW = 4 << 20
+DATA_FILE = re.compile(r"(model|optimizer|extra)-([0-9a-f]{8})-([a-z0-9]{1,32})\.bin")
+
+MAX_MANIFEST_BYTES = 512 << 20
+MAX_HEADER_BYTES = 4000
+MAX_TENSORS = 2_000_000
+MAX_DIMENSIONS = 64
+MAX_NESTING = 100
+MAX_STEP = 2**63 - 1
+
+ITEM_SIZES = {
+    name: size
+    for size, names in {
+        1: "bool int8 uint8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"
+        " float8_e8m0fnu float4_e2m1fn_x2 bits8 bits1x8 bits2x4 bits4x2"
+        " int1 int2 int3 int4 int5 int6 int7 uint1 uint2 uint3 uint4 uint5 uint6 uint7",
+        2: "int16 uint16 float16 bfloat16 bits16",
+        4: "int32 uint32 float32 complex32",
+        8: "int64 uint64 float64 complex64",
+        16: "complex128",
+    }.items()
+    for name in names.split()
+}
+
+Shape = tuple[int, ...]
+Node = Any  # A value as the manifest holds it; see values.py.
+
+
+class Extent(NamedTuple):
+    """The bytes of one tensor, or of several that overlap, with a checksum for each piece."""
+
+    offset: int
+    size: int
+    checksums: tuple[int, ...]
+
+
+class Shard(NamedTuple):
+    """A box of a tensor, and where its elements are. Most tensors are a single shard."""
+
+    file: int
+    offset: int
+    start: Shape
+    shape: Shape
+    strides: Shape
+
+
+class Entry(NamedTuple):
+    """A row of the tensor table."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    shards: tuple[Shard, ...]
+    device: str = "cpu"
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * ITEM_SIZES[self.dtype]
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    size: int
+    extents: tuple[Extent, ...]
+
+    @property
+    def role(self) -> str:
+        return self.name.partition("-")[0]
+
+    def extent_at(self, offset: int) -> Extent:
+        """The last extent that starts at or before an offset."""
+        return self.extents[bisect_right(self.extents, (offset + 1,)) - 1]
+
+
+@dataclass(frozen=True)
+class Header:
+    """The small part of a manifest, which is enough to order and retire checkpoints."""
+
+    id: str
+    time: float
+    step: int | None = None
+    metric: float | None = None
+    mode: str = "min"
+    model: int | None = None
+    writer: tuple[str, int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    header: Header
+    files: tuple[File, ...]
+    tensors: tuple[Entry, ...]
+    ties: list[list[str]]
+    state: dict[str, Any]
+    window: int = WINDOW
+
+
+def span(shape: Shape, strides: Shape) -> int:
+    """Elements from the first to the last of a box that is not empty, gaps included."""
+    total = 1
+    for size, stride in zip(shape, strides):
+        total += (size - 1) * stride
+    return total
+
+
+def pieces(offset: int, size: int, window: int) -> Iterator[tuple[int, int]]:
+    """Cut a range of a file at each multiple of the window size."""
+    end = offset + size
+    while offset < end:
+        stop = min(end, (offset // window + 1) * window)
+        yield offset, stop
+        offset = stop

@@ -1,0 +1,183 @@
+"""Turn untrusted manifest fields into records, or raise ValueError.
+
+Whatever passes can be mapped and indexed with no further bounds checks.
+"""
+
+from __future__ import annotations
+
+import re
+import reprlib
+from math import isnan, prod
+from typing import Any
+
+from mmweights.format import records as r
+from mmweights.format.records import Entry, Extent, File, Header, Manifest, Shape, Shard
+
+SECTIONS = ("weights", "metadata", "optimizers", "objects", "extra", "rng")
+_LARGEST = 2**63 - 1
+
+
+def _wrong(what: str, expected: str, found: Any) -> ValueError:
+    return ValueError(f"{what}: expected {expected}, found {reprlib.repr(found)}")
+
+
+def integer(value: Any, what: str, least: int = 0, most: int = _LARGEST) -> int:
+    if type(value) is not int or not least <= value <= most:
+        raise _wrong(what, f"an integer from {least} to {most}", value)
+    return value
+
+
+def text(value: Any, what: str) -> str:
+    if type(value) is not str:
+        raise _wrong(what, "a string", value)
+    return value
+
+
+def array(value: Any, what: str, most: int = _LARGEST) -> tuple[Any, ...]:
+    if type(value) is not tuple or len(value) > most:
+        raise _wrong(what, f"an array of at most {most}" if most < _LARGEST else "an array", value)
+    return value
+
+
+def mapping(value: Any, what: str) -> dict[str, Any]:
+    if type(value) is not dict or not set(map(type, value)) <= {str}:
+        raise _wrong(what, "a map with string keys", value)
+    return value
+
+
+def sizes(value: Any, what: str) -> Shape:
+    for size in array(value, what, r.MAX_DIMENSIONS):
+        if type(size) is not int or not 0 <= size <= _LARGEST:
+            raise _wrong(what, "sizes that are not negative", value)
+    return value  # type: ignore[no-any-return]
+
+
+def header(fields: dict[str, Any]) -> Header:
+    if not re.fullmatch("[0-9a-f]{8}", text(fields["id"], "id")):
+        raise _wrong("id", "8 hexadecimal digits", fields["id"])
+    time, step, metric = fields["time"], fields.get("step"), fields.get("metric")
+    mode, model, writer = fields.get("mode", "min"), fields.get("model"), fields.get("writer")
+    if type(time) is not float or isnan(time) or not 0 <= time < 1e11:
+        raise _wrong("time", "seconds since 1970", time)
+    if metric is not None and type(metric) is not float:
+        raise _wrong("metric", "a float", metric)
+    if mode not in ("min", "max"):
+        raise _wrong("mode", "'min' or 'max'", mode)
+    if writer is not None:
+        job, rank, call = array(writer, "writer")[:3]
+        writer = (text(job, "job"), integer(rank, "rank"), integer(call, "call"))
+    step = None if step is None else integer(step, "step")
+    model = None if model is None else integer(model, "model", most=2**64 - 1)
+    return Header(fields["id"], time, step, metric, mode, model, writer)
+
+
+def manifest(head: Header, body: Any) -> Manifest:
+    mapping(body, "the body")
+    window = integer(body["window"], "window", least=1 << 16, most=1 << 24)
+    if window & (window - 1):
+        raise _wrong("window", "a power of two", window)
+    files = tuple(_file(f, window) for f in array(body["files"], "files"))
+    if len({f.name for f in files}) != len(files):
+        raise ValueError("a file is listed twice")
+    tensors = tuple(_entry(t, files) for t in array(body["tensors"], "tensors", r.MAX_TENSORS))
+    ties = [[text(n, "a tie") for n in array(tie, "a tie")] for tie in array(body["ties"], "ties")]
+    return Manifest(head, files, tensors, ties, _state(body["state"], head), window)
+
+
+def _file(fields: Any, window: int) -> File:
+    name = text(mapping(fields, "a file")["name"], "a file name")
+    if not r.DATA_FILE.fullmatch(name):
+        raise _wrong("a file name", "ROLE-ID-PART.bin", name)
+    size, end, extents = integer(fields["size"], f"size of {name}"), 0, []
+    what = f"an extent of {name}"
+    for row in array(fields["extents"], what):
+        offset, length, sums = array(row, what)[:3]
+        # End to end, which rules out both overlaps and bytes that nothing accounts for.
+        if type(offset) is not int or offset != end + -end % r.ALIGNMENT:
+            raise _wrong(what, f"offset {end + -end % r.ALIGNMENT}", offset)
+        end = offset + integer(length, what, least=1)
+        count = (end - 1) // window - offset // window + 1
+        if len(array(sums, what)) != count or set(map(type, sums)) != {int}:
+            raise _wrong(what, f"{count} checksums", sums)
+        extents.append(Extent(offset, length, sums))
+    if end != size or not extents:
+        raise _wrong(f"size of {name}", f"{end}, the end of its last extent", size)
+    return File(name, size, tuple(extents))
+
+
+def _entry(fields: Any, files: tuple[File, ...]) -> Entry:
+    if type(fields) is not dict:
+        raise _wrong("a tensor", "a map", fields)
+    name = text(fields["name"], "a tensor's name")
+    dtype, shape = text(fields["dtype"], name), sizes(fields["shape"], name)
+    if dtype not in r.ITEM_SIZES:
+        raise _wrong(name, "a known dtype", dtype)
+    item, shards = r.ITEM_SIZES[dtype], []
+    for row in array(fields["shards"], name):
+        index, offset, start, box, strides = array(row, name)[:5]
+        file = files[integer(index, name, most=len(files) - 1)]
+        extent = file.extent_at(integer(offset, name))
+        ranks = {len(sizes(start, name)), len(sizes(box, name)), len(sizes(strides, name))}
+        if ranks != {len(shape)} or 0 in box or offset % item:
+            raise _wrong(name, f"an aligned shard of shape {shape}", row)
+        # The count matters too: with zero strides a few bytes could claim any amount of memory.
+        if offset + max(r.span(box, strides), prod(box)) * item > extent.offset + extent.size:
+            raise _wrong(name, f"a shard within one extent of {file.name}", row)
+        shards.append(Shard(index, offset, start, box, strides))
+    _check_cover(name, shape, shards)
+    return Entry(name, dtype, shape, tuple(shards), text(fields.get("device", "cpu"), name))
+
+
+def _check_cover(name: str, shape: Shape, shards: list[Shard]) -> None:
+    if len(shards) == 1 and shards[0].shape == shape and not any(shards[0].start):
+        return
+    if 0 in shape:
+        if shards or prod(filter(None, shape)) > _LARGEST // 16:
+            raise _wrong(name, "an empty tensor of a possible shape", shape)
+    elif not is_grid(shape, [(s.start, s.shape) for s in shards]):
+        raise ValueError(f"{name}: its shards do not cover shape {shape} exactly once")
+    elif len({(s.file, s.offset) for s in shards}) != len(shards):
+        raise ValueError(f"{name}: two of its shards are the same bytes")
+
+
+def is_grid(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
+    """Whether (start, shape) boxes are the cells of a grid over the whole of `shape`."""
+    cells = 1
+    for dim, size in enumerate(shape):
+        cuts, end = sorted({(start[dim], box[dim]) for start, box in boxes}), 0
+        for first, length in cuts:
+            if first != end:
+                return False
+            end += length
+        if end != size:
+            return False
+        cells *= len(cuts)
+    return cells == len(boxes) == len({start for start, _ in boxes})
+
+
+def _state(state: Any, head: Header) -> dict[str, Any]:
+    """Check the frame of the state tree. Its values are checked as they are decoded."""
+    mapping(state, "state")
+    if head.step is None:
+        return {"tree": state["tree"]}
+    checked: dict[str, Any] = _sections(state)
+    checked["parts"] = [text(part, "parts") for part in array(state.get("parts", ()), "parts")]
+    checked["world"] = integer(state.get("world", 1), "world", least=1)
+    checked["converted"] = state.get("converted") is True
+    checked["ranks"] = []
+    for own in array(state.get("ranks", ()), "ranks"):
+        absent = mapping(mapping(own, "a rank").get("absent", {}), "absent")
+        absent = {s: [text(n, "absent") for n in array(absent.get(s, ()), s)] for s in SECTIONS}
+        rank = integer(own["rank"], "rank")
+        checked["ranks"].append({**_sections(own), "rank": rank, "absent": absent})
+    return checked
+
+
+def _sections(fields: dict[str, Any]) -> dict[str, Any]:
+    sections = {name: mapping(fields.get(name, {}), name) for name in SECTIONS}
+    for name in ("optimizers", "objects"):
+        for key, record in sections[name].items():
+            text(mapping(record, key)["class"], key)
+            if "state" not in record:
+                raise KeyError("state")
+    return sections

@@ -1,0 +1,219 @@
+"""Plain values to manifest nodes and back, with no pickle.
+
+None, booleans, 64-bit integers, floats, strings, bytes and string-keyed dicts are themselves.
+Anything else is an array `[tag, *fields]`. Decoding builds only the types in the table below,
+whatever a manifest names. Layers above add tags of their own, such as "tensor".
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime as dt
+import enum
+import pathlib
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
+from fractions import Fraction
+from types import SimpleNamespace
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from mmweights.errors import CheckpointError, DamageError, printable
+from mmweights.format.records import MAX_NESTING, Node
+
+_NATIVE = {type(None), bool, float, str, bytes}
+_SCALARS = _NATIVE | {int}
+_FACTORIES = {t.__name__: t for t in (list, dict, set, tuple, int, float, str, bool, Counter)}
+
+
+def _flat(mapping: Mapping[Any, Any]) -> list[Any]:
+    return [item for pair in mapping.items() for item in pair]
+
+
+def _pairs(items: tuple[Any, ...]) -> dict[Any, Any]:
+    return dict(zip(items[::2], items[1::2], strict=True))
+
+
+def _clock(t: dt.time | dt.datetime) -> list[Any]:
+    return [t.replace(tzinfo=None).isoformat(), t.tzinfo, t.fold]
+
+
+def _ordered(metadata: Any, *items: Any) -> OrderedDict[Any, Any]:
+    result = OrderedDict(_pairs(items))
+    if metadata is not None:
+        vars(result)["_metadata"] = metadata
+    return result
+
+
+def _factory(d: defaultdict[Any, Any]) -> Any:
+    # A factory that is not in the table goes on to be refused like any other function.
+    return next((n for n, t in _FACTORIES.items() if t is d.default_factory), d.default_factory)
+
+
+def _namespace(fields: dict[str, Any]) -> Namespace:
+    result = Namespace()
+    vars(result).update(fields)
+    return result
+
+
+# tag: (type, value -> fields, *fields -> value)
+_TYPES: dict[str, tuple[type, Callable[[Any], Iterable[Any]], Callable[..., Any]]] = {
+    "list": (list, iter, lambda *items: list(items)),
+    "tuple": (tuple, iter, lambda *items: items),
+    "set": (set, iter, lambda *items: set(items)),
+    "frozenset": (frozenset, iter, lambda *items: frozenset(items)),
+    "deque": (deque, lambda d: [d.maxlen, *d], lambda most, *items: deque(items, most)),
+    "dict": (dict, _flat, lambda *items: _pairs(items)),
+    # A module's state_dict carries the versions of its layers in this attribute.
+    "OrderedDict": (OrderedDict, lambda d: [vars(d).get("_metadata"), *_flat(d)], _ordered),
+    "Counter": (Counter, _flat, lambda *items: Counter(_pairs(items))),
+    "defaultdict": (
+        defaultdict,
+        lambda d: [_factory(d), *_flat(d)],
+        lambda name, *items: defaultdict(name and _FACTORIES[name], _pairs(items)),
+    ),
+    "int": (int, lambda n: [f"{n:x}"], lambda digits: int(digits, 16)),
+    "complex": (complex, lambda c: [c.real, c.imag], complex),
+    "bytearray": (bytearray, lambda b: [bytes(b)], lambda b: bytearray(memoryview(b))),
+    "range": (range, lambda r: [r.start, r.stop, r.step], range),
+    "slice": (slice, lambda s: [s.start, s.stop, s.step], slice),
+    "Decimal": (Decimal, lambda d: [str(d)], Decimal),
+    "Fraction": (Fraction, lambda f: f.as_integer_ratio(), lambda a, b: Fraction(a + 0, b + 0)),
+    "UUID": (UUID, lambda u: [u.hex], UUID),
+    "Path": (type(pathlib.Path()), lambda p: [p.as_posix()], pathlib.Path),
+    "PurePosixPath": (pathlib.PurePosixPath, lambda p: [str(p)], pathlib.PurePosixPath),
+    "PureWindowsPath": (pathlib.PureWindowsPath, lambda p: [str(p)], pathlib.PureWindowsPath),
+    "Namespace": (Namespace, lambda n: [vars(n)], _namespace),
+    "SimpleNamespace": (SimpleNamespace, lambda n: [vars(n)], lambda d: SimpleNamespace(**d)),
+    "date": (dt.date, lambda d: [d.isoformat()], dt.date.fromisoformat),
+    "time": (dt.time, _clock, lambda s, z, f: dt.time.fromisoformat(s).replace(tzinfo=z, fold=f)),
+    "datetime": (
+        dt.datetime,
+        _clock,
+        lambda s, z, f: dt.datetime.fromisoformat(s).replace(tzinfo=z, fold=f),
+    ),
+    "timedelta": (dt.timedelta, lambda t: [t.days, t.seconds, t.microseconds], dt.timedelta),
+    "timezone": (dt.timezone, lambda z: z.__getinitargs__(), dt.timezone),
+    "ZoneInfo": (ZoneInfo, lambda z: [z.key or z.utcoffset], ZoneInfo),
+}
+_TAGS = {kind: tag for tag, (kind, _, _) in _TYPES.items()}
+_KEYED = {"dict": 0, "Counter": 0, "OrderedDict": 1, "defaultdict": 1}  # Fields before the keys.
+
+# (value, key path) -> (tag, *fields), or None for a value that the hook does not know either.
+Hook = Callable[[Any, str], tuple[Any, ...] | None]
+
+
+def refuse(path: str, reason: str) -> CheckpointError:
+    return CheckpointError(f"cannot save {printable(path)}: {reason}")
+
+
+def type_name(value: Any) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+
+
+def encode(value: Any, path: str, hook: Hook, depth: int = 0) -> Node:
+    """Return a node that shares nothing mutable with `value`."""
+    kind = type(value)
+    if kind in _NATIVE or (kind is int and -(2**63) <= value < 2**64):
+        return value
+    if depth >= MAX_NESTING:
+        raise refuse(path[:200], f"it is nested over {MAX_NESTING} levels deep, or contains itself")
+    depth += 1
+    if kind is dict and set(map(type, value)) <= {str}:
+        return {k: encode(v, f"{path}.{k}", hook, depth) for k, v in value.items()}
+    if tag := _TAGS.get(kind):
+        fields = list(_TYPES[tag][1](value))
+    elif special := hook(value, path):
+        tag, *fields = special
+    elif isinstance(value, enum.Enum):
+        return encode(value.value, path, hook, depth)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        plain = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+        return encode(plain, path, hook, depth)
+    elif isinstance(value, tuple) and hasattr(kind, "_fields"):
+        return encode(tuple(value), path, hook, depth)
+    else:
+        raise refuse(
+            path,
+            f"a {type_name(value)} cannot be stored without pickle. Pass plain values and "
+            "tensors, or an object with state_dict() and load_state_dict().",
+        )
+    if set(map(type, fields)) <= _NATIVE:
+        return (tag, *fields)
+    names = _field_paths(tag, fields, path)
+    return (tag, *[encode(field, name, hook, depth) for field, name in zip(fields, names)])
+
+
+def _field_paths(tag: Any, fields: list[Any], path: str) -> list[str]:
+    if tag in _KEYED:
+        first = _KEYED[tag]
+        return [path] * first + [p for key in fields[first::2] for p in (path, f"{path}.{key}")]
+    if tag in ("list", "tuple"):
+        return [f"{path}.{index}" for index in range(len(fields))]
+    return [path] * len(fields)
+
+
+def decode(node: Node, builders: Mapping[str, Callable[..., Any]], depth: int = 0) -> Any:
+    """Build the value of an untrusted node. `builders` take the decoded fields of further tags."""
+    if type(node) in _SCALARS:
+        return node
+    depth = _descend(node, depth)
+    if type(node) is dict:
+        return {k: decode(v, builders, depth) for k, v in node.items()}
+    tag = node[0]
+    if tag not in builders and tag not in _TYPES:
+        raise DamageError(f"the manifest holds a value of unknown kind {tag[:50]!r}")
+    fields = [f if type(f) in _SCALARS else decode(f, builders, depth) for f in node[1:]]
+    try:
+        return (builders.get(tag) or _TYPES[tag][2])(*fields)
+    except (CheckpointError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise DamageError(f"the manifest holds a malformed {tag}: {str(error)[:200]}") from None
+
+
+def _descend(node: Node, depth: int) -> int:
+    if depth >= MAX_NESTING:
+        raise DamageError(f"the manifest is nested over the limit of {MAX_NESTING} levels")
+    if type(node) is not dict and (type(node) is not tuple or not node or type(node[0]) is not str):
+        raise DamageError("the manifest holds a value with no tag")
+    return depth + 1
+
+
+def describe(node: Node, tensor: Callable[[Any], Any], depth: int = 0) -> Any:
+    """A node as JSON data, for people to read. Needs neither torch nor NumPy."""
+    if type(node) is bytes:
+        return f"<{len(node)} bytes>"
+    if type(node) is float and node - node != 0:
+        return str(node)  # JSON has no infinity and no NaN.
+    if type(node) in _SCALARS:
+        return node
+    depth = _descend(node, depth)
+    if type(node) is dict:
+        return {str(k): describe(v, tensor, depth) for k, v in node.items()}
+    tag, *fields = node
+    if tag == "tensor" and fields:
+        return tensor(fields[0])
+    shown = [describe(field, tensor, depth) for field in fields]
+    if tag in _KEYED:
+        return {str(k): v for k, v in zip(shown[_KEYED[tag] :: 2], shown[_KEYED[tag] + 1 :: 2])}
+    return shown if tag in ("list", "tuple") else {tag: shown}
+
+
+def tensor_index(node: Node) -> int | None:
+    """The row of the tensor table that a node stands for, if it is just a tensor."""
+    if type(node) is tuple and len(node) == 2 and node[0] == "tensor" and type(node[1]) is int:
+        return node[1]
+    return None
+
+
+def renumber(node: Node, rows: list[int]) -> Node:
+    """A node of our own making, with its tensors pointing into another table."""
+    if (index := tensor_index(node)) is not None:
+        return ("tensor", rows[index])
+    if type(node) is dict:
+        return {k: renumber(v, rows) for k, v in node.items()}
+    return tuple(renumber(child, rows) for child in node) if type(node) is tuple else node
