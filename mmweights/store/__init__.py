@@ -1,0 +1,1 @@
+"""Directories and bytes: mapped files, commit, retention and locks. No torch here."""

@@ -1,0 +1,262 @@
+"""Every filesystem call, and what each system makes of it.
+
+The rest of the package calls these as `fs.name(...)`, so that tests can fail each call in turn.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import shutil
+import signal
+import stat as modes
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+    import resource
+
+LINUX = sys.platform == "linux" and sys.maxsize > 2**32
+UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOLCK}
+
+# statfs(2) types. Mapping is slow on network and FUSE mounts, and on a copy-on-write filesystem
+# no call reserves the space that a store into a mapping will need.
+_IN_PLACE = {0xEF53: "ext4", 0x58465342: "xfs", 0x01021994: "tmpfs", 0x794C7630: "overlay"}
+_COPY_ON_WRITE = {0x9123683E: "btrfs", 0xF2F52010: "f2fs", 0xCA451A4E: "bcachefs"}
+
+if LINUX:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+    libc.sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
+
+_open: set[int] = set()
+_seeking = threading.Lock()
+
+
+def _close_in_child() -> None:
+    # A forked DataLoader worker would keep a dead trainer's lock, and deleted files' space.
+    for fd in _open:
+        with suppress(OSError):
+            os.close(fd)
+    _open.clear()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_close_in_child)
+
+
+def open_file(path: Path, flags: int = os.O_RDONLY) -> int:
+    # O_NONBLOCK, so that a FIFO under a data file's name cannot hang the caller.
+    flags |= getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+    try:
+        fd = os.open(path, flags, 0o666)
+    except OSError as error:
+        if error.errno != errno.EMFILE or sys.platform == "win32":
+            raise
+        # A checkpoint from a thousand ranks has more files than the usual soft limit.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft * 2, hard), hard))
+        fd = os.open(path, flags, 0o666)
+    _open.add(fd)
+    return fd
+
+
+def close(fd: int) -> None:
+    if fd in _open:
+        _open.discard(fd)
+        os.close(fd)
+
+
+def stat(target: Path | int, follow: bool = True) -> os.stat_result | None:
+    try:
+        return os.stat(target) if follow else os.stat(target, follow_symlinks=False)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def is_directory(path: Path, follow: bool = True) -> bool:
+    found = stat(path, follow)
+    return found is not None and modes.S_ISDIR(found.st_mode)
+
+
+def wait_for_directory(path: Path, seconds: float = 3.0) -> bool:
+    """Whether a directory that another host just made shows up here."""
+    deadline = time.monotonic() + seconds
+    # Listing the parent makes an NFS client drop what it has cached about it.
+    while path.name not in list_directory(path.parent):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
+
+
+def is_same_file(fd: int, path: Path) -> bool:
+    opened, named = stat(fd), stat(path)
+    return opened is not None and named is not None and os.path.samestat(opened, named)
+
+
+def list_directory(path: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def make_directory(path: Path) -> None:
+    os.mkdir(path)
+
+
+def remove_directory(path: Path) -> None:
+    os.rmdir(path)
+
+
+def rename(source: Path, target: Path) -> None:
+    os.replace(source, target)
+
+
+def link(source: Path, target: Path) -> None:
+    os.link(source, target)
+
+
+def unlink(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def free_space(path: Path) -> int:
+    return shutil.disk_usage(path).free
+
+
+def read_some(fd: int, buffer: memoryview, offset: int) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(fd, [buffer], offset)
+    with _seeking:
+        os.lseek(fd, offset, os.SEEK_SET)
+        data = os.read(fd, len(buffer))
+    buffer[: len(data)] = data
+    return len(data)
+
+
+def write_some(fd: int, data: memoryview, offset: int) -> int:
+    if hasattr(os, "pwrite"):
+        return os.pwrite(fd, data, offset)
+    with _seeking:
+        os.lseek(fd, offset, os.SEEK_SET)
+        return os.write(fd, data)
+
+
+def read(fd: int, buffer: memoryview, offset: int) -> int:
+    """Fill the buffer, unless the file ends first. Return the bytes read."""
+    done = 0
+    while done < len(buffer) and (count := read_some(fd, buffer[done:], offset + done)):
+        done += count
+    return done
+
+
+def write(fd: int, data: memoryview, offset: int) -> None:
+    done = 0
+    while done < len(data):
+        if not (count := write_some(fd, data[done:], offset + done)):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        done += count
+
+
+def resize(fd: int, size: int) -> None:
+    os.ftruncate(fd, size)
+
+
+def reserve(fd: int, size: int) -> bool:
+    """Allocate the file's blocks now, where a full disk is still an exception."""
+    # Not posix_fallocate, which writes to every block where the filesystem has no such call.
+    if not LINUX:
+        return False
+    while libc.fallocate(fd, 0, 0, size) != 0:
+        code = ctypes.get_errno()
+        if code in UNSUPPORTED:
+            return False
+        if code != errno.EINTR:
+            raise OSError(code, os.strerror(code))
+    return True
+
+
+def start_writeback(fd: int, offset: int, size: int) -> None:
+    """A hint only: any error is left for the fsync that follows to report."""
+    if LINUX:
+        libc.sync_file_range(fd, offset, size, 2)  # SYNC_FILE_RANGE_WRITE
+
+
+def sync_file(fd: int) -> None:
+    """Never retry this: after a failure the kernel may drop the pages and report success."""
+    if sys.platform == "darwin":
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # Plain fsync stops at the drive's cache.
+            return
+        except OSError as error:
+            if error.errno not in UNSUPPORTED | {errno.ENOTTY}:
+                raise
+    os.fsync(fd)
+
+
+def sync_directory(path: Path) -> None:
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except PermissionError:
+        return  # Windows, or a parent that we may enter but not read.
+    try:
+        sync_file(fd)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED | {errno.EBADF}:
+            raise
+    finally:
+        os.close(fd)
+
+
+def lock(fd: int) -> bool:
+    """Wait for an exclusive lock that dies with its holder. False if there are no locks here."""
+    while True:
+        try:
+            if sys.platform == "win32":
+                msvcrt.locking(fd, msvcrt.LK_LOCK, 1)
+            else:
+                fcntl.flock(fd, fcntl.LOCK_EX)
+            return True
+        except OSError as error:
+            if error.errno in UNSUPPORTED:
+                return False
+            if error.errno != errno.EDEADLK:  # Windows gives up after ten seconds.
+                raise
+
+
+def _kind(fd: int) -> int:
+    fields = (ctypes.c_long * 32)()
+    return fields[0] & 0xFFFFFFFF if LINUX and libc.fstatfs(fd, fields) == 0 else 0
+
+
+def writes_in_place(fd: int) -> bool:
+    return _kind(fd) in _IN_PLACE
+
+
+def is_local(fd: int) -> bool:
+    return _kind(fd) in _IN_PLACE | _COPY_ON_WRITE
+
+
+def is_sole_user(fd: int) -> bool:
+    """Whether the file has no other name, and no program has it open or mapped."""
+    if sys.platform != "linux" or not is_local(fd) or os.fstat(fd).st_nlink != 1:
+        return False
+    try:
+        # An open during the lease sends a signal. SIGIO would kill us; SIGURG is ignored.
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,159 @@
+"""Open one checkpoint, and check its bytes."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from mmweights.errors import DamageError, some
+from mmweights.format import manifest as codec
+from mmweights.format.records import (
+    ALIGNMENT,
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    Entry,
+    Extent,
+    Header,
+    Manifest,
+    pieces,
+)
+from mmweights.store import fs, windows
+from mmweights.store.windows import DataFile, Progress, Task
+
+
+def _open_regular(path: Path, stack: ExitStack) -> tuple[int, os.stat_result]:
+    try:
+        fd = fs.open_file(path)
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamageError(f"{path} is missing; was the directory only partly copied?") from None
+    stack.callback(fs.close, fd)
+    found = fs.stat(fd)
+    if found is None or not stat.S_ISREG(found.st_mode):
+        raise DamageError(f"{path} is not a regular file")
+    return fd, found
+
+
+def _read(fd: int, size: int) -> bytes:
+    buffer = memoryview(bytearray(size))
+    return bytes(buffer[: fs.read(fd, buffer, 0)])
+
+
+def read_head(path: Path) -> bytes:
+    with ExitStack() as stack:
+        return _read(_open_regular(path, stack)[0], codec.HEAD_BYTES)
+
+
+def read_header(directory: Path) -> Header:
+    return codec.decode_header(read_head(directory / MANIFEST), str(directory / MANIFEST))
+
+
+def read_manifest(path: Path) -> Manifest:
+    with ExitStack() as stack:
+        fd, found = _open_regular(path, stack)
+        codec.decode_header(_read(fd, codec.HEAD_BYTES), str(path))
+        if found.st_size > MAX_MANIFEST_BYTES:
+            raise DamageError(
+                f"{path} has {found.st_size:,} bytes, over the limit of {MAX_MANIFEST_BYTES:,}"
+            )
+        return codec.decode(_read(fd, found.st_size), str(path))
+
+
+class Reader(ExitStack):
+    """A checkpoint's manifest and open files. An open file outlasts the checkpoint's retirement."""
+
+    def __init__(self, manifest: Path, io: str = "auto") -> None:
+        super().__init__()
+        self.path = manifest.parent
+        self.manifest = read_manifest(manifest)
+        self.io = io
+        self._files: dict[int, DataFile] = {}
+
+    def entry(self, index: object) -> Entry:
+        if type(index) is not int or not 0 <= index < len(self.manifest.tensors):
+            raise DamageError(f"{self.path / MANIFEST} refers to a tensor that it does not list")
+        return self.manifest.tensors[index]
+
+    def file(self, index: int) -> DataFile:
+        if index not in self._files:
+            record = self.manifest.files[index]
+            path = self.path / record.name
+            fd, found = _open_regular(path, self)
+            # Still under its name after the open, so a writer that retires it will see it in use.
+            if not fs.is_same_file(fd, path):
+                raise DamageError(f"{path} was removed while it was being opened")
+            if found.st_size != record.size:
+                raise DamageError(self._wrong_size(index, found.st_size, _read(fd, 64)))
+            mapped = self.io == "mmap" or (self.io == "auto" and fs.is_local(fd))
+            self._files[index] = DataFile(path, fd, mapped)
+        return self._files[index]
+
+    def _wrong_size(self, index: int, size: int, head: bytes) -> str:
+        record = self.manifest.files[index]
+        problem = f"{self.path / record.name} has {size:,} bytes, expected {record.size:,}"
+        if "LFS" in (cause := codec.identify(head)):
+            return f"{problem}: {cause}"
+        lost = {(index, e.offset) for e in record.extents if e.offset + e.size > size}
+        return (
+            f"{problem}: cut short or partly copied, losing {some(self.names(lost))}"
+            if lost
+            else problem
+        )
+
+    def names(self, extents: set[tuple[int, int]]) -> list[str]:
+        """The tensors that lie in some (file, extent offset) pairs."""
+        files = self.manifest.files
+        return [
+            entry.name
+            for entry in self.manifest.tensors
+            if any(
+                (s.file, files[s.file].extent_at(s.offset).offset) in extents for s in entry.shards
+            )
+        ]
+
+    def checks(
+        self, extents: Iterable[tuple[int, Extent]], bad: set[tuple[int, int]]
+    ) -> Iterator[Task]:
+        """Tasks that add each extent that fails a checksum to `bad`."""
+
+        def check(data: memoryview, expected: int, index: int, offset: int) -> None:
+            if codec.checksum(data) != expected:
+                bad.add((index, offset))
+
+        for index, (offset, size, sums) in extents:
+            file = self.file(index)
+            for (start, stop), expected in zip(pieces(offset, size, self.manifest.window), sums):
+                yield Task(file, start, stop, check, (expected, index, offset))
+
+    def damage(self, bad: set[tuple[int, int]]) -> DamageError:
+        found = []
+        for index in sorted({index for index, _ in bad})[:8]:
+            names = some(self.names({pair for pair in bad if pair[0] == index}))
+            file = self.path / self.manifest.files[index].name
+            found.append(f"{file} is damaged: wrong checksum in {names}")
+        return DamageError("; ".join(found))
+
+    def find_damage(
+        self, files: Iterable[int] | None = None, progress: Progress | None = None
+    ) -> set[tuple[int, int]]:
+        """Check every byte of some or all files, padding included."""
+        bad: set[tuple[int, int]] = set()
+
+        def check_zero(data: memoryview, index: int, offset: int) -> None:
+            if any(data):
+                bad.add((index, offset))
+
+        tasks: list[Task] = []
+        for index in range(len(self.manifest.files)) if files is None else files:
+            extents = self.manifest.files[index].extents
+            tasks += self.checks(((index, extent) for extent in extents), bad)
+            for offset, size, _ in extents[:-1]:
+                if gap := -size % ALIGNMENT:
+                    end = offset + size
+                    tasks.append(
+                        Task(self.file(index), end, end + gap, check_zero, (index, offset))
+                    )
+        windows.run(tasks, self.manifest.window, progress=progress)
+        return bad

@@ -1,0 +1,97 @@
+"""Which saves a run accepts, and which checkpoints it keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from mmweights.errors import CheckpointError, DamageError
+from mmweights.format.records import Header
+from mmweights.store import fs
+from mmweights.store.reader import Reader
+from mmweights.store.run import Checkpoint, best_first, directory_name, is_ours, recorded_mode
+
+# What this process wrote or checked, so that a save need not read the run again.
+_known_intact: dict[Path, list[tuple[object, ...]]] = {}
+_MOST_REMEMBERED = 1024
+
+
+def _stamp(directory: Path) -> list[tuple[object, ...]]:
+    files = [(n, fs.stat(directory / n)) for n in fs.list_directory(directory) if is_ours(n)]
+    return [(name, s.st_ino, s.st_size, s.st_mtime_ns) for name, s in files if s]
+
+
+def remember_intact(directory: Path) -> None:
+    if len(_known_intact) >= _MOST_REMEMBERED:
+        _known_intact.pop(next(iter(_known_intact)), None)
+    _known_intact[directory.absolute()] = _stamp(directory)
+
+
+def forget(directory: Path) -> None:
+    _known_intact.pop(directory.absolute(), None)
+
+
+def is_intact(checkpoint: Checkpoint, recheck: bool = False) -> bool:
+    if not recheck and _known_intact.get(checkpoint.path.absolute()) == _stamp(checkpoint.path):
+        return True
+    forget(checkpoint.path)
+    try:
+        with Reader(checkpoint.manifest) as reader:
+            if reader.find_damage():
+                return False
+    except DamageError:
+        return False
+    remember_intact(checkpoint.path)
+    return True
+
+
+def admit(run: Path, found: list[Checkpoint], new: Header) -> None:
+    """Refuse a save that would cost the run something, as only `overwrite=True` may."""
+    assert new.step is not None
+    for old in found:
+        if not old.header:
+            continue
+        clashes = old.path.name == directory_name(new.step) and old.step != new.step
+        if old.step > new.step and is_intact(old, recheck=True):
+            raise CheckpointError(
+                f"cannot save step {new.step}: {run} already holds step {old.step}. Save a new run "
+                "to another directory, or pass overwrite=True to drop the later checkpoints."
+            )
+        if (clashes or (old.step == new.step and old.header.model != new.model)) and is_intact(old):
+            raise CheckpointError(
+                f"cannot save step {new.step}: {old.path} holds a different "
+                f"{'step' if clashes else 'model'}. Save several models in one call, as in "
+                "save_flat({'gen': gen, 'disc': disc}, {'gen': opt_g, 'disc': opt_d}), use another "
+                "directory, or pass overwrite=True to replace it."
+            )
+    mode = recorded_mode(found)
+    if new.metric is not None and mode not in (None, new.mode):
+        raise CheckpointError(
+            f"{run} ranks its checkpoints with mode={mode!r}, and this save has mode={new.mode!r}. "
+            "Pass the same mode, or overwrite=True to start a new ranking."
+        )
+
+
+def _until_intact(ranked: list[Checkpoint], count: int) -> Iterable[Checkpoint]:
+    """The head of a ranking that holds `count` intact checkpoints, damaged ones included."""
+    if len(ranked) <= count:
+        yield from ranked
+        return
+    for checkpoint in ranked:
+        if count == 0:
+            return
+        yield checkpoint
+        try:
+            count -= is_intact(checkpoint)
+        except OSError:
+            continue  # Unreadable now, so nothing may be retired on its account.
+
+
+def expired(found: list[Checkpoint], keep: int, keep_best: int) -> list[Checkpoint]:
+    """The checkpoints that the run no longer needs, oldest first."""
+    # A link is not ours to remove, nor is a directory with no readable manifest.
+    own = [c for c in found if c.header and fs.is_directory(c.path, follow=False)]
+    kept = set(_until_intact(own, keep))
+    if len(kept) < len(own):
+        kept.update(_until_intact(best_first(own), keep_best))
+    return [c for c in reversed(own) if c not in kept]

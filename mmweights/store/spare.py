@@ -1,0 +1,91 @@
+"""The files of the checkpoint just retired, kept for the next save to write over.
+
+Their blocks are allocated and their pages cached, which is most of the cost of a new file.
+A process keeps one such directory at most, and removes it at exit.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from mmweights.format.records import DATA_FILE, MANIFEST
+from mmweights.store import fs
+from mmweights.store.run import is_ours
+
+NAME = ".spare"
+_kept: dict[int, Path] = {}  # By process, since a forked child does not own its parent's.
+
+
+def remove(directory: Path) -> bool:
+    """Delete what mmweights wrote in a directory, and the directory if that was all it held."""
+    if not fs.is_directory(directory, follow=False):
+        return True
+    for name in filter(is_ours, fs.list_directory(directory)):
+        fs.unlink(directory / name)
+    try:
+        fs.remove_directory(directory)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        return error.errno == errno.ENOENT
+    return True
+
+
+def adopt(retired: Path) -> None:
+    """Make a retired checkpoint the spare, if its files can be reused and the disk has room."""
+    spare = retired.parent / NAME
+    names = fs.list_directory(retired)
+    if not names or not all(map(is_ours, names)):
+        return
+    files = [s for name in names if (s := fs.stat(retired / name, follow=False))]
+    size = sum(s.st_size for s in files if s.st_nlink == 1)
+    fd = fs.open_file(retired / names[0])
+    try:
+        useful = fs.writes_in_place(fd) and fs.free_space(retired) >= 2 * size
+    finally:
+        fs.close(fd)
+    give_back()
+    if useful and remove(spare) and not fs.stat(spare, follow=False):
+        fs.unlink(retired / MANIFEST)
+        _kept[os.getpid()] = spare.absolute()
+        fs.rename(retired, spare)
+
+
+def give_back() -> bool:
+    """Remove this process's spare. Return whether there was one."""
+    spare = _kept.pop(os.getpid(), None)
+    if spare is None or not fs.stat(spare):
+        return False
+    with suppress(OSError):  # The next save to that run tries again.
+        remove(spare)
+    return True
+
+
+def take(target: Path) -> int | None:
+    """Move the spare file that played the same part to `target`, and return it open."""
+    spare = target.parent.parent / NAME
+    role, _, part = target.name.split("-")
+    if not fs.is_directory(spare, follow=False):
+        return None
+    for name in fs.list_directory(spare):
+        if DATA_FILE.fullmatch(name) and name.split("-")[::2] == [role, part]:
+            try:
+                # First out of every other process's reach, then see whether any got there before.
+                fs.rename(spare / name, target)
+                fd = fs.open_file(target, os.O_RDWR | getattr(os, "O_NOFOLLOW", 0))
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP):
+                    raise
+            else:
+                sole = False
+                try:
+                    if sole := fs.is_sole_user(fd):
+                        return fd
+                finally:
+                    if not sole:
+                        fs.close(fd)
+            fs.unlink(target)
+    return None
