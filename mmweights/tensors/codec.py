@@ -1,0 +1,175 @@
+"""Torch and NumPy values to manifest nodes and back. Their bulk goes in the tensor table."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+from torch import Tensor, nn
+from torch.torch_version import TorchVersion
+
+from mmweights.format import values
+from mmweights.format.records import Node
+from mmweights.tensors import layout, private
+from mmweights.tensors.table import Table
+
+_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
+_QUANTIZED = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
+_LAZY = {t.__name__: t for t in (nn.UninitializedParameter, nn.UninitializedBuffer)}
+_NUMERIC = {"bool", "int8", "uint8", "int16", "int32", "int64", "float16", "float32", "float64"}
+
+
+def encode(value: Any, path: str, table: Table, role: str, sharded: bool = False) -> Node:
+    """Encode a value. `sharded` says that whoever loads it can take back a DTensor."""
+
+    def hook(item: Any, where: str) -> tuple[Any, ...] | None:
+        if isinstance(item, Tensor):
+            if not sharded and type(item) is not Tensor and layout.is_sharded(item):
+                raise values.refuse(where, "a DTensor must belong to a module or an optimizer")
+            return _tensor(item, where, table, role)
+        return _other(item, where)
+
+    return values.encode(value, path, hook)
+
+
+def _tensor(tensor: Tensor, path: str, table: Table, role: str) -> tuple[Any, ...]:
+    if type(tensor) in _LAZY.values():
+        return "uninitialized", type(tensor).__name__
+    if type(tensor) is nn.Parameter:
+        return "parameter", tensor.detach(), tensor.requires_grad
+    if layout.is_strided(tensor) or type(tensor) is not Tensor:
+        return "tensor", table.add(tensor, path, role)
+    tensor = tensor.detach()
+    if tensor.is_quantized:
+        if tensor.dtype not in _QUANTIZED:
+            raise values.refuse(path, f"{tensor.dtype} is not supported")
+        raw = torch.empty(0, dtype=_QUANTIZED[tensor.dtype], device=tensor.device)
+        raw.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+        if tensor.qscheme() == torch.per_tensor_affine:
+            return "quantized", raw, tensor.q_scale(), tensor.q_zero_point(), None
+        scales, zeros = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+        return "quantized", raw, scales, zeros, tensor.q_per_channel_axis()
+    if tensor.layout is torch.sparse_coo:
+        return "coo", tensor.shape, *private.coo_parts(tensor), tensor.is_coalesced()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        indices = tensor.crow_indices(), tensor.col_indices()
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        indices = tensor.ccol_indices(), tensor.row_indices()
+    else:
+        raise values.refuse(path, "nested and MKL-DNN tensors are not supported")
+    return "compressed", tensor.shape, *indices, tensor.values(), tensor.layout
+
+
+def _other(value: Any, path: str) -> tuple[Any, ...] | None:
+    if isinstance(value, _CONSTANTS):
+        return "torch", str(value).removeprefix("torch.")
+    if isinstance(value, torch.device):
+        return "device", str(value)
+    if type(value) is torch.Size:
+        return "Size", *value
+    if type(value) is TorchVersion:
+        return "TorchVersion", str(value)
+    if isinstance(value, np.dtype):
+        return "numpy.dtype", _descr(value, path)
+    if isinstance(value, np.generic):
+        raw = np.asarray(value)
+        return "numpy.scalar", _descr(raw.dtype, path), raw.tobytes()
+    if type(value) in (np.ndarray, np.memmap):
+        descr = _descr(value.dtype, path)
+        usable = all(s >= 0 and s % value.itemsize == 0 for s in value.strides if value.itemsize)
+        if value.dtype.name in _NUMERIC and value.dtype.isnative and value.flags.aligned and usable:
+            return "ndarray", _from_numpy(value)
+        flat = np.ascontiguousarray(value).reshape(-1)
+        raw = flat.view(np.uint8) if flat.nbytes else np.empty(0, np.uint8)
+        return "ndarray", _from_numpy(raw), descr, value.shape
+    return None
+
+
+def _descr(dtype: np.dtype[Any], path: str) -> Any:
+    if dtype.hasobject or dtype.kind not in "biufcmMSUV":
+        raise values.refuse(path, f"NumPy's dtype {dtype} cannot be stored without pickle")
+    return dtype_to_descr(dtype)
+
+
+def _from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings():  # Torch warns that it could write to it; we only read.
+        warnings.simplefilter("ignore")
+        return torch.from_numpy(array)
+
+
+def _dtype(descr: Any) -> np.dtype[Any]:
+    dtype = descr_to_dtype(descr)
+    if dtype.hasobject:
+        raise ValueError("a dtype that holds objects")
+    return dtype
+
+
+def _constant(name: str) -> Any:
+    # Not getattr, which imports torch's submodules by name.
+    if not isinstance(found := vars(torch).get(name), _CONSTANTS):
+        raise ValueError(f"torch.{name} is not a dtype or a layout")
+    return found
+
+
+def _array(raw: Tensor, descr: Any = None, shape: Any = None) -> Any:
+    if descr is None:
+        return raw.numpy()
+    return np.ndarray(shape, _dtype(descr), buffer=raw.numpy())
+
+
+def decode(node: Node, tensor: Callable[[int], Tensor], ready: Callable[[], None]) -> Any:
+    """Build a node's value. `tensor` gives a row's tensor, whose values are there after `ready`."""
+
+    def after_ready(build: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def builder(*fields: Any) -> Tensor:
+            ready()
+            return build(*fields)
+
+        return builder
+
+    if (index := values.tensor_index(node)) is not None:
+        return tensor(index)
+    reading = {tag: after_ready(build) for tag, build in _READING.items()}
+    return values.decode(node, {**_BUILDERS, **reading, "tensor": tensor})
+
+
+def reads_values(node: Node) -> bool:
+    """Whether building a node's value needs the values of its tensors, not just their memory."""
+    pending = [node]
+    while pending:
+        if type(node := pending.pop()) is dict:
+            pending += node.values()
+        elif type(node) is tuple and node:
+            if node[0] in ("ndarray", *_READING):
+                return True
+            pending += node[1:]
+    return False
+
+
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "parameter": nn.Parameter,
+    "uninitialized": lambda name: _LAZY[name](),
+    "torch": _constant,
+    "device": torch.device,
+    "Size": lambda *sizes: torch.Size(sizes),
+    "TorchVersion": TorchVersion,
+    "numpy.dtype": _dtype,
+    "numpy.scalar": lambda descr, raw: np.ndarray((), _dtype(descr), buffer=bytearray(raw[:]))[()],
+    "ndarray": _array,
+}
+# These look at the values of their parts.
+_READING: dict[str, Callable[..., Tensor]] = {
+    "quantized": private.quantized,
+    "coo": lambda shape, indices, data, coalesced: torch.sparse_coo_tensor(
+        indices, data, shape, is_coalesced=coalesced, check_invariants=True, device=data.device
+    ),
+    "compressed": lambda shape, outer, inner, data, kind: torch.sparse_compressed_tensor(
+        outer, inner, data, shape, layout=kind, check_invariants=True, device=data.device
+    ),
+}
