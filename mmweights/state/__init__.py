@@ -1,0 +1,1 @@
+"""Live modules, optimizers and generators to a state tree and back."""

@@ -1,0 +1,277 @@
+"""A module's state to nodes, and back into the same storage."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from mmweights.errors import DamageError
+from mmweights.format.records import Entry, Node
+from mmweights.format.values import tensor_index
+from mmweights.state.deferred import DeferredCopies, is_copyable
+from mmweights.state.names import Place, Tree
+from mmweights.state.plan import Plan
+from mmweights.tensors import codec, layout, private
+from mmweights.tensors.table import Table
+
+_PLAIN_VERSION = {"version": 1}
+_SIZE_MISMATCH = re.compile(
+    r"size mismatch for (.+): copying a param with shape torch.Size\((.*)\) from checkpoint, "
+    r"the shape in current model is torch.Size\((.*)\)"
+)
+
+
+def capture(
+    tree: Tree, prefix: str, table: Table, role: str, trained: set[int] | None
+) -> tuple[dict[str, Node], dict[str, Node]]:
+    """Return weights and version metadata. `trained` are the ids of optimized parameters."""
+    state, weights = tree.root.state_dict(), {}
+    parameters = tree.parameters()
+    for key, value in state.items():
+        name = tree.to_name(key)
+        if isinstance(value, Tensor) and not is_lazy(value) and layout.is_strided(value):
+            still: str | None = "buffer"
+            if (live := parameters.get(name)) is not None:
+                moving = live.requires_grad and (trained is None or id(live) in trained)
+                still = None if moving else "frozen"
+                if layout.is_sharded(live) and layout.is_sharded(value):
+                    value = live  # Its detached copies do not show their tie.
+            weights[prefix + name] = ("tensor", table.add(value, prefix + name, role, still))
+        else:
+            weights[prefix + name] = codec.encode(value, prefix + name, table, role)
+    versions, metadata = getattr(state, "_metadata", {}), {}
+    for name, place in tree.places.items():
+        if (found := versions.get(place.path[:-1], {})) != _PLAIN_VERSION:
+            metadata[prefix + name] = codec.encode(found, f"{prefix}{name}_metadata", table, role)
+    return weights, metadata
+
+
+def difference(entry: Entry, live: Tensor, any_dtype: bool = False) -> str | None:
+    if entry.shape != live.shape:
+        return f"saved {list(entry.shape)}, model has {list(live.shape)}"
+    saved = layout.dtype_of(entry.dtype)
+    if saved != live.dtype and not any_dtype and _breadth(saved) > _breadth(live.dtype):
+        return f"saved as {entry.dtype}, which the model's {live.dtype} cannot hold"
+    return None
+
+
+def _breadth(dtype: torch.dtype) -> int:
+    return 2 if dtype.is_complex else int(dtype.is_floating_point)
+
+
+class Restore:
+    """Plans the load of one module when made, and changes it in `apply`.
+
+    Tensors that no loading code can see are matched and copied here. If there are any others,
+    load_state_dict runs as well, and decides about those.
+    """
+
+    def __init__(
+        self,
+        tree: Tree,
+        prefix: str,
+        weights: dict[str, Node],
+        metadata: dict[str, Node] | None,
+        plan: Plan,
+    ) -> None:
+        self._tree, self._prefix, self._plan = tree, prefix, plan
+        self._copies: list[tuple[int, Tensor]] = []
+        self._assigned: dict[int, tuple[int, Tensor]] = {}
+        self._buffers: list[tuple[nn.Module, str, Tensor]] = []
+        self._values: dict[str, Any] = {}
+        self._metadata = metadata and {n: plan.loader.value(v) for n, v in metadata.items()}
+        if not all(isinstance(v, dict) for v in (self._metadata or {}).values()):
+            raise DamageError("the manifest holds malformed module metadata")
+        self._open = False  # Whether load_state_dict has anything to do.
+        self._loaded: set[Any] = set()
+        self._absent: dict[str, Tensor] = {}
+        self._hooked: set[str] = set()
+        left = dict(weights)
+        for name, place in tree.places.items():
+            self._match(name, place, left)
+        for name, node in left.items():
+            place, rest = tree.owner(name)
+            if place.hooked or place.watched or place.path in self._hooked or _takes(place, rest):
+                self._hand_over(name, node)
+            else:
+                plan.unexpected.append(prefix + name)
+        for name, live in self._absent.items():
+            place = tree.owner(name)[0]
+            if is_copyable(live) and layout.identity(live) in self._loaded:
+                self._values[name] = live  # It gets its value under another name.
+            elif not (place.hooked or place.watched or place.path in self._hooked):
+                plan.missing.append(prefix + name)
+
+    def _match(self, prefix: str, place: Place, left: dict[str, Node]) -> None:
+        module, plan = place.module, self._plan
+        own: dict[str, Tensor | None] = {**private.own_parameters(module)}
+        buffers = private.own_buffers(module)
+        own.update(buffers)
+        hooked, norm = place.hooked, private.is_norm(module)
+        if norm and (self._metadata or {}).get(prefix, {}).get("version") in (None, 1):
+            hooked |= any(prefix + n not in left for n, t in own.items() if t is not None)
+            self._hooked.update([place.path] if hooked else [])
+        self._open |= hooked or place.watched
+        lacks_extra = (
+            _takes(place, private.EXTRA_STATE) and prefix + private.EXTRA_STATE not in left
+        )
+        if lacks_extra and not (hooked or place.watched):
+            plan.missing.append(self._prefix + prefix + private.EXTRA_STATE)
+        for leaf, live in own.items():
+            name = prefix + leaf
+            if name not in left:
+                self._absent.update({} if live is None else {name: live})
+                continue
+            index = tensor_index(left[name])
+            if live is not None and (index is None or is_lazy(live) or not is_copyable(live)):
+                value = self._hand_over(name, left.pop(name))
+                shaped = isinstance(value, Tensor) and not is_lazy(value) and not is_lazy(live)
+                if not hooked and shaped and value.shape != live.shape:
+                    problem = f"saved {list(value.shape)}, model has {list(live.shape)}"
+                    plan.mismatched[self._prefix + name] = problem
+                    del self._values[name]
+            elif index is not None and leaf in buffers and not norm and self._is_unset(live, index):
+                device = _device(module, self._tree.root) if live is None else live.device
+                self._values[name] = plan.loader.new(index, _real(device))
+                self._buffers.append((module, leaf, self._values[name]))
+                del left[name]
+            elif live is not None and index is not None:
+                self._match_tensor(name, index, live, hooked, left.pop(name))
+
+    def _is_unset(self, live: Tensor | None, index: int) -> bool:
+        return live is None or (
+            not live.numel() and live.shape != self._plan.loader.entry(index).shape
+        )
+
+    def _match_tensor(self, name: str, index: int, live: Tensor, hooked: bool, node: Node) -> None:
+        plan, label = self._plan, self._prefix + name
+        assign = plan.assign and (live.is_meta or live.is_cpu) and not layout.is_sharded(live)
+        problem = difference(plan.loader.entry(index), live, assign and not live.requires_grad)
+        if hooked and (problem or not layout.is_sharded(live)):
+            self._hand_over(name, node)
+        elif not problem:
+            self._values[name] = live
+        if problem:
+            plan.mismatched.update({} if hooked else {label: problem})
+            return
+        plan.targets.append((label, index, live))
+        self._loaded.add(layout.identity(live))
+        if assign:
+            if id(live) not in plan.replacements:
+                tensor = plan.loader.mapped(index)
+                # Tensors that are apart in the model must not come to share memory.
+                taken = id(tensor) in plan.replacements
+                plan.replacements[id(live)] = plan.loader.new(index) if taken else tensor
+                plan.replacements[id(tensor)] = tensor
+                self._assigned[id(live)] = index, live
+        elif live.is_meta:
+            advice = "call to_empty() first" if plan.assign else "pass assign=True"
+            plan.conflicts.append(f"{label}: the model's tensor is on the meta device; {advice}")
+        elif self._values[name] is live:
+            plan.loader.need(index, live)
+            self._copies.append((index, live))
+
+    def _hand_over(self, name: str, node: Node) -> Any:
+        self._open = True
+        self._values[name] = self._plan.loader.value(node, lend=True)
+        return self._values[name]
+
+    @property
+    def runs_hooks(self) -> bool:
+        return self._open
+
+    def prepare(self) -> None:
+        """Run load_state_dict if need be, and add its verdict to the plan. Copies wait."""
+        self._deferred = DeferredCopies(self._plan.loader, self._copies if self._open else [])
+        if self._open:
+            self._install()
+            self._deferred.done = {(index, key) for key, (index, _) in self._assigned.items()}
+            self._load_state_dict()
+
+    def apply(self) -> None:
+        if self._open:
+            self._deferred.flush()
+        else:
+            self._install()
+            self._plan.loader.copy(list({id(t): (i, t) for i, t in self._copies}.values()))
+
+    def _install(self) -> None:
+        for module, leaf, tensor in self._buffers:
+            if (old := getattr(module, leaf)) is None or old.is_meta:
+                setattr(module, leaf, tensor)
+            else:
+                old.data = tensor
+        for key, (_, live) in self._assigned.items():
+            _become(live, self._plan.replacements[key])
+
+    def _load_state_dict(self) -> None:
+        tree, plan, prefix = self._tree, self._plan, self._prefix
+        state: Any = OrderedDict((tree.to_key(n), v) for n, v in self._values.items())
+        if self._metadata is not None:
+            state._metadata = {
+                place.path[:-1]: self._metadata.get(name, dict(_PLAIN_VERSION))
+                for name, place in tree.places.items()
+            }
+        load = tree.root.load_state_dict
+        accepted = inspect.signature(load).parameters
+        lenient = "strict" in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values())
+        while True:
+            try:
+                with self._deferred:
+                    result = load(state, strict=False) if lenient else load(state)
+                break
+            except RuntimeError as error:
+                # Torch reports sizes only in words, and only after it has been through everything.
+                found = _SIZE_MISMATCH.findall(str(error))
+                for key, saved, live in found:
+                    name = self._plain(key)
+                    plan.mismatched[prefix + name] = f"saved {saved}, model has {live}"
+                dropped = [state.pop(tree.to_key(self._plain(key)), None) for key, *_ in found]
+                if found and plan.strict:
+                    return
+                if all(value is None for value in dropped):
+                    raise
+        known = {*plan.missing, *plan.mismatched}
+        missing = (prefix + self._plain(key) for key in getattr(result, "missing_keys", ()))
+        plan.missing += [name for name in missing if name not in known]
+        plan.unexpected += [prefix + self._plain(k) for k in getattr(result, "unexpected_keys", ())]
+
+    def _plain(self, key: str) -> str:
+        """The plain name for a key as load_state_dict reports it, with every wrapper showing."""
+        for name, place in reversed(self._tree.places.items()):
+            if key.startswith(place.path):
+                return name + key[len(place.path) :]
+        return key
+
+
+def _takes(place: Place, name: str) -> bool:
+    custom = type(place.module).set_extra_state is not nn.Module.set_extra_state
+    return custom and name == private.EXTRA_STATE
+
+
+def _device(*modules: nn.Module) -> torch.device:
+    tensors = (t for m in modules for source in (m.parameters(), m.buffers()) for t in source)
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+def _real(device: torch.device) -> torch.device:
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+def _become(live: Tensor, tensor: Tensor) -> None:
+    """Give a tensor other memory, and keep the object, which ties and optimizers refer to."""
+    if not live.is_meta:
+        live.data = tensor
+        return
+    other = tensor.detach()
+    if isinstance(live, nn.Parameter):
+        other = nn.Parameter(other, live.requires_grad)
+    other.__class__ = type(live)
+    vars(other).update(vars(live))
+    torch.utils.swap_tensors(live, other)

@@ -1,0 +1,109 @@
+"""The things in `extra` that are restored in place: schedulers, scalers, loaders, generators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from mmweights.errors import DamageError
+from mmweights.format.records import Node
+from mmweights.format.values import refuse
+from mmweights.state import rng
+from mmweights.state.deferred import DeferredCopies
+from mmweights.state.plan import Plan
+from mmweights.tensors import codec
+from mmweights.tensors.table import Table
+
+_DEPTH = 8  # How far into lists and dicts to look for objects.
+
+
+def is_stateful(value: Any) -> bool:
+    if isinstance(value, rng.GENERATORS):
+        return True
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(value, type) and all(map(callable, methods))
+
+
+def split(extra: Mapping[str, Any] | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the plain values, and the objects by key path. A nested object leaves None behind."""
+    if extra is None:
+        return {}, {}
+    if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
+        raise TypeError("extra must be a dict with string keys")
+    found: dict[str, Any] = {}
+
+    def strip(value: Any, path: str, depth: int) -> Any:
+        if type(value) in (dict, list, tuple):
+            items = value.values() if type(value) is dict else value
+            if depth >= _DEPTH or set(map(type, items)) <= {int, float, str}:
+                return value
+            if type(value) is dict:
+                return {k: strip(v, f"{path}.{k}", depth + 1) for k, v in value.items()}
+            return type(value)(strip(v, f"{path}.{n}", depth + 1) for n, v in enumerate(value))
+        if not is_stateful(value):
+            return value
+        if found.setdefault(path, value) is not value:
+            raise refuse(f"extra.{path}", "two objects have this key path")
+        return None
+
+    plain = {key: strip(value, key, 0) for key, value in extra.items()}
+    return {key: value for key, value in plain.items() if not is_stateful(extra[key])}, found
+
+
+def kind_of(value: Any) -> str:
+    if isinstance(value, nn.Module):
+        return "module"
+    if isinstance(value, Optimizer):
+        return "optimizer"
+    if isinstance(value, rng.GENERATORS):
+        return "generator"
+    return "scheduler" if isinstance(value, LRScheduler) else "object"
+
+
+def capture(value: Any, label: str, table: Table) -> Node:
+    kind = kind_of(value)
+    state = rng.get_state(value) if kind == "generator" else value.state_dict()
+    node = codec.encode(state, label, table, "extra")
+    return {"class": type(value).__name__, "kind": kind, "state": node}
+
+
+def prepare(value: Any, label: str, record: dict[str, Node], plan: Plan) -> Callable[[], None]:
+    """Check an object's saved state, and return what restores it."""
+    kind, saved_kind, name = kind_of(value), record.get("kind"), type(value).__name__
+    state = plan.loader.value(record["state"], lend=True)
+    problem = rng.rejects(value, state) if kind == "generator" else None
+    # A scheduler takes any dict without a word. Other classes may be wrappers of one another.
+    if kind == saved_kind == "scheduler" and record["class"] != name:
+        problem = f"saved {record['class']}, given {name}"
+    elif kind != "generator" and saved_kind in ("generator", "module", "optimizer"):
+        problem = f"saved a {saved_kind} ({record['class']}), given {name}"
+    if problem:
+        plan.mismatched[label] = problem
+        return lambda: None
+    if kind == "generator":
+        return lambda: rng.set_state(value, state)
+
+    def restore() -> None:
+        copies = DeferredCopies(plan.loader, [])
+        with copies:
+            value.load_state_dict(state)
+        copies.flush()
+        # A data loader only notes the state, and draws a seed when it next starts. Asking for its
+        # state starts it now, before the generators are put back as they were.
+        if hasattr(value, "__iter__"):
+            value.state_dict()
+
+    return restore
+
+
+def module_record(record: dict[str, Node]) -> tuple[dict[str, Node], dict[str, Node] | None]:
+    weights, metadata = record["state"], record.get("metadata")
+    if type(weights) is not dict or not (metadata is None or type(metadata) is dict):
+        raise DamageError("the manifest holds a malformed module")
+    if not all(type(name) is str for name in (*weights, *(metadata or ()))):
+        raise DamageError("the manifest holds a malformed module")
+    return weights, metadata

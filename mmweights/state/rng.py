@@ -1,0 +1,104 @@
+"""The states of random number generators, global and passed in."""
+
+from __future__ import annotations
+
+import copy
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmweights.errors import DamageError
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+def _bytes(state: torch.Tensor) -> bytes:
+    return state.numpy().tobytes()
+
+
+def _tensor(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(memoryview(state)), dtype=torch.uint8)
+
+
+def _without_arrays(state: Any) -> Any:
+    # In the manifest rather than in a data file: they are small, and would each cost a sync.
+    if isinstance(state, dict):
+        return {key: _without_arrays(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def get_state(generator: Any) -> Any:
+    """Takes a generator, or the `random` or `numpy.random` module."""
+    if isinstance(generator, torch.Generator):
+        return _bytes(generator.get_state())
+    if isinstance(generator, np.random.Generator):
+        return _without_arrays(generator.bit_generator.state)
+    if hasattr(generator, "get_state"):
+        return _without_arrays(generator.get_state(legacy=False))
+    return generator.getstate()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(_tensor(state))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        generator.setstate(state)
+
+
+def rejects(generator: Any, state: Any) -> str | None:
+    """Try a state on a twin of the generator, and say what is wrong with it."""
+    if isinstance(generator, torch.Generator):
+        twin: Any = torch.Generator(generator.device)
+    elif generator is np.random:
+        twin = np.random.RandomState(copy.deepcopy(np.random.get_bit_generator()))
+    else:
+        twin = random.Random() if generator is random else copy.deepcopy(generator)
+    try:
+        set_state(twin, state)
+    except Exception as error:
+        return f"the saved state is for another kind of generator ({error})"
+    return None
+
+
+def _globals() -> dict[str, Any]:
+    return {"python": random, "numpy": np.random, "torch": torch.default_generator}
+
+
+def capture() -> dict[str, Any]:
+    states = {name: get_state(generator) for name, generator in _globals().items()}
+    if torch.cuda.is_initialized():
+        states["cuda"] = [_bytes(state) for state in torch.cuda.get_rng_state_all()]
+        states["cuda_device"] = torch.cuda.current_device()
+    return states
+
+
+def prepare(states: dict[str, Any], problems: list[str]) -> Callable[[], None]:
+    """Check the global generators' states, and return what restores them."""
+    usable = []
+    for name, generator in _globals().items():
+        if problem := rejects(generator, states.get(name)):
+            problems.append(f"The {name} generator was not restored: {problem}.")
+        else:
+            usable.append((generator, states[name]))
+    cuda, saved_device = states.get("cuda", []), states.get("cuda_device", 0)
+    if type(cuda) is not list or any(type(s) is not bytes or not s for s in cuda):
+        raise DamageError("the manifest holds a malformed CUDA generator state")
+
+    def restore() -> None:
+        for generator, state in usable:
+            set_state(generator, state)
+        if cuda and torch.cuda.is_available():
+            # Before CUDA starts, torch keeps these for when it does.
+            for device, state in enumerate(cuda[: torch.cuda.device_count()]):
+                torch.cuda.set_rng_state(_tensor(state), device)
+            if torch.cuda.is_initialized() and saved_device in range(len(cuda)):
+                torch.cuda.set_rng_state(_tensor(cuda[saved_device]))
+
+    return restore
