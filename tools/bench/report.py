@@ -33,21 +33,22 @@ def times_better(figure: str, value: float, other: float) -> float:
     return value / other if "steps/s" in figure else other / value
 
 
-def comparison(result: Result, figure: str) -> list[str] | None:
-    """Our best row beside the best peer and the limit."""
-    values, choose = column(result, figure), max if "steps/s" in figure else min
-    ours, peer, limit = (
-        choose((row for row in values if side(row) == s), key=values.__getitem__, default="")
-        for s in ("mmweights", "peer", "limit")
+def comparisons(result: Result, figure: str) -> list[list[str]]:
+    """Each row of mmweights beside the best peer and the limit."""
+    values, best = column(result, figure), max if "steps/s" in figure else min
+    peer, limit = (
+        best((row for row in values if side(row) == s), key=values.__getitem__, default="")
+        for s in ("peer", "limit")
     )
-    if not (ours and peer):
-        return None
     return [
-        figure,
-        f"{number(values[ours])} ({ours})",
-        f"{number(values[peer])} ({peer})",
-        f"{times_better(figure, values[ours], values[peer]):.2f}x",
-        f"{times_better(figure, values[limit], values[ours]):.2f}x" if limit else "",
+        [
+            figure,
+            row,
+            f"{times_better(figure, value, values[peer]):.2f}x ({peer})" if peer else "",
+            f"{times_better(figure, values[limit], value):.2f}x" if limit else "",
+        ]
+        for row, value in values.items()
+        if side(row) == "mmweights" and (peer or limit)
     ]
 
 
@@ -66,8 +67,8 @@ def markdown(result: Result) -> str:
     ]
     if rows:
         parts.append(table(["", *columns], rows))
-    if ratios := [line for figure in columns if (line := comparison(result, figure))]:
-        header = ["", "mmweights", "best peer", "times better than peer", "times the limit's cost"]
+    if ratios := [line for figure in columns for line in comparisons(result, figure)]:
+        header = ["figure", "of", "times better than the best peer", "times the limit's cost"]
         parts.append(table(header, ratios))
     parts += [f"Failed: {name}: {reason}" for name, reason in result.failures.items()]
     return "\n\n".join(parts)
