@@ -67,7 +67,7 @@ def _open_envelope(data: bytes, where: str) -> tuple[dict[str, Any], int]:
     """Return the header's fields and the offset of the body."""
     if not data.startswith(MAGIC):
         raise DamageError(f"{where} is not an mmweights manifest: {identify(data)}")
-    reader = msgpack.Unpacker(max_buffer_size=HEAD_BYTES)
+    reader = msgpack.Unpacker(max_buffer_size=HEAD_BYTES, max_array_len=0, max_map_len=0)
     reader.feed(data[len(MAGIC) : HEAD_BYTES])
     version, head, expected = reader.unpack(), reader.unpack(), reader.unpack()
     validate.integer(version, "the format version", least=1)

@@ -124,11 +124,11 @@ def _entry(fields: Any, files: tuple[File, ...]) -> Entry:
         if offset + max(r.span(box, strides), prod(box)) * item > extent.offset + extent.size:
             raise _wrong(name, f"a shard within one extent of {file.name}", row)
         shards.append(Shard(index, offset, start, box, strides))
-    _check_cover(name, shape, shards)
+    _check_cover(name, shape, shards, files)
     return Entry(name, dtype, shape, tuple(shards), text(fields.get("device", "cpu"), name))
 
 
-def _check_cover(name: str, shape: Shape, shards: list[Shard]) -> None:
+def _check_cover(name: str, shape: Shape, shards: list[Shard], files: tuple[File, ...]) -> None:
     if len(shards) == 1 and shards[0].shape == shape and not any(shards[0].start):
         return
     if 0 in shape:
@@ -136,8 +136,8 @@ def _check_cover(name: str, shape: Shape, shards: list[Shard]) -> None:
             raise _wrong(name, "an empty tensor of a possible shape", shape)
     elif not is_grid(shape, [(s.start, s.shape) for s in shards]):
         raise ValueError(f"{name}: its shards do not cover shape {shape} exactly once")
-    elif len({(s.file, s.offset) for s in shards}) != len(shards):
-        raise ValueError(f"{name}: two of its shards are the same bytes")
+    elif len({(s.file, files[s.file].extent_at(s.offset).offset) for s in shards}) != len(shards):
+        raise ValueError(f"{name}: two of its shards are in the same extent")
 
 
 def is_grid(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:

@@ -22,6 +22,8 @@ from mmweights.store.lock import Lock, is_abandoned, signature
 from mmweights.store.reader import read_manifest
 from mmweights.store.run import Checkpoint, is_ours
 
+_HIDDEN = r"\.(?:new|old-(?P<was>step-[0-9]+))-(?P<id>[0-9a-f]{8})-[0-9a-f]{8}-[0-9]{1,9}"
+
 
 def new_id() -> str:
     return secrets.token_hex(4)
@@ -38,21 +40,28 @@ class Desk:
     def _hidden(self, kind: str, checkpoint_id: str) -> Path:
         return self.directory / f"{self.prefix}.{kind}-{checkpoint_id}-{signature()}"
 
-    def _work_in_progress(self) -> dict[Path, str]:
-        pattern = re.escape(self.prefix) + r"\.(?:new|old)-([0-9a-f]{8})-[0-9a-f]{8}-[0-9]{1,9}"
+    def _work_in_progress(self) -> dict[Path, re.Match[str]]:
+        pattern = re.escape(self.prefix) + _HIDDEN
         matches = (re.fullmatch(pattern, name) for name in fs.list_directory(self.directory))
-        return {self.directory / match[0]: match[1] for match in matches if match}
+        return {self.directory / match[0]: match for match in matches if match}
 
     def clear_leftovers(self, found: list[Checkpoint]) -> None:
         """Remove what writers that failed or were killed left behind."""
-        dead = [d for d in self._work_in_progress() if self.lock.held or is_abandoned(d)]
+        hidden = self._work_in_progress()
+        dead = [directory for directory in hidden if self.lock.held or is_abandoned(directory)]
         if dead:
             fs.sync_directory(self.directory)  # Their last rename may not be durable yet.
         for directory in dead:
-            spare.remove(directory)
+            self._empty(directory, hidden[directory]["was"])
         for checkpoint in found:
             if checkpoint.header and fs.is_directory(checkpoint.path, follow=False):
                 self._remove_strays(checkpoint.path, checkpoint.header.id)
+
+    def _empty(self, hidden: Path, was: str | None) -> None:
+        """Delete a hidden directory. Files that others put in a checkpoint go back to its name."""
+        if not spare.remove(hidden) and was and not fs.stat(self.directory / was, follow=False):
+            fs.sync_directory(hidden)
+            fs.rename(hidden, self.directory / was)
 
     def _remove_strays(self, directory: Path, checkpoint_id: str) -> None:
         """Delete data files of the checkpoint that this one replaced, or that failed to."""
@@ -62,7 +71,7 @@ class Desk:
             return
         # In this order, a file that an unlocked writer is moving in is either still in
         # progress or already named by the manifest.
-        busy = set(self._work_in_progress().values())
+        busy = {match["id"] for match in self._work_in_progress().values()}
         try:
             named = {file.name for file in read_manifest(directory / MANIFEST).files}
         except CheckpointError:
@@ -109,17 +118,24 @@ class Desk:
             fs.unlink(checkpoint)  # The link, never what it points to.
             fs.sync_directory(self.directory)
             return
-        retired = self._hidden("old", new_id())
+        retired = self._hidden(f"old-{checkpoint.name}", new_id())
         try:
             fs.rename(checkpoint, retired)
-        except (FileNotFoundError, PermissionError):
-            return  # Gone already, or open on Windows: the next save looks again.
+        except FileNotFoundError:
+            return
         fs.sync_directory(self.directory)
         if reuse and self.lock.held:
             spare.adopt(retired)
-        if not spare.remove(retired) and not any(map(is_ours, fs.list_directory(retired))):
-            fs.sync_directory(retired)
-            fs.rename(retired, checkpoint)
+        self._empty(retired, checkpoint.name)
+
+    def anchor(self) -> None:
+        """Make the path to the directory durable: whoever made it, us included, has not."""
+        inner = Path(os.path.realpath(self.directory))
+        for outer in inner.parents:
+            if os.path.ismount(inner):
+                return
+            fs.sync_directory(outer)
+            inner = outer
 
 
 def _make_directories(directory: Path) -> None:
@@ -132,4 +148,3 @@ def _make_directories(directory: Path) -> None:
     except FileExistsError:
         if not fs.is_directory(directory):
             raise CheckpointError(f"cannot save into {directory}: it is not a directory") from None
-    fs.sync_directory(directory.parent)

@@ -36,27 +36,48 @@ if LINUX:
     libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
     libc.sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
 
-_open: set[int] = set()
+_writable: set[int] = set()
+_forking = threading.RLock()  # No fork between opening or closing one of those and noting it.
 _seeking = threading.Lock()
 
 
-def _close_in_child() -> None:
-    # A forked DataLoader worker would keep a dead trainer's lock, and deleted files' space.
-    for fd in _open:
-        with suppress(OSError):
-            os.close(fd)
-    _open.clear()
+def _let_go_in_child() -> None:
+    """A forked DataLoader worker would keep a dead trainer's lock, and deleted files' space.
+
+    Each number stays taken, for the objects that the child inherits still hold it. Files open
+    for reading stay open: a worker may be there to read them.
+    """
+    global _forking, _seeking
+    _forking, _seeking = threading.RLock(), threading.Lock()
+    if _writable:
+        nothing = os.open(os.devnull, os.O_RDONLY)
+        for fd in _writable:
+            os.dup2(nothing, fd, inheritable=False)
+        os.close(nothing)
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_close_in_child)
+    os.register_at_fork(
+        before=lambda: _forking.acquire(),
+        after_in_parent=lambda: _forking.release(),
+        after_in_child=_let_go_in_child,
+    )
 
 
 def open_file(path: Path, flags: int = os.O_RDONLY) -> int:
+    if not flags & (os.O_WRONLY | os.O_RDWR):
+        return _open(path, flags)
+    with _forking:
+        fd = _open(path, flags)
+        _writable.add(fd)
+        return fd
+
+
+def _open(path: Path, flags: int) -> int:
     # O_NONBLOCK, so that a FIFO under a data file's name cannot hang the caller.
     flags |= getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
     try:
-        fd = os.open(path, flags, 0o666)
+        return os.open(path, flags, 0o666)
     except OSError as error:
         if error.errno != errno.EMFILE or sys.platform == "win32":
             raise
@@ -64,14 +85,12 @@ def open_file(path: Path, flags: int = os.O_RDONLY) -> int:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft * 2, hard), hard))
-        fd = os.open(path, flags, 0o666)
-    _open.add(fd)
-    return fd
+        return os.open(path, flags, 0o666)
 
 
 def close(fd: int) -> None:
-    if fd in _open:
-        _open.discard(fd)
+    with _forking:
+        _writable.discard(fd)
         os.close(fd)
 
 
@@ -85,6 +104,11 @@ def stat(target: Path | int, follow: bool = True) -> os.stat_result | None:
 def is_directory(path: Path, follow: bool = True) -> bool:
     found = stat(path, follow)
     return found is not None and modes.S_ISDIR(found.st_mode)
+
+
+def is_file(path: Path) -> bool:
+    found = stat(path)
+    return found is not None and modes.S_ISREG(found.st_mode)
 
 
 def wait_for_directory(path: Path, seconds: float = 3.0) -> bool:

@@ -5,41 +5,62 @@ from __future__ import annotations
 import os
 import socket
 import sys
+import threading
 import time
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
+from mmweights.errors import CheckpointError
 from mmweights.format.manifest import checksum
 from mmweights.store import fs
 
 _ABANDONED_SECONDS = 24 * 3600
+_held: weakref.WeakValueDictionary[tuple[int, int, str], Lock] = weakref.WeakValueDictionary()
 
 
 class Lock:
     """A lock file that exists only while it is held. `held` is False where there are no locks."""
 
+    fd: int | None = None
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        while True:
-            self.fd: int | None = fs.open_file(path, os.O_RDWR | os.O_CREAT)
-            try:
+        self._key = os.getpid(), threading.get_ident(), os.path.realpath(path)
+        if self._key in _held:
+            raise CheckpointError(
+                f"cannot save into {path.parent}: this thread is in the middle of a save there. "
+                "In a signal handler, set a flag and save from the training loop."
+            )
+        try:
+            _held[self._key] = self
+            while True:
+                self.fd = fs.open_file(path, os.O_RDWR | os.O_CREAT)
                 self.held = fs.lock(self.fd)
                 # The holder before us removed the file that we waited on: take the new one.
                 if not self.held or fs.is_same_file(self.fd, path):
                     return
-            except BaseException:
-                fs.close(self.fd)
-                raise
-            fs.close(self.fd)
+                self._close()
+        except BaseException:
+            _held.pop(self._key, None)
+            self._close()
+            raise
 
-    def release(self) -> None:
+    def _close(self) -> None:
         fd, self.fd = self.fd, None
         if fd is not None:
+            fs.close(fd)
+
+    __del__ = _close  # Ctrl-C can land before anyone has taken charge of releasing it.
+
+    def release(self) -> None:
+        if self.fd is not None:
             try:
                 with suppress(OSError):  # A file left behind locks nothing.
                     fs.unlink(self.path)
             finally:
-                fs.close(fd)
+                _held.pop(self._key, None)
+                self._close()
 
 
 def _host() -> str:

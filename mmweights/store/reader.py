@@ -29,6 +29,8 @@ def _open_regular(path: Path, stack: ExitStack) -> tuple[int, os.stat_result]:
         fd = fs.open_file(path)
     except (FileNotFoundError, NotADirectoryError):
         raise DamageError(f"{path} is missing; was the directory only partly copied?") from None
+    except BlockingIOError:  # A writer has retired it, and holds a lease to see who uses it.
+        raise DamageError(f"{path} was removed while it was being opened") from None
     stack.callback(fs.close, fd)
     found = fs.stat(fd)
     if found is None or not stat.S_ISREG(found.st_mode):

@@ -7,41 +7,22 @@ from pathlib import Path
 
 from mmweights.errors import CheckpointError, DamageError
 from mmweights.format.records import Header
-from mmweights.store import fs
+from mmweights.store import fs, known
 from mmweights.store.reader import Reader
-from mmweights.store.run import Checkpoint, best_first, directory_name, is_ours, recorded_mode
-
-# What this process wrote or checked, so that a save need not read the run again.
-_known_intact: dict[Path, list[tuple[object, ...]]] = {}
-_MOST_REMEMBERED = 1024
-
-
-def _stamp(directory: Path) -> list[tuple[object, ...]]:
-    files = [(n, fs.stat(directory / n)) for n in fs.list_directory(directory) if is_ours(n)]
-    return [(name, s.st_ino, s.st_size, s.st_mtime_ns) for name, s in files if s]
-
-
-def remember_intact(directory: Path) -> None:
-    if len(_known_intact) >= _MOST_REMEMBERED:
-        _known_intact.pop(next(iter(_known_intact)), None)
-    _known_intact[directory.absolute()] = _stamp(directory)
-
-
-def forget(directory: Path) -> None:
-    _known_intact.pop(directory.absolute(), None)
+from mmweights.store.run import Checkpoint, best_first, directory_name, recorded_mode
 
 
 def is_intact(checkpoint: Checkpoint, recheck: bool = False) -> bool:
-    if not recheck and _known_intact.get(checkpoint.path.absolute()) == _stamp(checkpoint.path):
+    if not recheck and known.is_unchanged(checkpoint.path):
         return True
-    forget(checkpoint.path)
+    known.forget(checkpoint.path)
     try:
         with Reader(checkpoint.manifest) as reader:
             if reader.find_damage():
                 return False
     except DamageError:
         return False
-    remember_intact(checkpoint.path)
+    known.remember(checkpoint.path)
     return True
 
 

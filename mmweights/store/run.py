@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from mmweights.errors import CheckpointError, DamageError, NoCheckpointError, some, warn
 from mmweights.format import manifest as codec
 from mmweights.format.records import DATA_FILE, MANIFEST, Header
-from mmweights.store import fs
+from mmweights.store import fs, known
 from mmweights.store.reader import Reader, read_head, read_header
 
 T = TypeVar("T")
@@ -66,7 +66,7 @@ def scan(run: Path) -> list[Checkpoint]:
         if match := _STEP_NAME.fullmatch(name):
             inside = fs.list_directory(run / name)
             # Only other people's files: what retention leaves of a checkpoint they were put in.
-            if not inside or any(map(is_ours, inside)):
+            if any(map(is_ours, inside)) or not (inside or fs.is_file(run / name)):
                 found.append(_look(run / name, int(match[1])))
     return _newest_first(found)
 
@@ -154,9 +154,10 @@ def open_first(
             except DamageError as error:
                 where = str(candidate.path)
                 problems.append(str(error) if where in str(error) else f"{where}: {error}")
-                before, found = found, lead(lambda: locate(path))
-                if candidate not in found and before != found:
+                found = lead(lambda: locate(path))
+                if candidate not in found:
                     break  # Not damage: a writer retired or replaced it meanwhile.
+                known.doubt_all()
                 continue
             try:
                 for problem in problems:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,7 +11,7 @@ from pathlib import Path
 
 from mmweights.errors import CheckpointError, DamageError
 from mmweights.format.records import MAX_STEP, Header
-from mmweights.store import fs, retention, run, spare
+from mmweights.store import fs, known, retention, run, spare
 from mmweights.store.commit import Desk, new_id
 from mmweights.store.reader import read_header
 
@@ -31,8 +33,10 @@ class Request:
 class Slot:
     """For a checkpoint that stands alone at `target`. `draft` is None if there is nothing to do."""
 
+    desk: Desk
     draft: Path | None = None
     previous: Path | None = None
+    first = True  # No earlier save vouches for the path that leads here.
 
     def __init__(self, target: Path) -> None:
         if fs.stat(target) and not fs.is_directory(target):
@@ -47,23 +51,39 @@ class Slot:
                     f"cannot save to {target}: it is a checkpoint that save_flat wrote"
                 )
         self.target, self.header = target, Header(new_id(), time.time())
-        self.desk = Desk(target.parent, f".{target.name[:40]}")
+        self._turn = threading.RLock()
 
     def begin(self) -> None:
-        self.desk.clear_leftovers([])
+        """Take the lock and make the draft. Call `close` afterwards, even if this fails."""
+        self.desk = Desk(self.target.parent, f".{self.target.name[:40]}")
+        found = run.locate(self.target) if run.is_checkpoint(self.target) else []
+        self.desk.clear_leftovers(found)
+        self.first = not any(c.header for c in found)
         self.draft = self.desk.begin(self.header.id)
 
     def commit(self, manifest: bytes) -> None:
-        assert self.draft
-        self.desk.commit(self.draft, self.header.id, manifest, self.target)
+        # Ctrl-C can make the caller close the slot just as a background thread takes it over.
+        with self._turn:
+            if not self.draft:
+                raise CheckpointError(f"the save of {self.target} was interrupted")
+            if self.first:
+                self.desk.anchor()
+            self.desk.commit(self.draft, self.header.id, manifest, self.target)
+            self._retire()
+
+    def _retire(self) -> None:
+        """Nothing else depends on a checkpoint that stands alone."""
 
     def close(self) -> None:
-        try:
-            if self.draft:
-                with suppress(OSError):  # The next save clears it.
-                    spare.remove(self.draft)
-        finally:
-            self.desk.lock.release()
+        with self._turn:
+            draft, self.draft = self.draft, None
+            try:
+                if draft:
+                    with suppress(OSError):  # The next save clears it.
+                        spare.remove(draft)
+            finally:
+                if hasattr(self, "desk"):
+                    self.desk.lock.release()
 
 
 class RunSlot(Slot):
@@ -75,12 +95,14 @@ class RunSlot(Slot):
                 f"cannot save into {directory}: it is one checkpoint, not a run. "
                 f"Pass a run directory, such as {directory.parent}."
             )
-        self.request, self.desk = request, Desk(directory)
+        self.directory, self.request, self._turn = directory, request, threading.RLock()
 
     def begin(self) -> None:
-        directory, request = self.desk.directory, self.request
+        directory, request = self.directory, self.request
+        self.desk = Desk(directory)
         found = run.scan(directory)
         self.desk.clear_leftovers(found)
+        spare.inherit(directory)
         if (peer := self._saved_by_peer(found)) and peer.header:
             self.target, self.header = peer.path, peer.header
             return
@@ -106,6 +128,7 @@ class RunSlot(Slot):
             )
         self.header = header
         self.previous = next((c.manifest for c in found if c.header), None)
+        self.first = self.previous is None
         self.draft = self.desk.begin(header.id)
 
     def _peers(self, found: list[run.Checkpoint]) -> list[tuple[run.Checkpoint, int]]:
@@ -139,9 +162,8 @@ class RunSlot(Slot):
                 return peer
         return None
 
-    def commit(self, manifest: bytes) -> None:
-        super().commit(manifest)
-        retention.remember_intact(self.target)
+    def _retire(self) -> None:
+        known.remember(self.target)
         request, step = self.request, self.header.step or 0
         found = run.scan(self.desk.directory)
         # Oldest first: until the last is gone, a crash leaves the run as it was.
@@ -154,5 +176,9 @@ class RunSlot(Slot):
             earlier = [c for c in found if c.step <= step]
             expired = retention.expired(earlier, request.keep, request.keep_best)
             for checkpoint in expired:
-                self.desk.retire(checkpoint.path, reuse=checkpoint is expired[-1])
-                retention.forget(checkpoint.path)
+                known.forget(checkpoint.path)
+                try:
+                    self.desk.retire(checkpoint.path, reuse=checkpoint is expired[-1])
+                except PermissionError:
+                    if sys.platform != "win32":  # There it is open: the next save looks again.
+                        raise

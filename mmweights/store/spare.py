@@ -54,6 +54,14 @@ def adopt(retired: Path) -> None:
         fs.rename(retired, spare)
 
 
+def inherit(run: Path) -> None:
+    """Take charge of the spare in a run, which a process that was killed may have left."""
+    spare = (run / NAME).absolute()
+    if _kept.get(os.getpid()) != spare and fs.is_directory(spare, follow=False):
+        give_back()
+        _kept[os.getpid()] = spare
+
+
 def give_back() -> bool:
     """Remove this process's spare. Return whether there was one."""
     spare = _kept.pop(os.getpid(), None)
