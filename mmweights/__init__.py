@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from mmweights.errors import CheckpointError, CheckpointWarning
 
 if TYPE_CHECKING:
+    from mmweights.fit import will_it_fit
     from mmweights.loading import load, load_flat, open_flat
     from mmweights.saving import save, save_flat
 
@@ -20,6 +21,7 @@ __all__ = [
     "open_flat",
     "save",
     "save_flat",
+    "will_it_fit",
 ]
 
 # Imported on first use: these need torch, and the command line must start without it.
@@ -29,6 +31,7 @@ _HOMES = {
     "open_flat": "loading",
     "save": "saving",
     "save_flat": "saving",
+    "will_it_fit": "fit",
 }
 
 

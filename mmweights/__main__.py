@@ -1,0 +1,5 @@
+import sys
+
+from mmweights.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,111 @@
+"""mmweights inspect"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections import Counter
+from typing import Any
+
+from mmweights.cli import common
+from mmweights.format.manifest import VERSION
+from mmweights.format.values import describe
+from mmweights.store import run as runs
+from mmweights.store.reader import Reader
+from mmweights.store.windows import Progress
+
+_STATS = ("min", "max", "mean", "nan", "inf")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", type=common.path, help="a run, a checkpoint or a manifest")
+    parser.add_argument("--step", type=common.step, help="a number or 'best' (default: newest)")
+    common.add_filter(parser)
+    summary = "read the values: min, max and mean of the finite ones, and NaN and Inf counts"
+    parser.add_argument("--stats", action="store_true", help=summary)
+
+
+def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
+    reader, result = runs.open_first(args.path, args.step, lambda r: _report(r, args, progress))
+    reader.close()
+    return result
+
+
+def _report(reader: Reader, args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
+    manifest = reader.manifest
+    header, state, files = manifest.header, manifest.state, manifest.files
+    names: dict[int, list[str]] = {}
+    for name, index in common.rows_by_name(manifest).items():
+        names.setdefault(index, []).append(name)
+    chosen = [i for i, own in names.items() if any(common.matches(n, args.filter) for n in own)]
+    tensors = []
+    for index in chosen:
+        entry = manifest.tensors[index]
+        shards = [{**s._asdict(), "file": files[s.file].name} for s in entry.shards]
+        first = shards[0] if len(shards) == 1 else {}
+        tensors.append(
+            {"name": names[index][0], "dtype": entry.dtype, "shape": entry.shape}
+            | {"bytes": entry.nbytes, "file": first.get("file"), "offset": first.get("offset")}
+            | {"shards": shards}
+        )
+    if args.stats:
+        from mmweights.tensors import statistics
+
+        for tensor, found in zip(tensors, statistics.of_each(reader, chosen, progress)):
+            tensor["stats"] = {key: common.number(value) for key, value in found.items()}
+
+    def shown(node: Any) -> Any:
+        return describe(node, lambda index: f"<tensor {reader.entry(index).name}>")
+
+    sizes: Counter[str] = Counter()
+    for file in files:
+        sizes[file.role] += file.size
+    return {
+        "path": str(reader.path),
+        "format_version": VERSION,
+        "step": header.step,
+        "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(header.time)),
+        "metric": common.number(header.metric),
+        "mode": header.mode,
+        "world_size": state.get("world", 1),
+        "bytes": dict(sizes),
+        "optimizers": [
+            {"name": name, "class": record["class"], "groups": shown(record.get("groups"))}
+            for name, record in state.get("optimizers", {}).items()
+        ],
+        "objects": {key: record["class"] for key, record in state.get("objects", {}).items()},
+        "extra": list(state.get("extra", ())),
+        "tensors": tensors,
+        "ties": [names[index] for index in chosen if len(names[index]) > 1],
+    }
+
+
+def show(result: dict[str, Any]) -> str:
+    sizes = ", ".join(f"{role} {common.size(count)}" for role, count in result["bytes"].items())
+    facts = [
+        ("checkpoint", result["path"]),
+        ("step", result["step"]),
+        ("saved", result["time"]),
+        ("size", f"{common.size(sum(result['bytes'].values()))} ({sizes or 'no tensors'})"),
+    ]
+    if result["metric"] is not None:
+        facts.append(("metric", f"{common.cell(result['metric'])} ({result['mode']})"))
+    if result["world_size"] > 1:
+        facts.append(("ranks", result["world_size"]))
+    for optimizer in result["optimizers"]:
+        facts.append((f"optimizer {optimizer['name']}", optimizer["class"] or "(converted)"))
+        groups = optimizer["groups"] if isinstance(optimizer["groups"], list) else []
+        for n, group in enumerate(g for g in groups if isinstance(g, dict)):
+            settings = (f"{key}={value}" for key, value in group.items() if key != "param_names")
+            facts.append((f"  group {n}", " ".join(settings)))
+    if extra := [*(f"{k} ({kind})" for k, kind in result["objects"].items()), *result["extra"]]:
+        facts.append(("extra", ", ".join(extra)))
+    facts += [("tie", " = ".join(tie)) for tie in result["ties"]]
+
+    stats = _STATS if any("stats" in tensor for tensor in result["tensors"]) else ()
+    rows: list[list[Any]] = [["name", "dtype", "shape", "file", "offset", *stats]]
+    for t in result["tensors"]:
+        file = f"{len(t['shards'])} shards" if len(t["shards"]) > 1 else t["file"]
+        values = [t["stats"].get(key) for key in stats]
+        rows.append([t["name"], t["dtype"], list(t["shape"]), file, t["offset"], *values])
+    return common.table(facts) + "\n\n" + common.table(rows)

@@ -1,0 +1,92 @@
+"""Parse the command line, run one command, and turn its outcome into output and an exit code.
+
+A command is a module with `add_arguments(parser)`, `run(args, progress)`, which returns JSON data,
+and `show(result)`. None imports torch until it has to look at values.
+"""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from mmweights import __version__
+from mmweights.cli import convert, diff, inspect, ls, prune, verify
+from mmweights.errors import CheckpointError, CheckpointWarning, printable
+from mmweights.store.windows import Progress
+
+COMMANDS = {
+    "inspect": (inspect, "show what a checkpoint holds"),
+    "ls": (ls, "list the checkpoints of a run"),
+    "verify": (verify, "check every byte of a checkpoint or a run"),
+    "diff": (diff, "compare the tensors of two checkpoints"),
+    "prune": (prune, "delete all but the newest and the best checkpoints of a run"),
+    "convert": (convert, "convert to or from safetensors and torch.save files"),
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mmweights", description="Work with checkpoints.")
+    parser.add_argument("--version", action="version", version=f"mmweights {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (module, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Progress | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    bars: list[Any] = []
+
+    def update(done: int, total: int) -> None:
+        if not bars:
+            from tqdm import tqdm
+
+            bars.append(tqdm(unit="B", unit_scale=True, unit_divisor=1024, delay=0.5, leave=False))
+        bars[0].total = total
+        bars[0].update(done - bars[0].n)
+
+    try:
+        yield update
+    finally:
+        for bar in bars:
+            bar.close()
+
+
+def _say(kind: str, message: object, *_: object) -> None:
+    lines = map(printable, str(message).split("\n"))
+    print(f"mmweights: {kind}: " + "\n".join(lines), file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    module = COMMANDS[args.command][0]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings(), _progress_bar() as progress:
+            warnings.simplefilter("always", CheckpointWarning)
+            warnings.showwarning = lambda *shown: _say("warning", *shown)  # type: ignore[assignment]
+            result = module.run(args, progress)
+        print(json.dumps(result, allow_nan=False) if args.json else module.show(result), flush=True)
+    except BrokenPipeError:
+        # Or the flush at exit would complain of the same pipe.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (CheckpointError, OSError) as error:
+        _say("error", error)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return int(result.get("exit_code", 0))

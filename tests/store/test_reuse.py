@@ -1,0 +1,106 @@
+"""A save writes over the retired checkpoint's files, but only those that nobody else can see."""
+
+import mmap
+import os
+import subprocess
+import sys
+
+import pytest
+
+from mmweights import load_flat, save_flat
+from mmweights.cli.main import main
+from mmweights.store import fs
+from tests.support import python, state_of, tiny_run, train
+
+
+@pytest.fixture(autouse=True)
+def only_where_files_are_reused(tmp_path):
+    with open(tmp_path / "probe", "w") as probe:
+        if not (fs.writes_in_place(probe.fileno()) and fs.is_sole_user(probe.fileno())):
+            pytest.skip("this filesystem has no leases, or does not write in place")
+
+
+def rotate(run, model, opt, times):
+    for _ in range(times):
+        train(model, opt)
+        saved = save_flat(model, opt, run, keep=1)
+    return next(saved.path.glob("model-*"))
+
+
+def test_the_retired_files_are_written_over(run):
+    model, opt = tiny_run()
+    # A path descriptor pins the inode's number, without counting as a reader.
+    pin = os.open(rotate(run, model, opt, 1), os.O_PATH)
+    assert os.path.samestat(rotate(run, model, opt, 2).stat(), os.fstat(pin))
+    os.close(pin)
+    other = tiny_run(seed=1)
+    load_flat(*other, run)
+    assert state_of(*other) == state_of(model, opt)
+
+
+def test_a_reused_file_takes_a_new_size_and_layout(run):
+    model, _ = tiny_run()
+    for size in 300, 7, 1000, 65, 3, 129:
+        model.register_buffer("varies", model[0].weight.new_full((size,), -1.1))
+        save_flat(model, path=run, keep=1)
+        assert main(["verify", str(run)]) == 0
+
+
+@pytest.mark.parametrize("holder", ["open", "mapped", "linked", "another program"])
+def test_a_file_in_use_is_left_alone(run, tmp_path, holder):
+    model, opt = tiny_run()
+    file = rotate(run, model, opt, 1)
+    expected = file.read_bytes()
+    with open(file, "rb") as opened:
+        if holder == "open":
+            held = os.fdopen(os.dup(opened.fileno()), "rb")
+        elif holder == "mapped":
+            held = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+        elif holder == "linked":
+            os.link(file, tmp_path / "backup")
+        else:
+            code = f"import os; input(); os.write(1, os.read({opened.fileno()}, 1 << 20))"
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            child = subprocess.Popen(
+                [sys.executable, "-c", code], pass_fds=[opened.fileno()], **pipes
+            )
+    rotate(run, model, opt, 3)
+    if holder == "linked":
+        assert (tmp_path / "backup").read_bytes() == expected
+    elif holder == "another program":
+        assert child.communicate(b"\n")[0] == expected
+    else:
+        with held:
+            assert held.read() == expected
+
+
+def test_a_process_keeps_one_spare_however_many_runs_it_has(tmp_path):
+    model, opt = tiny_run()
+    for name in "abc":
+        rotate(tmp_path / name, model, opt, 3)
+    assert [path.parent.name for path in tmp_path.glob("*/.spare")] == ["c"]
+    assert len(os.listdir(tmp_path / "c/.spare")) == 2
+
+
+def test_no_spare_is_kept_when_the_disk_is_short(run, monkeypatch):
+    rotate(run, *tiny_run(), 2)
+    monkeypatch.setattr(fs, "free_space", lambda path: 1000)
+    rotate(run, *tiny_run(), 1)
+    assert os.listdir(run) == ["step-00000003"]
+
+
+def test_the_spare_is_given_back_at_exit_also_by_a_worker_process(tmp_path):
+    script = """
+import multiprocessing, os, sys, torch
+from mmweights import save_flat
+def work(run):
+    for _ in range(3):
+        save_flat(torch.nn.Linear(2, 2), path=run, keep=1)
+    assert os.path.isdir(run + "/.spare")
+work(sys.argv[1] + "/parent")
+child = multiprocessing.get_context("fork").Process(target=work, args=[sys.argv[1] + "/child"])
+child.start(), child.join()
+assert child.exitcode == 0 and os.path.isdir(sys.argv[1] + "/parent/.spare")
+"""
+    python("-c", script, tmp_path)
+    assert os.listdir(tmp_path / "parent") == os.listdir(tmp_path / "child") == ["step-00000003"]
