@@ -1,0 +1,61 @@
+"""The interfaces that are not public and that fake tensors need. tests/test_fit.py guards them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch._subclasses.fake_tensor import DynamicOutputShapeException as UnknownShape
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
+from torch.utils._foreach_utils import _foreach_supported_types as _clipping_types
+from torch.utils._mode_utils import no_dispatch as for_real
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["DispatchMode", "FakeTensor", "UnknownShape", "for_real", "tree_map_only"]
+
+
+class FakeMode(FakeTensorMode):
+    def __init__(self) -> None:
+        # A fallback kernel would allocate its operands for real.
+        super().__init__(allow_fallback_kernels=False)
+
+    def __deepcopy__(self, memo: Any) -> FakeMode:
+        """A copied layer must stay in the mode of its original."""
+        return self
+
+    def drop_references(self) -> None:
+        """Module.to swaps fake parameters, which fails while anything refers to them weakly."""
+        self.fake_tensor_converter.tensor_memo.clear()
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    if not op._schema.is_mutable:
+        return []
+    formal = op._schema.arguments
+    given = {**dict(zip((argument.name for argument in formal), args)), **kwargs}
+    return tensors_in([given.get(a.name) for a in formal if a.alias_info and a.alias_info.is_write])
+
+
+@contextmanager
+def usual_paths() -> Iterator[None]:
+    """Stop libraries from choosing other code, with other needs, for tensors that are fake."""
+    with ExitStack() as undo:
+        # Optimizers and clipping use their foreach forms only for the types listed.
+        for types in (_optimizer_types, _clipping_types):
+            types.append(FakeTensor)
+            undo.callback(types.remove, FakeTensor)
+        # Transformers would build, in every layer, an attention mask that it otherwise skips.
+        checks: Any = sys.modules.get("transformers.utils.import_utils")
+        if hasattr(checks, "is_fake_tensor"):
+            undo.callback(setattr, checks, "is_fake_tensor", checks.is_fake_tensor)
+            checks.is_fake_tensor = lambda _: False
+        yield

@@ -1,0 +1,136 @@
+"""Build a model and train it on fake tensors, for its peak memory and its checkpoint's size."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mmweights.fit import private
+from mmweights.fit.ledger import Kind, Ledger
+from mmweights.fit.simulation import Simulation
+from mmweights.format.records import ALIGNMENT
+from mmweights.state import names, optimizers
+from mmweights.tensors import layout
+
+# Allowances for the manifest: its frame and the random number generators, then each tensor's record.
+_FIXED_BYTES = 16 << 10
+_RECORD_BYTES = 160
+
+
+@dataclass(frozen=True)
+class Trial:
+    device: torch.device
+    split: Counter[Kind]
+    worst: int  # The position of the batch that needed most.
+    checkpoint: int
+    guessed: bool
+
+    @property
+    def peak(self) -> int:
+        return self.split.total()
+
+
+def run(build: Callable[[], Any], step: Callable[..., Any], batches: Sequence[Any]) -> Trial:
+    simulation = Simulation()
+    ledger = simulation.ledger
+    with torch.inference_mode(False), torch.enable_grad(), simulation.running():
+        built = _checked(build())
+        models, opts = ([*names.named(given, "build's result").values()] for given in built[:2])
+        extra = list(built[2].values()) if len(built) > 2 else []
+        modules = [item for item in models + extra if isinstance(item, nn.Module)]
+        stepping = [*map(optimizers.inner, opts), *(o for o in extra if isinstance(o, Optimizer))]
+        idle = _watch(stepping, ledger)
+        for tensor in _weights(modules):
+            if not isinstance(tensor, private.FakeTensor | nn.parameter.UninitializedTensorMixin):
+                raise ValueError(
+                    "build must make a new model; it returned one that already existed"
+                )
+            if isinstance(tensor, nn.Parameter) and isinstance(tensor, private.FakeTensor):
+                simulation.values.forget(tensor)  # Or a small model would be trained for real.
+
+        peaks = []
+        with private.usual_paths():
+            # The first step makes the optimizer's state, so only later ones run beside all of it.
+            for count, batch in enumerate([batches[0], *batches]):
+                if count != 1:
+                    ledger.start()
+                step(*built, copy.deepcopy(batch))
+                ledger.label(_weights(modules), "weights")
+                ledger.label(_gradients(_weights(modules)), "gradients")
+                ledger.label(_tensors([o.state_dict() for o in stepping]), "optimizer")
+                if count:
+                    peaks.append(ledger.peak())
+        if idle:
+            raise ValueError(
+                f"step never called {type(idle[0]).__name__}.step(). It must do one whole update, "
+                "with all the micro-batches if gradients are accumulated."
+            )
+        checkpoint = _checkpoint_size(list(_tensors([models, opts, extra])))
+    worst = max(range(len(peaks)), key=lambda n: peaks[n][1].total())
+    return Trial(*peaks[worst], worst, checkpoint, simulation.guessed)
+
+
+def _checked(built: Any) -> tuple[Any, ...]:
+    if not isinstance(built, tuple) or len(built) not in (2, 3):
+        raise TypeError(
+            f"build must return (model, opt) or (model, opt, extra); found {type(built).__name__}"
+        )
+    names.trees(built[0])
+    if len(built) == 3 and not isinstance(built[2], Mapping):
+        raise TypeError(f"build's extra must be a dict; found {type(built[2]).__name__}")
+    return built
+
+
+def _watch(stepping: list[Any], ledger: Ledger) -> list[Optimizer]:
+    """Label gradients before a step can clear them. Return the optimizers yet to step."""
+    idle = [optimizer for optimizer in stepping if isinstance(optimizer, Optimizer)]
+
+    def before_step(optimizer: Optimizer, *_: Any) -> None:
+        ledger.label(_gradients(optimizers.parameters(optimizer)), "gradients")
+        idle[:] = [other for other in idle if other is not optimizer]
+
+    for optimizer in idle:
+        optimizer.register_step_pre_hook(before_step)
+    return idle
+
+
+def _weights(modules: list[nn.Module]) -> list[Tensor]:
+    return [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
+
+
+def _gradients(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    """The tensors that a save would find in a value."""
+    if isinstance(value, Tensor):
+        yield value
+    elif hasattr(value, "state_dict"):
+        yield from _tensors(value.state_dict())
+        if hasattr(value, "param_groups"):  # It may train tensors that are in no model.
+            yield from optimizers.parameters(value)
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
+
+
+def _checkpoint_size(tensors: list[Tensor]) -> int:
+    """Ties count once, and the views of a storage count for no more than all of it."""
+    views: dict[torch.UntypedStorage, dict[Any, int]] = {}
+    for tensor in tensors:
+        if tensor.numel():
+            view = layout.byte_range(tensor), tensor.numel()
+            views.setdefault(tensor.untyped_storage(), {})[view] = tensor.nbytes
+    sizes = [
+        min(sum(of.values()), max(storage.nbytes(), *of.values())) for storage, of in views.items()
+    ]
+    data = sum(size + -size % ALIGNMENT for size in sizes)
+    return data + _FIXED_BYTES + _RECORD_BYTES * sum(map(len, views.values()))
