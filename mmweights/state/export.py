@@ -19,9 +19,11 @@ def tree(manifest: Manifest, decode: Decode, with_optimizer: bool = True) -> Any
     if "tree" in state:
         return decode(state["tree"])
     view = merge.view(state, state["ranks"][0]["rank"] if state["ranks"] else 0, state["world"])
+    # A file that was converted may have had no versions, and none must be made up for it.
+    versions = state["metadata"] if state["metadata"] or not state["converted"] else None
     result = {
         "step": manifest.header.step,
-        "model": _module(state["weights"], state["metadata"], "", decode),
+        "model": _module(state["weights"], versions, "", decode),
     }
     if with_optimizer and view.optimizers:
         every = {name: _optimizer(record, decode) for name, record in view.optimizers.items()}
@@ -39,11 +41,15 @@ def tree(manifest: Manifest, decode: Decode, with_optimizer: bool = True) -> Any
 
 
 def _module(
-    weights: dict[str, Node], metadata: dict[str, Node], prefix: str, decode: Decode
+    weights: dict[str, Node], metadata: dict[str, Node] | None, prefix: str, decode: Decode
 ) -> Any:
     state: Any = OrderedDict((n.removeprefix(prefix), decode(v)) for n, v in weights.items())
-    if metadata:
-        state._metadata = {n.removeprefix(prefix)[:-1]: decode(v) for n, v in metadata.items()}
+    if metadata is not None:
+        saved = {n.removeprefix(prefix)[:-1]: decode(v) for n, v in metadata.items()}
+        # The manifest leaves version 1 unsaid, and a module that is told none takes it for older.
+        paths = (name.split(".") for name in (*state, *saved))
+        modules = dict.fromkeys(".".join(path[:n]) for path in paths for n in range(len(path)))
+        state._metadata = OrderedDict({name: {"version": 1} for name in modules} | saved)
     return state
 
 
@@ -55,4 +61,7 @@ def _optimizer(record: dict[str, Node], decode: Decode) -> dict[str, Any]:
         for group, size in zip(saved.groups, saved.sizes)
     ]
     state = {n: decode(node) for n, node in enumerate(saved.state) if node is not None}
-    return {**saved.other, "state": {**saved.other_state, **state}, "param_groups": groups}
+    whole = {**saved.other, "state": {**saved.other_state, **state}, "param_groups": groups}
+    if saved.outside:  # Parameters that are in no model. load_state_dict ignores the key.
+        whole["outside"] = {name: decode(node) for name, node in saved.outside.items()}
+    return whole

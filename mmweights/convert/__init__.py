@@ -1,0 +1,1 @@
+"""Convert between checkpoints, files from torch.save and safetensors. See job.py."""

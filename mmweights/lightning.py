@@ -1,0 +1,124 @@
+"""Lightning's checkpoints in mmweights' format: Trainer(plugins=FlatCheckpointIO())."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import shutil
+from collections.abc import Mapping, MutableSequence
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.io import CheckpointIO
+
+from mmweights import arguments
+from mmweights.arguments import StrPath
+from mmweights.convert import native, training
+from mmweights.errors import some, warn
+from mmweights.loading import load
+from mmweights.saving import save
+from mmweights.store import fs
+from mmweights.store.commit import new_id
+from mmweights.tensors import codec
+from mmweights.tensors.table import Table
+
+__all__ = ["FlatCheckpointIO"]
+
+_REMOVED = ".removed-"
+
+
+class FlatCheckpointIO(CheckpointIO):
+    """Makes each of a Trainer's checkpoints a directory of raw tensors, with no pickle.
+
+    It still reads the files that Lightning wrote before, so a run can move over at any point.
+    """
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: StrPath, storage_options: Any = None
+    ) -> None:
+        if storage_options is not None:
+            raise TypeError("FlatCheckpointIO takes no storage_options")
+        target, tree = arguments.to_path(path), _with_plain_hyperparameters(checkpoint)
+        if not os.path.lexists(target) or fs.is_directory(target, follow=False):
+            save(tree, target)
+            return
+        # A file from before the plugin, or the link of save_last="link". Saving through the link
+        # would overwrite one of the top k, and no rename puts a directory in the place of either.
+        save(tree, draft := target.with_name(f".{target.name}.next"))
+        fs.unlink(target)
+        fs.rename(draft, target)
+        fs.sync_directory(target.parent)
+
+    def load_checkpoint(
+        self, path: StrPath, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """The tensors are on the CPU and own their memory, as optimizers keep what they get."""
+        if map_location is not None and str(map_location) != "cpu":
+            raise TypeError(f"FlatCheckpointIO loads to the CPU; found {map_location=}")
+        source = arguments.to_path(path)
+        if not source.exists():
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(source))
+        if source.is_file():
+            tree = torch.load(source, map_location="cpu", weights_only=weights_only is not False)
+        else:
+            tree = load(source)
+            if _was_converted(tree):
+                tree = training.join(native.training_of(tree))
+        return tree  # type: ignore[no-any-return]
+
+    def remove_checkpoint(self, path: StrPath) -> None:
+        """Remove a checkpoint all at once. A link goes, and what it points to stays."""
+        target = arguments.to_path(path)
+        if not fs.is_directory(target, follow=False):
+            fs.unlink(target)
+            return
+        fs.rename(target, target.with_name(_REMOVED + new_id()))
+        fs.sync_directory(target.parent)
+        for name in fs.list_directory(target.parent):  # With any that a crash left half deleted.
+            if re.fullmatch(re.escape(_REMOVED) + "[0-9a-f]{8}", name):
+                shutil.rmtree(target.with_name(name), ignore_errors=True)
+
+
+def _was_converted(tree: Any) -> bool:
+    """Whether `mmweights convert` made this from a file of Lightning's."""
+    extra = tree.get("extra") if isinstance(tree, dict) and "state_dict" not in tree else None
+    return isinstance(extra, dict) and training.LIGHTNING in extra
+
+
+def _with_plain_hyperparameters(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the hyperparameters that need pickle: classes, functions, whole modules.
+
+    The Trainer never reads them back, so a resume is exact without them. Anything else that
+    cannot be stored is state, and is refused.
+    """
+    changed: dict[str, Any] = {}
+    left_out = []
+    for key in ("hyper_parameters", "datamodule_hyper_parameters"):
+        if isinstance(given := checkpoint.get(key), Mapping):
+            changed[key] = kept = dict[Any, Any]()
+            for name in given:
+                try:
+                    codec.encode(value := _plain(given[name]), str(name), Table(), "extra")
+                    kept[name] = value
+                except Exception:  # A config object raises its own errors for unset values.
+                    left_out.append(str(name))
+    if left_out:
+        warn(
+            f"These hyperparameters cannot be stored without pickle, and were left out: "
+            f"{some(left_out)}. Resuming does not need them; "
+            "save_hyperparameters(ignore=[...]) silences this."
+        )
+    if not changed:
+        return checkpoint
+    classes = ("hparams_type", "datamodule_hparams_type")  # OmegaConf's, which are dicts now.
+    return {key: changed.get(key, value) for key, value in checkpoint.items() if key not in classes}
+
+
+def _plain(value: Any) -> Any:
+    """AttributeDict, and OmegaConf's containers, as dicts and lists."""
+    if isinstance(value, Mapping):
+        return {key: _plain(value[key]) for key in value}
+    if isinstance(value, MutableSequence) and not isinstance(value, bytearray):
+        return [_plain(item) for item in value]
+    return tuple(map(_plain, value)) if type(value) is tuple else value
