@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +21,9 @@ _BLIND = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()} | {
     Tensor.numel,
     Tensor.is_floating_point,
 }
+# After these, a tensor's memory can be written without its version counter moving.
+_ESCAPES = {"data", "set_", "numpy", "__array__", "__dlpack__", "data_ptr", "apply_"}
+_ESCAPES |= {"storage", "untyped_storage", "_typed_storage", "share_memory_", "map_"}
 
 
 def is_copyable(target: Any) -> bool:
@@ -33,59 +37,83 @@ class DeferredCopies(TorchFunctionMode):
     """Holds back each `target.copy_(saved tensor)` until the target is looked at, or `flush`.
 
     So the copies run together and leave no pages resident, and when load_state_dict ends by
-    rejecting the checkpoint, the weights are still as they were.
+    rejecting the checkpoint, the weights are still as they were. `touching` hears of each storage
+    before anything may write to it.
     """
 
-    def __init__(self, loader: Loader, pending: list[tuple[int, Tensor]]) -> None:
+    def __init__(
+        self,
+        loader: Loader,
+        pending: list[tuple[int, Tensor]],
+        touching: Callable[[int], None] = lambda storage: None,
+    ) -> None:
         super().__init__()
-        self._loader, self._sources = loader, loader.sources()
-        self._pending: dict[int, tuple[int, Tensor]] = {}
-        self._storages: set[int] = set()
+        self._loader, self._touching = loader, touching
+        # Both by storage. A saved tensor stands for its row until somebody writes to it.
+        self._saved: dict[int, list[tuple[int, Tensor, int | None]]] = defaultdict(list)
+        self._pending: dict[int, dict[int, tuple[int, Tensor]]] = defaultdict(dict)
         self.done: set[tuple[int, int]] = set()  # (row, id of a target) that need no copy.
-        self.flushed = False
+        for index, tensor in loader.sources():
+            self._saved[storage_of(tensor)].append((index, tensor, private.version(tensor)))
         for index, target in pending:
-            self._defer(index, target)
-
-    def _defer(self, index: int, target: Tensor) -> None:
-        self._pending[id(target)] = index, target
-        self._storages.add(_storage(target))
+            self._pending[storage_of(target)][id(target)] = index, target
 
     def flush(self) -> None:
-        pairs, self._pending, self._storages = list(self._pending.values()), {}, set()
-        self.flushed = self.flushed or bool(pairs)
+        pairs = [pair for targets in self._pending.values() for pair in targets.values()]
+        self._pending.clear()
         self._loader.copy(pairs)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func in _BLIND:
+            return func(*args, **(kwargs or {}))
         if func is Tensor.copy_ and len(args) > 1 and self._absorb(*args[:2]):
             return args[0]
-        if func not in _BLIND:
-            for tensor in tensors_in((args, kwargs)):
-                # It may be about to change, and then it no longer stands for its row.
-                self._sources.pop(id(tensor), None)
-                if self._pending and _storage(tensor) in self._storages:
-                    self.flush()
-        return func(*args, **(kwargs or {}))
+        storages = set(map(storage_of, tensors_in((args, kwargs))))
+        for storage in storages:
+            self._touching(storage)
+            if storage in self._pending:
+                self._loader.copy(list(self._pending.pop(storage).values()))
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            name = getattr(getattr(func, "__self__", None), "__name__", "data")
+        escaped = name in _ESCAPES
+        for storage in storages & self._saved.keys():
+            versions = [(was, private.version(t)) for _, t, was in self._saved[storage]]
+            if escaped or any(was is None or was != now for was, now in versions):
+                del self._saved[storage]
+            else:
+                self._loader.shed(storage)
+        return result
 
     def _absorb(self, target: Any, source: Any) -> bool:
         if source is target:
             return True
-        if id(source) not in self._sources or not is_copyable(target):
+        if not is_copyable(target) or (index := self._row(source)) is None:
             return False
-        index = self._sources[id(source)][1]
         if (index, id(target)) in self.done:
             return True
-        if target.shape != source.shape or target.is_meta:
+        if torch.nn.parameter.is_lazy(target) or target.shape != source.shape or target.is_meta:
             return False
-        self._defer(index, target)
+        self._pending[storage_of(target)][id(target)] = index, target
         return True
 
+    def _row(self, source: Any) -> int | None:
+        if type(source) is not Tensor:
+            return None
+        for index, tensor, _ in self._saved.get(storage_of(source), ()):
+            if tensor is source or layout.identity(tensor) == layout.identity(source):
+                return index
+        return None
 
-def _storage(tensor: Tensor) -> int:
+
+def storage_of(tensor: Tensor) -> int:
+    """Equal for tensors that may share memory."""
     if torch.nn.parameter.is_lazy(tensor) or not is_copyable(tensor):
         return id(tensor)
-    return layout.local_part(tensor)[0].untyped_storage().data_ptr()
+    return layout.local_part(tensor)[0].untyped_storage().data_ptr() or id(tensor)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
-import re
 from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,17 +14,15 @@ from torch.nn.parameter import is_lazy
 from mmweights.errors import DamageError
 from mmweights.format.records import Entry, Node
 from mmweights.format.values import tensor_index
+from mmweights.state import verdicts
 from mmweights.state.deferred import DeferredCopies, is_copyable
 from mmweights.state.names import Place, Tree
 from mmweights.state.plan import Plan
+from mmweights.state.undo import Undo
 from mmweights.tensors import codec, layout, private
 from mmweights.tensors.table import Table
 
 _PLAIN_VERSION = {"version": 1}
-_SIZE_MISMATCH = re.compile(
-    r"size mismatch for (.+): copying a param with shape torch.Size\((.*)\) from checkpoint, "
-    r"the shape in current model is torch.Size\((.*)\)"
-)
 
 
 def capture(
@@ -97,16 +95,28 @@ class Restore:
             self._match(name, place, left)
         for name, node in left.items():
             place, rest = tree.owner(name)
-            if place.hooked or place.watched or place.path in self._hooked or _takes(place, rest):
+            if _takes(place, rest) or self._may_forgive(place):
                 self._hand_over(name, node)
+                plan.doubtful |= not _takes(place, rest)
             else:
                 plan.unexpected.append(prefix + name)
         for name, live in self._absent.items():
-            place = tree.owner(name)[0]
-            if is_copyable(live) and layout.identity(live) in self._loaded:
+            if not is_lazy(live) and is_copyable(live) and layout.identity(live) in self._loaded:
                 self._values[name] = live  # It gets its value under another name.
-            elif not (place.hooked or place.watched or place.path in self._hooked):
+            elif not self._may_forgive(tree.owner(name)[0]):
                 plan.missing.append(prefix + name)
+            else:
+                plan.doubtful = True
+                if live.is_meta and not plan.assign:
+                    self._refuse_meta(name)
+
+    def _may_forgive(self, place: Place) -> bool:
+        return place.hooked or place.watched or place.path in self._hooked
+
+    def _refuse_meta(self, name: str) -> None:
+        advice = "call to_empty() first" if self._plan.assign else "pass assign=True"
+        problem = f"the model's tensor is on the meta device; {advice}"
+        self._plan.conflicts.append(f"{self._prefix}{name}: {problem}")
 
     def _match(self, prefix: str, place: Place, left: dict[str, Node]) -> None:
         module, plan = place.module, self._plan
@@ -121,6 +131,7 @@ class Restore:
         lacks_extra = (
             _takes(place, private.EXTRA_STATE) and prefix + private.EXTRA_STATE not in left
         )
+        plan.doubtful |= lacks_extra
         if lacks_extra and not (hooked or place.watched):
             plan.missing.append(self._prefix + prefix + private.EXTRA_STATE)
         for leaf, live in own.items():
@@ -130,7 +141,10 @@ class Restore:
                 continue
             index = tensor_index(left[name])
             if live is not None and (index is None or is_lazy(live) or not is_copyable(live)):
-                value = self._hand_over(name, left.pop(name))
+                value = self._hand_over(name, left.pop(name), copied=True)
+                plan.doubtful |= hooked and not is_lazy(live)
+                if live.is_meta and not plan.assign:
+                    self._refuse_meta(name)
                 shaped = isinstance(value, Tensor) and not is_lazy(value) and not is_lazy(live)
                 if not hooked and shaped and value.shape != live.shape:
                     problem = f"saved {list(value.shape)}, model has {list(live.shape)}"
@@ -154,61 +168,75 @@ class Restore:
         assign = plan.assign and (live.is_meta or live.is_cpu) and not layout.is_sharded(live)
         problem = difference(plan.loader.entry(index), live, assign and not live.requires_grad)
         if hooked and (problem or not layout.is_sharded(live)):
-            self._hand_over(name, node)
+            self._hand_over(name, node, copied=True)
         elif not problem:
             self._values[name] = live
         if problem:
             plan.mismatched.update({} if hooked else {label: problem})
+            plan.doubtful = True
             return
         plan.targets.append((label, index, live))
         self._loaded.add(layout.identity(live))
         if assign:
-            if id(live) not in plan.replacements:
-                tensor = plan.loader.mapped(index)
-                # Tensors that are apart in the model must not come to share memory.
-                taken = id(tensor) in plan.replacements
-                plan.replacements[id(live)] = plan.loader.new(index) if taken else tensor
-                plan.replacements[id(tensor)] = tensor
-                self._assigned[id(live)] = index, live
+            self._assign(index, live)
         elif live.is_meta:
-            advice = "call to_empty() first" if plan.assign else "pass assign=True"
-            plan.conflicts.append(f"{label}: the model's tensor is on the meta device; {advice}")
+            self._refuse_meta(name)
         elif self._values[name] is live:
             plan.loader.need(index, live)
             self._copies.append((index, live))
 
-    def _hand_over(self, name: str, node: Node) -> Any:
-        self._open = True
-        self._values[name] = self._plan.loader.value(node, lend=True)
+    def _assign(self, index: int, live: Tensor) -> None:
+        plan, identity = self._plan, layout.identity(live)
+        if identity not in plan.assigned:
+            # Tensors that are apart in the model must not come to share memory.
+            make = plan.loader.new if index in plan.given_out else plan.loader.mapped
+            plan.assigned[identity] = make(index)
+            plan.given_out.add(index)
+        if id(live) not in plan.replacements:
+            plan.replacements[id(live)] = plan.assigned[identity]
+            self._assigned[id(live)] = index, live
+
+    def _hand_over(self, name: str, node: Node, copied: bool = False) -> Any:
+        """`copied` says that the model has a tensor for it, so it need not go to a GPU first."""
+        self._open, loader = True, self._plan.loader
+        lend = partial(loader.mapped, lend=True) if copied else loader.lent
+        self._values[name] = codec.decode(node, lend, loader.check)
         return self._values[name]
 
     @property
-    def runs_hooks(self) -> bool:
-        return self._open
+    def hooked_modules(self) -> list[nn.Module]:
+        """What `prepare` may change."""
+        return [place.module for place in self._tree.places.values()] if self._open else []
 
-    def prepare(self) -> None:
+    def prepare(self, undo: Undo) -> None:
         """Run load_state_dict if need be, and add its verdict to the plan. Copies wait."""
-        self._deferred = DeferredCopies(self._plan.loader, self._copies if self._open else [])
         if self._open:
-            self._install()
+            self._deferred = DeferredCopies(self._plan.loader, self._copies, undo.touching)
             self._deferred.done = {(index, key) for key, (index, _) in self._assigned.items()}
+            self._install(undo.add)
             self._load_state_dict()
 
     def apply(self) -> None:
         if self._open:
             self._deferred.flush()
         else:
-            self._install()
+            self._install(lambda step: None)
             self._plan.loader.copy(list({id(t): (i, t) for i, t in self._copies}.values()))
 
-    def _install(self) -> None:
+    def _install(self, on_undo: Callable[[Callable[[], None]], None]) -> None:
         for module, leaf, tensor in self._buffers:
             if (old := getattr(module, leaf)) is None or old.is_meta:
                 setattr(module, leaf, tensor)
             else:
                 old.data = tensor
+        # The objects stay and get other memory, since ties and optimizers refer to them.
         for key, (_, live) in self._assigned.items():
-            _become(live, self._plan.replacements[key])
+            other = self._plan.replacements[key].detach()
+            if live.is_meta:
+                private.swap(live, other.requires_grad_(live.requires_grad))
+                on_undo(partial(private.swap, live, other))
+            else:
+                live.data = other
 
     def _load_state_dict(self) -> None:
         tree, plan, prefix = self._tree, self._plan, self._prefix
@@ -218,36 +246,19 @@ class Restore:
                 place.path[:-1]: self._metadata.get(name, dict(_PLAIN_VERSION))
                 for name, place in tree.places.items()
             }
-        load = tree.root.load_state_dict
-        accepted = inspect.signature(load).parameters
-        lenient = "strict" in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values())
         while True:
-            try:
-                with self._deferred:
-                    result = load(state, strict=False) if lenient else load(state)
+            verdict = verdicts.of(tree.root, state, self._deferred)
+            sizes = {tree.from_report(key): problem for key, problem in verdict.sizes.items()}
+            plan.mismatched.update({prefix + name: problem for name, problem in sizes.items()})
+            # An override was cut short by torch's error, and has yet to do the rest of its work.
+            if not (verdict.raised and tree.has_own_loader and not plan.strict):
                 break
-            except RuntimeError as error:
-                # Torch reports sizes only in words, and only after it has been through everything.
-                found = _SIZE_MISMATCH.findall(str(error))
-                for key, saved, live in found:
-                    name = self._plain(key)
-                    plan.mismatched[prefix + name] = f"saved {saved}, model has {live}"
-                dropped = [state.pop(tree.to_key(self._plain(key)), None) for key, *_ in found]
-                if found and plan.strict:
-                    return
-                if all(value is None for value in dropped):
-                    raise
+            if not [state.pop(key) for key in map(tree.to_key, sizes) if key in state]:
+                raise RuntimeError(verdict.raised)
         known = {*plan.missing, *plan.mismatched}
-        missing = (prefix + self._plain(key) for key in getattr(result, "missing_keys", ()))
+        missing = (prefix + tree.from_report(key) for key in verdict.missing)
         plan.missing += [name for name in missing if name not in known]
-        plan.unexpected += [prefix + self._plain(k) for k in getattr(result, "unexpected_keys", ())]
-
-    def _plain(self, key: str) -> str:
-        """The plain name for a key as load_state_dict reports it, with every wrapper showing."""
-        for name, place in reversed(self._tree.places.items()):
-            if key.startswith(place.path):
-                return name + key[len(place.path) :]
-        return key
+        plan.unexpected += [prefix + tree.from_report(key) for key in verdict.unexpected]
 
 
 def _takes(place: Place, name: str) -> bool:
@@ -262,16 +273,3 @@ def _device(*modules: nn.Module) -> torch.device:
 
 def _real(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device
-
-
-def _become(live: Tensor, tensor: Tensor) -> None:
-    """Give a tensor other memory, and keep the object, which ties and optimizers refer to."""
-    if not live.is_meta:
-        live.data = tensor
-        return
-    other = tensor.detach()
-    if isinstance(live, nn.Parameter):
-        other = nn.Parameter(other, live.requires_grad)
-    other.__class__ = type(live)
-    vars(other).update(vars(live))
-    torch.utils.swap_tensors(live, other)

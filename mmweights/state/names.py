@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from mmweights.errors import CheckpointError
 from mmweights.tensors import private
+
+Rename = Callable[[str], str | None]
 
 # These keep part of their state on other ranks, in forms that only they can put together.
 _UNSUPPORTED = {
@@ -61,16 +63,24 @@ class Tree:
     """A model's places by plain name: the prefix that each would have with no wrappers."""
 
     def __init__(self, model: nn.Module) -> None:
-        kind_of = cache(_wrapper_attribute)
-        while wrapped := kind_of(type(model)):
+        kind_of: Callable[[Any], tuple[str, bool] | None] = cache(_wrapper_attribute)
+        gathers: Callable[[Any], bool] = cache(_is_fully_sharded)
+
+        def look_at(module: Any) -> tuple[str, bool] | None:
+            if gathers(type(module)):
+                module.reshard()  # After a forward pass it shows temporaries as its parameters.
+            return kind_of(type(module))
+
+        while wrapped := look_at(model):
             model = getattr(model, wrapped[0])
         self.root = model
         self.places: dict[str, Place] = {}
         custom = type(model).load_state_dict is not nn.Module.load_state_dict
-        stack = [("", model, "", "", custom or "load_state_dict" in vars(model), False)]
+        self.has_own_loader = custom or "load_state_dict" in vars(model)
+        stack = [("", model, "", "", self.has_own_loader, False)]
         while stack:
             name, module, key, path, hooked, watched = stack.pop()
-            if wrapped := kind_of(type(module)):
+            if wrapped := look_at(module):
                 inner, shown = f"{wrapped[0]}.", wrapped[1]
                 module = getattr(module, wrapped[0])
                 stack.append((name, module, key + inner * shown, path + inner, hooked, watched))
@@ -82,6 +92,7 @@ class Tree:
                 part += "."
                 stack.append((name + part, child, key + part, path + part, hooked, watched))
         self._by_key = {place.key: name for name, place in self.places.items()}
+        self._by_path = {place.path: name for name, place in self.places.items()}
 
     def owner(self, name: str) -> tuple[Place, str]:
         """The innermost place on the way to a plain name, and the rest of the name."""
@@ -96,6 +107,11 @@ class Tree:
         prefix = _longest(key, self._by_key)
         return self._by_key[prefix] + key[len(prefix) :]
 
+    def from_report(self, key: str) -> str:
+        """The plain name for a key as load_state_dict reports it, with every wrapper showing."""
+        prefix = _longest(key, self._by_path)
+        return self._by_path[prefix] + key[len(prefix) :]
+
     def parameters(self) -> dict[str, Tensor]:
         return {
             prefix + name: parameter
@@ -107,6 +123,10 @@ class Tree:
 def _wrapper_attribute(kind: type) -> tuple[str, bool] | None:
     refuse_unsupported(kind)
     return private.wrapper_attribute(kind)
+
+
+def _is_fully_sharded(kind: type) -> bool:
+    return any(base.__name__ == "FSDPModule" for base in kind.__mro__)
 
 
 def _longest(name: str, prefixes: Mapping[str, Any]) -> str:
@@ -134,3 +154,19 @@ def parameter_names(models: Mapping[str, Tree]) -> dict[int, list[str]]:
         for name, parameter in tree.parameters().items():
             names.setdefault(id(parameter), []).append(prefix_of(part) + name)
     return names
+
+
+def renamer(rename: Mapping[str, str | None] | Rename | None) -> Rename:
+    if rename is None or callable(rename):
+        return rename or (lambda name: name)
+    if not isinstance(rename, Mapping):
+        raise TypeError("rename must be a dict of old prefix to new prefix, or a function")
+    prefixes = sorted(rename.items(), key=lambda pair: -len(pair[0]))
+
+    def by_prefix(name: str) -> str | None:
+        for old, new in prefixes:
+            if name.startswith(old):
+                return None if new is None else new + name[len(old) :]
+        return name
+
+    return by_prefix

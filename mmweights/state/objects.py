@@ -8,11 +8,12 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
 from mmweights.errors import DamageError
 from mmweights.format.records import Node
 from mmweights.format.values import refuse
-from mmweights.state import rng
+from mmweights.state import dataloaders, rng
 from mmweights.state.deferred import DeferredCopies
 from mmweights.state.plan import Plan
 from mmweights.tensors import codec
@@ -66,9 +67,16 @@ def kind_of(value: Any) -> str:
 
 def capture(value: Any, label: str, table: Table) -> Node:
     kind = kind_of(value)
+    if dataloaders.is_stateless(value):
+        raise refuse(label, "this loader has no state; use torchdata's StatefulDataLoader")
     state = rng.get_state(value) if kind == "generator" else value.state_dict()
     node = codec.encode(state, label, table, "extra")
-    return {"class": type(value).__name__, "kind": kind, "state": node}
+    record = {"class": type(value).__name__, "kind": kind, "state": node}
+    if hasattr(value, "__iter__"):
+        record["iterable"] = True  # Its position means nothing to another number of ranks.
+    if isinstance(value, DataLoader):
+        record["loader"] = codec.encode(dataloaders.capture(value), label, table, "extra")
+    return record
 
 
 def prepare(value: Any, label: str, record: dict[str, Node], plan: Plan) -> Callable[[], None]:
@@ -87,15 +95,17 @@ def prepare(value: Any, label: str, record: dict[str, Node], plan: Plan) -> Call
     if kind == "generator":
         return lambda: rng.set_state(value, state)
 
+    left_out = plan.loader.value(record.get("loader", {}))
+
     def restore() -> None:
         copies = DeferredCopies(plan.loader, [])
         with copies:
             value.load_state_dict(state)
         copies.flush()
-        # A data loader only notes the state, and draws a seed when it next starts. Asking for its
-        # state starts it now, before the generators are put back as they were.
-        if hasattr(value, "__iter__"):
-            value.state_dict()
+        if isinstance(value, DataLoader):
+            dataloaders.finish(value, left_out)
+        elif hasattr(value, "__iter__"):
+            value.state_dict()  # It may wrap a loader, which this starts.
 
     return restore
 

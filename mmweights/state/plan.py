@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -20,9 +21,10 @@ class Plan:
     conflicts: list[str] = field(default_factory=list)  # Errors even with strict=False.
     warnings: list[str] = field(default_factory=list)
     targets: list[tuple[str, int, Tensor]] = field(default_factory=list)  # Weights by name and row.
-    replacements: dict[int, Tensor] = field(
-        default_factory=dict
-    )  # What assign puts in their place.
+    replacements: dict[int, Tensor] = field(default_factory=dict)  # For assign, by a weight's id.
+    assigned: dict[Hashable, Tensor] = field(default_factory=dict)  # The same, by its identity.
+    given_out: set[int] = field(default_factory=set)  # The rows that assign has mapped.
+    doubtful: bool = False  # Something does not fit, unless a load hook makes it.
 
     def problems(self) -> list[str]:
         return [

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from mmweights.errors import CheckpointError, some
 from mmweights.format.records import Node
-from mmweights.state import modules, names, objects, optimizers, rng, ties
+from mmweights.state import modules, names, objects, optimizer_load, optimizers, rng, ties
 from mmweights.state.capture import all_models, optimizer_label
 from mmweights.state.merge import View
+from mmweights.state.names import Rename, renamer
 from mmweights.state.plan import Plan
+from mmweights.state.undo import Undo
 from mmweights.tensors import layout
 
-Rename = Callable[[str], str | None]
+__all__ = ["Live", "Rename", "Restore", "renamer"]
+
+_HOOKS_RAN = "found by its load hooks, so the load was partial: they have run"
 
 
 @dataclass(frozen=True)
@@ -31,22 +36,6 @@ class Live:
         for optimizer in live.optimizers.values():
             optimizers.inner(optimizer)
         return live
-
-
-def renamer(rename: Mapping[str, str | None] | Rename | None) -> Rename:
-    if rename is None or callable(rename):
-        return rename or (lambda name: name)
-    if not isinstance(rename, Mapping):
-        raise TypeError("rename must be a dict of old prefix to new prefix, or a function")
-    prefixes = sorted(rename.items(), key=lambda pair: -len(pair[0]))
-
-    def by_prefix(name: str) -> str | None:
-        for old, new in prefixes:
-            if name.startswith(old):
-                return None if new is None else new + name[len(old) :]
-        return name
-
-    return by_prefix
 
 
 class Restore:
@@ -131,7 +120,9 @@ class Restore:
                 )
 
     def _add_optimizer(self, optimizer: Any, label: str, record: dict[str, Node]) -> None:
-        restore = optimizers.Restore(optimizer, label, record, self._known, self._rename, self.plan)
+        restore = optimizer_load.Restore(
+            optimizer, label, record, self._known, self._rename, self.plan
+        )
         self._steps.append(restore.apply)
 
     def _match_objects(self, modules_only: bool) -> None:
@@ -171,22 +162,15 @@ class Restore:
 
     def _report_ranks(self, with_rng: bool) -> None:
         live = self._live
-        wanted = {"optimizers": live.optimizers, "objects": live.objects}
-        self._stranded = [
-            "rng"
-            if section == "rng"
-            else optimizer_label(name)
-            if section == "optimizers"
-            else f"extra.{name}"
-            for section, name in self._view.stranded
-            if (
-                with_rng
-                if section == "rng"
-                else name in wanted[section]
-                if section in wanted
-                else live.optimizers
-            )
-        ]
+        self._stranded: list[str] = []
+        for section, name in self._view.stranded:
+            wanted, label = {
+                "rng": (with_rng, "rng"),
+                "optimizers": (name in live.optimizers, optimizer_label(name)),
+                "objects": (name in live.objects, f"extra.{name}"),
+                "extra": (bool(live.optimizers), f"extra.{name}"),
+            }[section]
+            self._stranded += [label] if wanted else []
         if self._stranded:
             self.plan.warnings.append(f"Not restored: {some(self._stranded)}. {self._view.reason}")
         if self._view.borrowed and live.optimizers:
@@ -211,20 +195,13 @@ class Restore:
     def apply(self) -> None:
         plan = self.plan
         try:
-            try:
-                for module in self._modules:
-                    module.prepare()
-            except Exception as error:
-                raise self._partial(error) from error
-            self._refuse_misfit("found by its load hooks, so the load was partial: they have run")
-            try:
-                for step in (*(module.apply for module in self._modules), *self._steps):
-                    step()
-            except Exception as error:
-                raise self._partial(error) from error
+            self._run_hooks()
+            self._change()
         finally:
-            self._modules, self._steps, step, module = [], [], None, None  # type: ignore[assignment]
+            # Whatever still refers to a lent tensor after this is taken to have kept it.
+            self._modules, self._steps = [], []
             plan.replacements.clear()
+            plan.assigned.clear()
             plan.loader.recall()
         still_meta = self._still_meta() if plan.assign else []
         if still_meta:
@@ -234,11 +211,36 @@ class Restore:
         )
         plan.unexpected += [*plan.mismatched, *self._left_out]
 
-    def _partial(self, error: Exception) -> Exception:
+    def _run_hooks(self) -> None:
+        plan = self.plan
+        guarded = plan.strict and plan.doubtful
+        undo = Undo(m for module in self._modules if guarded for m in module.hooked_modules)
+        with self._partial():
+            for module in self._modules:
+                module.prepare(undo)
+            if not (plan.strict and plan.problems()):
+                return
+            self._modules.clear()
+            whole = guarded and undo.run()
+        del undo, module  # The error's traceback would keep the lent tensors.
+        self._refuse_misfit("nothing was changed" if whole else _HOOKS_RAN)
+
+    def _change(self) -> None:
+        with self._partial():
+            for module in self._modules:
+                module.apply()
+            for step in self._steps:
+                step()
+
+    @contextmanager
+    def _partial(self) -> Iterator[None]:
         text = f"the load of {self._path} was partial, so load again before training on"
-        if isinstance(error, OSError) and error.errno:
-            return OSError(error.errno, f"{error.strerror}; {text}", error.filename)
-        return CheckpointError(f"{text}: {type(error).__name__}: {error}")
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno:
+                raise OSError(error.errno, f"{error.strerror}; {text}", error.filename) from error
+            raise CheckpointError(f"{text}: {type(error).__name__}: {error}") from error
 
     def _still_meta(self) -> list[str]:
         return [

@@ -95,10 +95,11 @@ def prepare(states: dict[str, Any], problems: list[str]) -> Callable[[], None]:
         for generator, state in usable:
             set_state(generator, state)
         if cuda and torch.cuda.is_available():
-            # Before CUDA starts, torch keeps these for when it does.
+            # Torch would queue these until CUDA starts, and then apply an earlier seed over them.
+            torch.cuda.init()
             for device, state in enumerate(cuda[: torch.cuda.device_count()]):
                 torch.cuda.set_rng_state(_tensor(state), device)
-            if torch.cuda.is_initialized() and saved_device in range(len(cuda)):
+            if saved_device in range(len(cuda)):
                 torch.cuda.set_rng_state(_tensor(cuda[saved_device]))
 
     return restore

@@ -135,21 +135,20 @@ def decode(node: Node, tensor: Callable[[int], Tensor], ready: Callable[[], None
 
     if (index := values.tensor_index(node)) is not None:
         return tensor(index)
-    reading = {tag: after_ready(build) for tag, build in _READING.items()}
+    reading = {tag: after_ready(build) for tag, build in READING.items()}
     return values.decode(node, {**_BUILDERS, **reading, "tensor": tensor})
 
 
-def reads_values(node: Node) -> bool:
-    """Whether building a node's value needs the values of its tensors, not just their memory."""
-    pending = [node]
+def tags_in(node: Node) -> set[str]:
+    """The kinds of value that a node holds, at any depth."""
+    pending, tags = [node], set()
     while pending:
         if type(node := pending.pop()) is dict:
             pending += node.values()
-        elif type(node) is tuple and node:
-            if node[0] in ("ndarray", *_READING):
-                return True
+        elif type(node) is tuple and node and type(node[0]) is str:
+            tags.add(node[0])
             pending += node[1:]
-    return False
+    return tags
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
@@ -164,7 +163,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "ndarray": _array,
 }
 # These look at the values of their parts.
-_READING: dict[str, Callable[..., Tensor]] = {
+READING: dict[str, Callable[..., Tensor]] = {
     "quantized": private.quantized,
     "coo": lambda shape, indices, data, coalesced: torch.sparse_coo_tensor(
         indices, data, shape, is_coalesced=coalesced, check_invariants=True, device=data.device

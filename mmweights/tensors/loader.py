@@ -18,6 +18,7 @@ from mmweights.store.windows import Progress, Task
 from mmweights.tensors import codec, copy, layout, staging
 
 _WORTH_MAPPING = 1 << 14
+_DONTNEED = 4
 CPU = torch.device("cpu")
 
 
@@ -36,7 +37,7 @@ class Loader:
         self._fills: list[Task] = []
         self._filled: list[Tensor] = []
         self._made: dict[tuple[Any, ...], Any] = {}
-        self._lent: list[weakref.ref[memory.Mapping]] = []
+        self._lent: dict[int, weakref.ref[memory.Mapping]] = {}  # By address.
 
     def _extent(self, shard: Shard) -> Extent:
         """Open a shard's file, and put its extent down to be checked."""
@@ -173,8 +174,8 @@ class Loader:
         first, size = extent[:2] if lend else (0, self.reader.manifest.files[shard.file].size)
         if (place := ("mapping", shard.file, first, lend)) not in self._made:
             self._made[place] = memory.map_private(self.reader.file(shard.file).fd, first, size)
-            if lend and self._made[place]:
-                self._lent.append(weakref.ref(self._made[place]))
+            if lend and (mapping := self._made[place]):
+                self._lent[mapping.start + mapping.skip] = weakref.ref(mapping)
         if not self._made[place]:
             return self.owned(index)
         data = self._made[place].bytes()[extent.offset - first :][: extent.size]
@@ -182,21 +183,28 @@ class Loader:
         return self._made[key]  # type: ignore[no-any-return]
 
     def lent(self, index: int) -> Tensor:
-        """A tensor for somebody's load_state_dict, which costs no memory unless they keep it."""
+        """A tensor for somebody's load_state_dict, which costs no memory unless they keep it.
+
+        One that was saved from a GPU goes back there, as they may use it just as it comes.
+        """
         kind = self.entry(index).device
         if kind == "cuda" and torch.cuda.is_initialized():
             return self.owned(index, torch.device(kind, torch.cuda.current_device()))
         return self.mapped(index, lend=True)
 
-    def sources(self) -> dict[int, tuple[Tensor, int]]:
-        """The tensors handed out so far, by id, with their rows."""
-        made = self._made.items()
-        return {id(t): (t, key[1]) for key, t in made if key[0] in ("owned", "mapped")}
+    def sources(self) -> list[tuple[int, Tensor]]:
+        """The tensors handed out so far, with their rows."""
+        return [(key[1], t) for key, t in self._made.items() if key[0] in ("owned", "mapped")]
+
+    def shed(self, address: int) -> None:
+        """Give back the pages of a lent storage that has been read, and never written."""
+        if address in self._lent and (mapping := self._lent[address]()):
+            mapping.advise(_DONTNEED)
 
     def recall(self) -> None:
         """Move whatever was lent and kept out of the file."""
         self._made.clear()
-        for reference in self._lent:
+        for reference in self._lent.values():
             if mapping := reference():
                 mapping.detach()
         self._lent.clear()

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from mmweights.errors import CheckpointError
 
 # Wrappers by class name, with the attribute that holds the real module and whether
 # state_dict() shows that attribute in its keys.
@@ -69,6 +73,22 @@ def is_ordinary(kind: type) -> bool:
     return all(getattr(kind, hook) == getattr(nn.Parameter, hook) for hook in hooks)
 
 
+def version(tensor: Tensor) -> int | None:
+    """Counts the writes to a tensor and its views. Inference mode keeps no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def swap(live: Tensor, other: Tensor) -> None:
+    """Exchange the contents of two tensors, even between the meta device and a real one."""
+    # swap_tensors refuses a tensor with a weak reference, and each weight of an RNN has one.
+    if weakref.getweakrefs(live) and live._use_count() == other._use_count() == 1:
+        torch._C._swap_tensor_impl(live, other)
+    else:
+        other.__class__ = type(live)
+        vars(other).update(vars(live))
+        torch.utils.swap_tensors(live, other)
+
+
 def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Unlike indices() and values(), this does not need a coalesced tensor."""
     return tensor._indices(), tensor._values()
@@ -82,6 +102,16 @@ def quantized(values: Tensor, scale: Any, zero: Any, axis: int | None) -> Tensor
 
 def shard_start(tensor: Any) -> tuple[int, ...]:
     """Where a DTensor's local shard lies in the whole, as torch.distributed.checkpoint sees it."""
+    mesh = list(zip(tensor.device_mesh.shape, tensor.placements))
+    for at, (size, placement) in enumerate(mesh):
+        # A strided shard is one box only where later shards of that dimension undo the stride.
+        if size > 1 and hasattr(placement, "split_factor"):
+            later = (n for n, p in mesh[at + 1 :] if getattr(p, "dim", None) == placement.dim)
+            if placement.split_factor != prod(later):
+                raise CheckpointError(
+                    f"a DTensor with placements {tensor.placements} is not supported: "
+                    "a rank's part is not one box"
+                )
     (chunk,) = tensor.__create_chunk_list__()
     return tuple(chunk.offsets)
 

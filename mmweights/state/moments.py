@@ -1,0 +1,134 @@
+"""Where an optimizer's per-parameter state goes: its device, dtype, strides and memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from mmweights.format.records import Entry, Node, Shape
+from mmweights.state.deferred import is_copyable, tensors_in
+from mmweights.tensors import codec, layout
+from mmweights.tensors.loader import CPU, Loader
+
+# Torch keeps these scalars on the host, unless the group is fused or capturable.
+_COUNTERS = ("step", "mu_product")
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The parameter that some state belongs to."""
+
+    parameter: Tensor
+    group: dict[str, Any]
+    saved_dtype: str | None
+    saved_device: str
+
+
+class _Form(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Moments:
+    """Builds state from nodes, in the tensors that the optimizer already has where they fit."""
+
+    def __init__(self, loader: Loader, parameters: list[Tensor]) -> None:
+        self._loader = loader
+        self._made: dict[tuple[int, int], Tensor] = {}
+        self._taken = {_address(p) for p in parameters if not is_lazy(p)}
+        self.copies: list[tuple[int, Tensor]] = []  # Rows that are still to go into live tensors.
+
+    def build(self, node: Node, old: Any, owner: Owner, key: Any = None) -> Any:
+        if type(node) is dict and key is None:
+            olds = old if isinstance(old, dict) else {}
+            return {k: self.build(v, olds.get(k), owner, k) for k, v in node.items()}
+        loader, tags = self._loader, codec.tags_in(node)
+        if tags & {"ndarray", *codec.READING}:
+            device = CPU if "ndarray" in tags else owner.parameter.device
+            return codec.decode(node, lambda index: loader.owned(index, device), loader.check)
+        spare = tensors_in(old)
+
+        def tensor(index: int) -> Tensor:
+            place, candidate = (index, id(owner.parameter)), next(spare, None)
+            if place not in self._made:
+                self._made[place] = self._tensor(index, candidate, owner, key)
+            return self._made[place]
+
+        return codec.decode(node, tensor, loader.check)
+
+    def _tensor(self, index: int, old: Any, owner: Owner, key: Any) -> Tensor:
+        loader, like = self._loader, owner.parameter
+        entry, new = loader.entry(index), None
+        form = _form(entry, owner, key)
+        if layout.is_sharded(like) and entry.shape and len(entry.shape) == like.ndim:
+            new = _sharded(form, like)
+            fits = layout.is_sharded(old) and old.placements == new.placements
+            form = _Form(new.shape, new.stride(), new.dtype, new.device)
+        else:
+            loader.need(index)  # The files must have their sizes before those are allocated.
+            fits = type(old) is Tensor and is_copyable(old)
+        if fits and _has(old, form) and _address(old) not in self._taken:
+            self._taken.add(_address(old))
+            loader.need(index, old)
+            self.copies.append((index, old))
+            return old  # type: ignore[no-any-return]
+        if new is None:
+            new = torch.empty_strided(*form[:2], dtype=form.dtype, device=form.device)
+        return loader.fill(index, new)
+
+
+def _form(entry: Entry, owner: Owner, key: Any) -> _Form:
+    like, dtype = owner.parameter, layout.dtype_of(entry.dtype)
+    strides, device = layout.dense_strides(entry.shape), like.device
+    if key in _COUNTERS and not entry.shape:
+        on_device = owner.group.get("fused") or owner.group.get("capturable")
+        return _Form(entry.shape, strides, dtype, device if on_device else CPU)
+    if entry.device == "cpu" != owner.saved_device:
+        device = CPU  # This optimizer keeps state off the accelerator.
+    if not is_lazy(like) and layout.is_strided(like) and entry.shape == like.shape:
+        # Fused kernels walk a parameter and its state in memory order, and check nothing.
+        if layout.is_dense(like.shape, like.stride()):
+            strides = like.stride()
+        elif 0 not in like.stride():
+            strides = layout.dense_strides(like.shape, layout.memory_order(like.stride()))
+    # State in its parameter's dtype follows it into another precision. A scalar may have that
+    # dtype by chance.
+    per_element = entry.shape or (not is_lazy(like) and not like.ndim)
+    if per_element and entry.dtype == owner.saved_dtype and dtype.is_floating_point:
+        dtype = like.dtype
+    return _Form(entry.shape, strides, dtype, device)
+
+
+def _sharded(form: _Form, like: Any) -> Any:
+    if form.shape == like.shape:
+        return torch.empty_like(like, dtype=form.dtype, requires_grad=False)
+    from torch.distributed import tensor as distributed
+
+    # A factored moment is sharded along the dimensions that it has in full.
+    placements = [
+        p if p.is_replicate() or form.shape[p.dim] == like.shape[p.dim] else distributed.Replicate()
+        for p in like.placements
+    ]
+    return distributed.empty(
+        form.shape, dtype=form.dtype, device_mesh=like.device_mesh, placements=placements
+    )
+
+
+def _has(tensor: Tensor, form: _Form) -> bool:
+    return (tensor.shape, tensor.dtype, tensor.device) == (
+        form.shape,
+        form.dtype,
+        form.device,
+    ) and layout.same_layout(form.shape, tensor.stride(), form.strides)
+
+
+def _address(tensor: Tensor) -> int:
+    if not is_copyable(tensor) or tensor.is_meta:
+        return id(tensor)
+    return layout.local_part(tensor)[0].data_ptr()

@@ -1,0 +1,184 @@
+"""Match a saved optimizer against a live one by parameter name, and load it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import LBFGS
+
+from mmweights.errors import some
+from mmweights.format import values
+from mmweights.format.records import Node
+from mmweights.state import uncast
+from mmweights.state.modules import difference
+from mmweights.state.moments import Moments, Owner
+from mmweights.state.names import Rename
+from mmweights.state.optimizers import Saved, inner, names_of, parameters
+from mmweights.state.plan import Plan
+
+_LIVE_SETTINGS = ("capturable", "param_names")  # These describe this process, not the run.
+_FROM_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
+# State that has its parameter's shape in every torch optimizer: the check on a match by position.
+_SHAPED = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "exp_inf", "ax", "prev"}
+
+
+class Restore:
+    """Plans the load of one optimizer when made, and changes it in `apply`."""
+
+    def __init__(
+        self,
+        optimizer: Any,
+        label: str,
+        record: dict[str, Node],
+        known: dict[int, list[str]],
+        rename: Rename,
+        plan: Plan,
+    ) -> None:
+        self._optimizer, self._label, self._plan = optimizer, label, plan
+        self._copies: list[tuple[int, Tensor]] = []
+        self._state: dict[int, Any] = {}
+        self._saved = saved = Saved.read(record, plan.loader.value)
+        self._groups = self._match_groups(saved)
+        if plan.conflicts:
+            return
+        live, self._names = parameters(optimizer), names_of(optimizer, known)
+        groups = [g for g, group in enumerate(optimizer.param_groups) for _ in group["params"]]
+        current, moments = getattr(optimizer, "state", {}), Moments(plan.loader, live)
+        devices = {id(t): plan.loader.entry(index).device for _, index, t in plan.targets}
+        for position, source in self._match_parameters(saved, self._names, groups, rename).items():
+            parameter, name = live[position], self._names[position][0]
+            outside = id(parameter) not in known and saved.names is not None
+            if outside and not self._restore_outside(saved.outside.get(name), name, parameter):
+                continue
+            like, node = plan.replacements.get(id(parameter), parameter), saved.state[source]
+            if node is None or like.is_meta or self._is_left_out(position):
+                continue
+            if saved.names is None:
+                self._check_shapes(node, name, like)
+            dtype = saved.dtypes[source] if source < len(saved.dtypes) else None
+            device = devices.get(id(parameter), "cpu")
+            owner = Owner(like, self._groups[groups[position]], dtype, device)
+            self._state[position] = moments.build(node, current.get(parameter), owner)
+        self._copies += moments.copies
+
+    def _match_groups(self, saved: Saved) -> list[dict[str, Any]]:
+        plan, label, optimizer = self._plan, self._label, inner(self._optimizer)
+        live, kind = optimizer.param_groups, type(optimizer).__name__
+        if saved.kind and saved.kind != kind:
+            plan.conflicts.append(
+                f"{label}: saved {saved.kind}, given {kind}; pass opt=None for weights alone"
+            )
+        elif not saved.kind and saved.groups:
+            # A converted checkpoint does not say its class, but its settings give it away.
+            theirs, ours = set(saved.groups[0]) - _FROM_SCHEDULERS, set(live[0]) - {"params"}
+            if (extra := theirs - ours - {"param_names"}) and set(optimizer.defaults) - theirs:
+                plan.conflicts.append(
+                    f"{label}: saved with {some(sorted(map(str, extra)))}, unknown to {kind}"
+                )
+        if len(saved.groups) != len(live):
+            plan.mismatched[label] = (
+                f"saved {len(saved.groups)} parameter groups, given {len(live)}"
+            )
+            return [dict(group) for group in live]
+        return [
+            {
+                **{k: v for k, v in theirs.items() if k != "param_names"},
+                **{k: ours[k] for k in _LIVE_SETTINGS if k in ours},
+            }
+            for theirs, ours in zip(saved.groups, live)
+        ]
+
+    def _match_parameters(
+        self, saved: Saved, names: list[list[str]], groups: list[int], rename: Rename
+    ) -> dict[int, int]:
+        """Map the position of each live parameter to its position in the checkpoint."""
+        plan, label = self._plan, self._label
+        saved_groups = [g for g, size in enumerate(saved.sizes) for _ in range(size)]
+        if saved.names is None:
+            if saved_groups == groups:
+                return {position: position for position in range(len(groups))}
+            sizes = [len(group["params"]) for group in self._optimizer.param_groups]
+            plan.mismatched[label] = f"saved groups of {saved.sizes} parameters, given {sizes}"
+            return {}
+        sources = {(n if n.startswith("#") else rename(n)): at for at, n in enumerate(saved.names)}
+        # Weights that were tied when saved have one state under one of their names.
+        for tie in plan.loader.reader.manifest.ties:
+            renamed = [rename(name) for name in tie]
+            if (at := next((sources[n] for n in renamed if n in sources), None)) is not None:
+                sources.update({name: at for name in renamed if name not in sources})
+        matched = {}
+        for position, aliases in enumerate(names):
+            source = next((sources[name] for name in aliases if name in sources), None)
+            if source is None:
+                plan.missing.append(f"{label}.{aliases[0]}")
+                continue
+            matched[position] = source
+            if saved_groups[source] != groups[position]:
+                problem = (
+                    f"saved in group {saved_groups[source]}, given in group {groups[position]}"
+                )
+                plan.mismatched[f"{label}.{aliases[0]}"] = problem
+        unused = set(range(len(saved.names))) - set(matched.values())
+        plan.unexpected += [f"{label}.{saved.names[at]}" for at in sorted(unused)]
+        if isinstance(inner(self._optimizer), LBFGS) and (
+            unused or any(p != s for p, s in matched.items())
+        ):
+            plan.conflicts.append(
+                f"{label}: LBFGS's flat history needs the same parameters in the same order"
+            )
+        return matched
+
+    def _restore_outside(self, node: Node, name: str, parameter: Tensor) -> bool:
+        label, index = f"{self._label}.{name}", values.tensor_index(node)
+        if index is None:
+            self._plan.missing.append(label)
+        elif problem := difference(self._plan.loader.entry(index), parameter):
+            self._plan.mismatched[label] = problem
+        elif parameter.is_meta:
+            self._plan.conflicts.append(f"{label}: this tensor is on the meta device")
+        else:
+            self._plan.loader.need(index, parameter)
+            self._copies.append((index, parameter))
+            return True
+        return False
+
+    def _is_left_out(self, position: int) -> bool:
+        return any(name in self._plan.mismatched for name in self._names[position])
+
+    def _check_shapes(self, node: Node, name: str, parameter: Tensor) -> None:
+        for key in _SHAPED & node.keys() if type(node) is dict and not is_lazy(parameter) else ():
+            index = values.tensor_index(node[key])
+            if (
+                index is not None
+                and (shape := self._plan.loader.entry(index).shape) != parameter.shape
+            ):
+                problem = f"saved {list(shape)}, parameter has {list(parameter.shape)}"
+                self._plan.conflicts.append(f"{self._label}.{name}.{key}: {problem}")
+
+    def apply(self) -> None:
+        self._plan.loader.copy(self._copies)
+        optimizer = self._optimizer
+        before = [dict(group) for group in optimizer.param_groups]
+        numbers = iter(range(len(parameters(optimizer))))
+        groups = [
+            {**group, "params": [next(numbers) for _ in live["params"]]}
+            for group, live in zip(self._groups, before)
+        ]
+        # Under load hooks, a weight's size is known to be wrong only once they have run.
+        state = {at: own for at, own in self._state.items() if not self._is_left_out(at)}
+        state = {**self._saved.other_state, **state}
+        whole = {**self._saved.other, "state": state, "param_groups": groups}
+        uncast.load_state_dict(optimizer, whole)
+        for old, group in zip(before, optimizer.param_groups):
+            for key, value in old.items():
+                # A compiled or captured step holds on to a tensor lr.
+                if _alike(value, group.get(key)):
+                    with torch.no_grad():
+                        group[key] = value.copy_(group[key])
+
+
+def _alike(old: Any, new: Any) -> bool:
+    return type(old) is type(new) is Tensor and (old.shape, old.dtype) == (new.shape, new.dtype)
