@@ -71,34 +71,44 @@ def load_flat(
         io: Map the files, read them with plain calls, or choose by filesystem.
         progress: Called with the bytes done and the bytes in all of each pass, from any thread.
     """
-    source, wanted, io_mode = (
-        arguments.to_path(path),
-        arguments.wanted_step(step),
-        arguments.io_mode(io),
-    )
-    team, new_name = arguments.team_for(model, group), renamer(rename)
-    team.settle(source)
 
-    def plan(reader: Reader) -> Restore:
-        view = merge.view(_training_state(reader), *position())
-        found = Plan(Loader(reader, verify, progress), strict, assign)
-        return Restore(live, view, found, new_name, bool(live.optimizers) if rng is None else rng)
+    def check() -> tuple[Path, int | str | None, Live, Rename]:
+        arguments.io_mode(io)
+        live = Live.of(model, opt, extra)
+        return arguments.to_path(path), arguments.wanted_step(step), live, renamer(rename)
 
-    with arguments.collector_paused():
-        live = team.each(lambda: Live.of(model, opt, extra))
+    def restore() -> tuple[Loaded, list[str]]:
+        source, wanted, live, new_name = team.each(check)
+        team.settle(source)
         _require_shared(source, team)
+
+        def match(reader: Reader) -> Restore:
+            view = merge.view(_training_state(reader), *position())
+            plan = Plan(Loader(reader, verify, progress), strict, assign)
+            return Restore(
+                live, view, plan, new_name, bool(live.optimizers) if rng is None else rng
+            )
+
         try:
-            reader, restore = run.open_first(source, wanted, plan, io_mode, team.lead, team.each)
+            reader, matched = run.open_first(source, wanted, match, io, team.lead, team.each)
         except NoCheckpointError:
             if missing_ok:
-                return Loaded()
+                return Loaded(), []
             raise
         with reader:
-            team.each(restore.apply)
-    for message in restore.plan.warnings:
+            team.each(matched.apply)
+        plan, done = matched.plan, reader.manifest.header.step or 0
+        return Loaded(
+            reader.path, done, matched.extra, plan.missing, plan.unexpected
+        ), plan.warnings
+
+    team = arguments.team_for(model, group)
+    team.settle(None)
+    with arguments.collector_paused():
+        loaded, warnings = restore()
+    for message in warnings:
         warn(message)
-    done = reader.manifest.header.step or 0
-    return Loaded(reader.path, done, restore.extra, restore.plan.missing, restore.plan.unexpected)
+    return loaded
 
 
 def _training_state(reader: Reader) -> dict[str, Any]:
@@ -190,5 +200,6 @@ def load(
 
     with arguments.collector_paused():
         reader, tree = run.open_first(source, None, attempt, arguments.io_mode(io))
-    reader.close()
+        reader.close()
+        del reader  # Before the collector resumes and walks its records.
     return tree

@@ -71,17 +71,22 @@ def save_flat(
         io: Map the files, write them with plain calls, or choose by filesystem.
         progress: Called with the bytes done and the bytes in all, from any thread.
     """
-    run = arguments.to_path(path)
-    request = Request(
-        step=None if step is None else arguments.whole_number(step, "step", 0),
-        metric=_score(metric),
-        mode=arguments.one_of(mode, "mode", "min", "max"),
-        keep=None if keep is None else arguments.whole_number(keep, "keep", 1),
-        keep_best=arguments.whole_number(keep_best, "keep_best", 0),
-        overwrite=overwrite,
-    )
-    options = Options(blocking, share, arguments.io_mode(io), progress)
+
+    def check() -> tuple[Path, Request, Options]:
+        request = Request(
+            step=None if step is None else arguments.whole_number(step, "step", 0),
+            metric=_score(metric),
+            mode=arguments.one_of(mode, "mode", "min", "max"),
+            keep=None if keep is None else arguments.whole_number(keep, "keep", 1),
+            keep_best=arguments.whole_number(keep_best, "keep_best", 0),
+            overwrite=overwrite,
+        )
+        options = Options(blocking, share, arguments.io_mode(io), progress)
+        return arguments.to_path(path), request, options
+
     team = arguments.team_for(model, group)
+    team.settle(None)
+    run, request, options = team.each(check)  # One rank's mistake must not leave the rest waiting.
     where = run.absolute()  # A background save must not follow a later chdir.
 
     def gather() -> capture.Snapshot:

@@ -50,8 +50,12 @@ def run(
     write: bool = False,
     writeback: bool = False,
     progress: Progress | None = None,
+    steps: int = 0,
 ) -> None:
-    """Run tasks, in their order within each window. To write, they must fill their windows."""
+    """Run tasks, in their order within each window. To write, they must fill their windows.
+
+    `steps` is how many pieces the tasks work through, if that is more than one each.
+    """
     batches: dict[tuple[DataFile, int], list[Task]] = defaultdict(list)
     for task in tasks:
         batches[task.file, task.start // window].append(task)
@@ -76,7 +80,7 @@ def run(
                 progress(done, total)
 
     # Tiny tasks are bound by the interpreter, where threads only fight over the GIL.
-    worthwhile = total >= window and total > 8192 * sum(map(len, batches.values()))
+    worthwhile = total >= window and total > 8192 * (steps or sum(map(len, batches.values())))
     in_parallel(work, ranges, THREADS if worthwhile else 1)
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import errno
 import os
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,8 +30,36 @@ class Content(NamedTuple):
 class _Open(NamedTuple):
     file: DataFile
     size: int
-    layout: list[tuple[int, int]]
-    checksums: dict[int, int]  # By the offset of each piece.
+    offsets: list[int]
+    sizes: list[int]
+    checksums: dict[int, list[int]]  # Of the pieces in each window, by the window's offset.
+
+    def pieces_in(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Each extent in a window, by its position, and the range of the window that it fills."""
+        for n in range(bisect_right(self.offsets, start) - 1, bisect_left(self.offsets, stop)):
+            at = self.offsets[n] - start
+            yield n, max(at, 0), min(at + self.sizes[n], stop - start)
+
+    def tasks(self, action: Callable[..., None], *args: Any) -> Iterator[Task]:
+        for start, stop in pieces(0, self.size, WINDOW):
+            yield Task(self.file, start, stop, action, (self, start, *args))
+
+
+def _hash(data: memoryview, opened: _Open, start: int) -> None:
+    ranges = opened.pieces_in(start, start + len(data))
+    opened.checksums[start] = [checksum(data[first:last]) for _, first, last in ranges]
+
+
+def _fill(
+    data: memoryview, opened: _Open, start: int, contents: list[Content], hash_now: bool
+) -> None:
+    for n, first, last in opened.pieces_in(start, start + len(data)):
+        _, fill, source = contents[n]
+        fill(data[first:last], source, start + first - opened.offsets[n])
+        if last < len(data) and (gap := -last % ALIGNMENT):
+            data[last : last + gap] = _ZEROS[:gap]  # A reused file has old bytes here.
+    if hash_now:
+        _hash(data, opened, start)
 
 
 class Writer(ExitStack):
@@ -39,24 +69,19 @@ class Writer(ExitStack):
         super().__init__()
         self.draft, self.io = draft, io
         self._open: list[_Open] = []
-        self._tasks: list[Task] = []
+        self._contents: list[list[Content]] = []
         self._unhashed = False
 
     def add(self, name: str, contents: list[Content]) -> list[int]:
         """Create a file for these extents, and return their offsets."""
-        layout, end = [], 0
+        offsets, end = [], 0
         for content in contents:
-            offset = end + -end % ALIGNMENT
-            layout.append((offset, content.size))
-            end = offset + content.size
+            offsets.append(end + -end % ALIGNMENT)
+            end = offsets[-1] + content.size
         file = self._create(self.draft / name, end)
-        self._open.append(opened := _Open(file, end, layout, {}))
-        for (offset, size), (_, fill, source) in zip(layout, contents):
-            for start, stop in pieces(offset, size, WINDOW):
-                gap = 0 if stop == end else -stop % ALIGNMENT
-                args = (opened.checksums, start, stop - start, fill, source, start - offset)
-                self._tasks.append(Task(file, start, stop + gap, self._fill, args))
-        return [offset for offset, _ in layout]
+        self._open.append(_Open(file, end, offsets, [content.size for content in contents], {}))
+        self._contents.append(contents)
+        return offsets
 
     def _create(self, path: Path, size: int) -> DataFile:
         try:
@@ -84,48 +109,29 @@ class Writer(ExitStack):
             spare.remove(self.draft.parent / spare.NAME)
             return fs.reserve(fd, size)
 
-    def _fill(
-        self,
-        data: memoryview,
-        checksums: dict[int, int],
-        offset: int,
-        size: int,
-        fill: Callable[[memoryview, Any, int], None],
-        source: Any,
-        first: int,
-    ) -> None:
-        if size < len(data):
-            data[size:] = _ZEROS[: len(data) - size]  # A reused file has old bytes here.
-            data = data[:size]
-        fill(data, source, first)
-        if not self._unhashed:
-            checksums[offset] = checksum(data)
-
     def write(self, hurry: bool, progress: Progress | None) -> None:
         """Copy everything. In a hurry, leave hashing and writeback to `finish`."""
         self._unhashed = hurry
-        tasks, self._tasks = self._tasks, []
-        windows.run(tasks, WINDOW, write=True, writeback=not hurry, progress=progress)
+        contents, self._contents = self._contents, []
+        tasks = (t for o, own in zip(self._open, contents) for t in o.tasks(_fill, own, not hurry))
+        self._run(tasks, write=True, writeback=not hurry, progress=progress)
 
-    def _hashes(self) -> Iterator[Task]:
-        def store(data: memoryview, checksums: dict[int, int], offset: int) -> None:
-            checksums[offset] = checksum(data)
-
-        for file, _, layout, checksums in self._open:
-            for offset, size in layout:
-                for start, stop in pieces(offset, size, WINDOW):
-                    yield Task(file, start, stop, store, (checksums, start))
+    def _run(self, tasks: Iterator[Task], **options: Any) -> None:
+        windows.run(tasks, WINDOW, steps=sum(len(o.sizes) for o in self._open), **options)
 
     def finish(self) -> list[File]:
         """Make the files durable, close them and return their records."""
         if self._unhashed:
-            windows.run(self._hashes(), WINDOW, writeback=True)
+            self._run(
+                (task for opened in self._open for task in opened.tasks(_hash)), writeback=True
+            )
         records = []
-        for file, size, layout, checksums in self._open:
+        for file, size, offsets, sizes, checksums in self._open:
             fs.sync_file(file.fd)
+            sums = chain.from_iterable(checksums[start] for start in sorted(checksums))
             extents = tuple(
-                Extent(at, length, tuple(checksums[s] for s, _ in pieces(at, length, WINDOW)))
-                for at, length in layout
+                Extent(at, n, tuple(islice(sums, (at + n - 1) // WINDOW - at // WINDOW + 1)))
+                for at, n in zip(offsets, sizes)
             )
             records.append(File(file.path.name, size, extents))
         self.close()
