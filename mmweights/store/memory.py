@@ -28,6 +28,7 @@ if POSIX:
     libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_int64]
     libc.munmap.argtypes = [c_void_p, c_size_t]
     libc.madvise.argtypes = [c_void_p, c_size_t, c_int]
+    libc.mincore.argtypes = [c_void_p, c_size_t, c_void_p]
     libc.memcmp.argtypes = [c_void_p, c_void_p, c_size_t]
 
 _view = ctypes.pythonapi["PyMemoryView_FromMemory"]
@@ -124,3 +125,16 @@ def map_private(fd: int, offset: int, size: int) -> Mapping | None:
         return Mapping(fd, offset, size, _READ_WRITE, mmap.MAP_PRIVATE | _NORESERVE)
     except OSError:
         return None
+
+
+def is_cached(fd: int, size: int) -> bool:
+    """Whether most of a file is in the page cache, going by a few of its pages."""
+    if not fs.LINUX or not (mapping := map_private(fd, 0, size)):
+        return False
+    present, count = ctypes.c_ubyte(), 0
+    for n in range(16):
+        page = size * n // 16 // mmap.PAGESIZE * mmap.PAGESIZE
+        count += (
+            libc.mincore(mapping.start + page, 1, ctypes.byref(present)) == 0 and present.value & 1
+        )
+    return count > 12

@@ -38,6 +38,21 @@ def test_the_retired_files_are_written_over(run):
     assert state_of(*other) == state_of(model, opt)
 
 
+def test_a_spare_that_left_the_cache_is_emptied_rather_than_read(run, monkeypatch):
+    model, opt = tiny_run()
+    sizes, resize = [], fs.resize
+    monkeypatch.setattr(fs, "resize", lambda fd, size: (sizes.append(size), resize(fd, size)))
+    rotate(run, model, opt, 3)
+    assert sizes and 0 not in sizes
+    with open(next(run.glob(".spare/model-*"))) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if subprocess.check_output(["stat", "-fc%T", run], text=True).strip() == "tmpfs":
+            pytest.skip("tmpfs has nothing but the cache")
+    rotate(run, model, opt, 1)
+    assert sizes.count(0) == 1
+    assert main(["verify", str(run)]) == 0
+
+
 def test_a_reused_file_takes_a_new_size_and_layout(run):
     model, _ = tiny_run()
     for size in 300, 7, 1000, 65, 3, 129:
