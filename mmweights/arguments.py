@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import operator
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,9 +60,17 @@ def team_for(model: Any, group: Any) -> Team:
     """Sharded state makes a call collective by itself."""
     if group is None and dist.is_available() and dist.is_initialized():
         parts = [m for m in names.named(model, "model").values() if isinstance(m, nn.Module)]
-        if any(layout.is_sharded(t) for m in parts for t in (*m.parameters(), *m.buffers())):
+        if any(map(_is_sharded, parts)):
             group = dist.group.WORLD
     return Team(group)
+
+
+def _is_sharded(model: nn.Module) -> bool:
+    # After a forward pass, FSDP2 may be showing whole copies in place of its DTensors.
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and any(isinstance(module, fsdp.FSDPModule) for module in model.modules()):
+        return True
+    return any(map(layout.is_sharded, (*model.parameters(), *model.buffers())))
 
 
 @contextmanager

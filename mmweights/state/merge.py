@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from mmweights.errors import CheckpointError, some
-from mmweights.format.manifest import pack
+from mmweights.format.manifest import checksum, pack
 from mmweights.format.records import Entry, File, Header, Manifest, Node, Shape, Shard
 from mmweights.format.validate import SECTIONS, is_grid
 from mmweights.format.values import renumber
@@ -49,6 +50,17 @@ def offer(snapshot: Snapshot, blocks: list[Block], rank: int, size: int) -> Offe
     return mine
 
 
+def sample(snapshot: Snapshot) -> int:
+    """A hash of the first bytes of a few parameters, which tells a replica from another stage."""
+    rows = [r for r in snapshot.table.rows if r.entry.name in snapshot.parameters]
+    sums = [
+        copy.with_bytes(row.local, 0, min(row.local.nbytes, 1024), checksum)
+        for row in rows[:: len(rows) // 32 + 1]
+        if row.local.numel() and not layout.is_sharded(row.whole)
+    ]
+    return checksum(pack([snapshot.fingerprint(), sums]))
+
+
 class Merged:
     """The first rank's picture of the whole checkpoint."""
 
@@ -85,8 +97,7 @@ class Merged:
                     raise _clash([one.entries[places[0][0]].name])
                 blocks[number] = position, size
             held.append(blocks)
-        duties = private.share_out([{n: size for n, (_, size) in b.items()} for b in held])
-        self.duties = [{blocks[n][0] for n in duty} for blocks, duty in zip(held, duties)]
+        self.duties = list(_deal(held))
 
     def manifest(self, header: Header, written: list[Written]) -> Manifest:
         files: list[File] = []
@@ -107,6 +118,15 @@ class Merged:
                 )
             tensors.append(Entry(name, dtype, shape, parts, device))
         return Manifest(header, tuple(files), tuple(tensors), self._ties, self._state)
+
+
+def _deal(held: list[dict[int, tuple[int, int]]]) -> Iterator[set[int]]:
+    """From each rank's (position, size) by block number, the positions that it is to write."""
+    holders = Counter(number for blocks in held for number in blocks)
+    # Most shards have one holder, and need not go through torch's planner.
+    replicas = [{n: size for n, (_, size) in b.items() if holders[n] > 1} for b in held]
+    for blocks, share in zip(held, private.share_out(replicas)):
+        yield {position for n, (position, _) in blocks.items() if holders[n] == 1 or n in share}
 
 
 def _clash(names: list[str]) -> CheckpointError:
@@ -175,6 +195,9 @@ def view(state: dict[str, Any], rank: int, world: int) -> View:
         for name, record in state["objects"].items():
             # One rank's generator may not be the others'. Several that agreed can be trusted.
             if record.get("kind") == "generator" and len(ranks) == 1 and rank != ranks[0]["rank"]:
+                stranded["objects", name] = None
+            # Even where all ranks agreed on it, a position counts in batches of the old world.
+            if record.get("iterable") and state["world"] != world and ranks:
                 stranded["objects", name] = None
         for section, name in stranded:
             sections[section].pop(name, None)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import secrets
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +19,7 @@ from mmweights.store import background
 from mmweights.tensors import private
 
 T = TypeVar("T")
+_Message = tuple[Any, tuple[int, Exception] | None]  # A value, or a rank and its error.
 
 # What was made for each job. A job is one init_process_group.
 _made: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -29,16 +32,58 @@ def position() -> tuple[int, int]:
     return 0, 1
 
 
+def _store(purpose: str) -> dist.Store:
+    # torchrun's store outlives the workers, and still holds what they left before a restart.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"mmweights/{attempt}/{purpose}", private.default_store())
+
+
+def _first_word(key: str, word: str) -> str:
+    """What the first rank to ask said under this key. This waits for nobody."""
+    try:
+        return _store("lone").compare_set(key, "", word).decode()
+    except RuntimeError:  # The rank that served the store has finished.
+        return word
+
+
 def lone_writer(run: str) -> tuple[str, int, int] | None:
     """Job, rank and call number of a rank that saves without the others, which may save too."""
     rank, world = position()
     if world == 1:
         return None
     made = _made.setdefault(dist.group.WORLD, {})
-    if "job" not in made:  # The first to ask names it; this waits for nobody.
-        made["job"] = private.default_store().compare_set("mmweights/job", "", secrets.token_hex(8))
+    if "job" not in made:
+        made["job"] = _first_word("job", secrets.token_hex(8))
     made["calls", run] = made.get(("calls", run), 0) + 1
-    return made["job"].decode(), rank, made["calls", run]
+    return made["job"], rank, made["calls", run]
+
+
+def require_replica(run: Path, writer: tuple[str, int, int], step: Any, sample: int) -> None:
+    """One rank's checkpoint may stand for another's only if they hold the same parameters."""
+    _, rank, call = writer
+    first = _first_word(f"{os.path.realpath(run)}/{step}/{call}", f"{rank} {sample}").split()
+    if int(first[0]) != rank and int(first[1]) != sample:
+        raise CheckpointError(
+            f"cannot save to {run}: ranks {first[0]} and {rank} hold different parameters, so "
+            "either's checkpoint would be only part of the model. Pipeline stages must save "
+            "together, as in save_flat({f'stage{n}': stage}, ..., group=dist.group.WORLD). "
+            "Replicas that save at different times must pass step=."
+        )
+
+
+def _connect(group: Any, ranks: tuple[int, ...]) -> Any:
+    store = _store(f"wire/{hash(ranks)}")
+    # A second init_process_group may find the same store, with the addresses of the first in it.
+    generation = (store.add("arrivals", 1) - 1) // len(ranks)
+    store = dist.PrefixStore(str(generation), store)
+    timeout = private.group_timeout(group)
+    try:
+        return dist.ProcessGroupGloo(store, dist.get_rank(group), len(ranks), timeout)
+    except RuntimeError as error:
+        raise CheckpointError(
+            "not every rank joined this call. With group= or sharded state, all of them must "
+            f"make it: {error}"
+        ) from error
 
 
 class Team:
@@ -58,46 +103,49 @@ class Team:
         ranks = tuple(dist.get_process_group_ranks(group))
         made = _made.setdefault(dist.group.WORLD, {})
         if self.size > 1 and ranks not in made:
-            store = dist.PrefixStore(f"mmweights/{hash(ranks)}", private.default_store())
-            timeout = private.group_timeout(group)
-            made[ranks] = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
-        self._wire = made.get(ranks)
+            made[ranks] = _connect(group, ranks)
+        self._wire: Any = made.get(ranks)
 
-    def settle(self, path: Path) -> None:
-        """Wait for the background save at a path, or for any: they share the team's wire."""
-        self.each(lambda: background.settle(path if self.size == 1 else None))
+    def settle(self, path: Path | None) -> None:
+        """Wait for the background save at a path. Ranks wait for all, which share their wire."""
+        if self.size > 1:
+            self.each(lambda: background.settle(None))
+        elif path:
+            background.settle(path)
 
     def exchange(self, offer: Callable[[], Any], answer: Callable[[list[Any]], list[Any]]) -> Any:
         """Every rank makes an offer; the first rank turns all of them into an answer for each."""
         if self.size == 1:
             return answer([offer()])[0]
-        own: BaseException | None = None
-        try:
-            message = (offer(), None)
-        except BaseException as error:
-            own, message = error, (None, (self.rank, self._portable(error)))
-        try:
-            if self.rank:
-                self._send(message, 0)
-                result, failure = self._receive(0)
-            else:
-                messages = [message, *map(self._receive, range(1, self.size))]
-                failures = [failure for _, failure in messages if failure]
-                # Damage first: then all fall back to the same older checkpoint.
-                failure = min(failures, key=lambda f: type(f[1]) is not DamageError, default=None)
-                results = [None] * self.size
-                if not failure:
-                    try:
-                        results = answer([offered for offered, _ in messages])
-                    except BaseException as error:
-                        own, failure = error, (0, self._portable(error))
-                for rank in range(1, self.size):
-                    self._send((results[rank], failure), rank)
-                result = results[0]
-        except RuntimeError as error:
-            raise CheckpointError(f"lost contact with another rank: {error}") from error
+        own: list[BaseException] = []
+
+        def attempt(action: Callable[[], Any]) -> _Message:
+            try:
+                return action(), None
+            except BaseException as error:
+                own.append(error)
+                return None, (self.rank, self._portable(error))
+
+        message = attempt(offer)
+        if self.rank:
+            self._send(message, 0)
+            result, failure = self._receive(0)
+        else:
+            messages = [message, *map(self._receive, range(1, self.size))]
+            failures = [failure for _, failure in messages if failure]
+            # Damage last: falling back to an older checkpoint must not hide another error.
+            failure = min(failures, key=lambda f: isinstance(f[1], DamageError), default=None)
+            results = None
+            if not failure:
+                results, failure = attempt(lambda: answer([offered for offered, _ in messages]))
+            for rank in range(1, self.size):
+                self._send((results and results[rank], failure), rank)
+            result = results and results[0]
+        # Ctrl-C and sys.exit stay what they are, whatever became of the other ranks.
+        if own and failure and (failure[0] == self.rank or not isinstance(own[0], Exception)):
+            raise own.pop()
         if failure:
-            raise own if own and failure[0] == self.rank else failure[1]
+            raise failure[1]
         return result
 
     def each(self, action: Callable[[], T]) -> T:
@@ -116,14 +164,18 @@ class Team:
         return CheckpointError(f"rank {self.rank} failed: {type(error).__name__}: {error}")
 
     # Pickled as in torch's own object collectives: between ranks only, never to a file.
-    def _send(self, message: Any, rank: int) -> None:
+    def _send(self, message: _Message, rank: int) -> None:
         data = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
-        for tensor in (torch.tensor([len(data)], device="cpu"), data):
-            self._wire.send([tensor], rank, 0).wait()
+        with suppress(RuntimeError):  # The next receive reports it; the others must still hear.
+            for tensor in (torch.tensor([len(data)], device="cpu"), data):
+                self._wire.send([tensor], rank, 0).wait()
 
-    def _receive(self, rank: int) -> Any:
+    def _receive(self, rank: int) -> _Message:
         size = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._wire.recv([size], rank, 0).wait()
-        data = torch.empty(int(size), dtype=torch.uint8, device="cpu")
-        self._wire.recv([data], rank, 0).wait()
-        return pickle.loads(data.numpy().data)
+        try:
+            self._wire.recv([size], rank, 0).wait()
+            data = torch.empty(int(size), dtype=torch.uint8, device="cpu")
+            self._wire.recv([data], rank, 0).wait()
+        except RuntimeError as error:
+            return None, (rank, CheckpointError(f"lost contact with rank {rank}: {error}"))
+        return pickle.loads(data.numpy().data)  # type: ignore[no-any-return]

@@ -12,9 +12,9 @@ from mmweights.errors import CheckpointError
 from mmweights.format import manifest
 from mmweights.state import merge
 from mmweights.state.capture import Snapshot
-from mmweights.state.team import Team, position
+from mmweights.state.team import Team, position, require_replica
 from mmweights.store import background, fs
-from mmweights.store.slot import Slot
+from mmweights.store.slot import RunSlot, Slot
 from mmweights.store.windows import Progress
 from mmweights.store.writer import Writer
 from mmweights.tensors import staging
@@ -81,6 +81,8 @@ class _Save:
         self.merged = merge.Merged([offer for _, offer in offers], position()[1])
         self.slot = slot = claim(self.snapshot)
         self.cleanup.callback(slot.close)
+        if isinstance(slot, RunSlot) and (writer := slot.request.writer):
+            require_replica(self.directory, writer, slot.request.step, merge.sample(self.snapshot))
         slot.begin()
         draft = slot.draft and slot.draft.name
         previous = slot.previous and slot.previous.relative_to(self.directory)
