@@ -1,9 +1,14 @@
-"""will_it_fit against torch's profiler and against real checkpoints."""
+"""will_it_fit against torch's profiler and against real checkpoints.
+
+`python -m tests.test_fit` makes the same comparisons at full size, for docs/fit.md.
+"""
 
 import copy
 import dataclasses
 import random
 import sys
+import tempfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -55,10 +60,6 @@ def language_step(model, opt, batch_size, length=64, autocast=False):
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         loss = model(tokens, labels=tokens).loss
     update(model, opt, loss)
-
-
-def autocast_step(model, opt, batch_size):
-    language_step(model, opt, batch_size, autocast=True)
 
 
 def resnet(**changes):
@@ -113,7 +114,8 @@ def test_a_resnet_matches_the_profiler():
 
 
 def test_autocast_is_followed(transformer):
-    assert checked(gpt2(), autocast_step, 8).activations < 0.9 * transformer.activations
+    fit = checked(gpt2(), partial(language_step, autocast=True), 8)
+    assert fit.activations < 0.9 * transformer.activations
 
 
 def test_activation_checkpointing_is_followed(transformer):
@@ -123,7 +125,29 @@ def test_activation_checkpointing_is_followed(transformer):
 
 def test_transformers_skips_the_attention_mask_as_it_does_for_real():
     build = gpt2(attn_pdrop=0.0, n_embd=16)
-    checked(build, lambda model, opt, size: language_step(model, opt, size, length=1024), 1)
+    checked(build, partial(language_step, length=1024), 1)
+
+
+def test_a_mixture_of_experts_runs():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 500}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=1)
+    kind = transformers.MixtralForCausalLM
+
+    def build():
+        model = kind(config)
+        return model, torch.optim.SGD(model.parameters())
+
+    checked(build, language_step, 4)
+
+
+def test_a_fused_rnn_is_reported_as_too_low():
+    def step(model, _, size):
+        model(torch.ones(5, size, 8))[0].sum().backward()
+
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this build has no fused RNN")
+    assert "too low" in str(will_it_fit(lambda: (nn.LSTM(8, 8), None), step, 2))
 
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
@@ -149,7 +173,7 @@ def test_the_worst_sample_is_reported_when_masks_decide_the_shapes():
     samples = [sample(200, 10), sample(100, 90), sample(50, 50)]
     before = frozen(samples)
     fit = will_it_fit(mlp, step, samples=samples)
-    assert (fit.worst_sample, fit.guessed) == (1, False)
+    assert (fit.worst_sample, fit.caveats) == (1, ())
     assert fit.peak == pytest.approx(profiled_peak(mlp, step, samples[1]), rel=0.05)
     assert frozen(samples) == before
 
@@ -162,7 +186,7 @@ def test_a_mask_from_the_model_is_taken_to_select_everything():
     fit = will_it_fit(mlp, step, 512)
     everything = profiled_peak(mlp, lambda *args: step(*args, threshold=-1e9), 512)
     assert fit.peak == pytest.approx(everything, rel=0.05)
-    assert fit.guessed and "select everything" in str(fit)
+    assert "select everything" in str(fit)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's units of resident memory")
@@ -343,6 +367,7 @@ def test_the_report_reads_well_and_is_frozen():
         ({"build": lambda: mlp()[0]}, TypeError, r"must return \(model, opt\)"),
         ({"build": lambda: mlp()[::-1]}, TypeError, "model must be an nn.Module"),
         ({"build": lambda: (*mlp(), 1)}, TypeError, "extra must be a dict"),
+        ({"build": lambda: (nn.LazyLinear(1), None)}, ValueError, "lazy modules"),
         ({"step": None}, TypeError, "step must be a function"),
         ({"step": lambda *_: None}, ValueError, r"never called AdamW.step\(\)"),
         ({"step": lambda m, *_: m[0].bias.unique()}, ValueError, "cannot tell the shape"),
@@ -360,3 +385,26 @@ def test_the_report_reads_well_and_is_frozen():
 def test_bad_input_is_named(changes, error, message):
     with pytest.raises(error, match=message):
         will_it_fit(**{"build": mlp, "step": mlp_step, "batch_size": 2, **changes})
+
+
+def compare_at_full_size():
+    small = {"n_layer": 12, "n_embd": 768, "n_head": 12, "vocab_size": 50257}
+    fifty = {"embedding_size": 64, "hidden_sizes": [256, 512, 1024, 2048], "depths": [3, 4, 6, 3]}
+    text = partial(language_step, length=256)
+    for name, build, step, size in [
+        ("GPT-2", gpt2(**small), text, 2),
+        ("GPT-2, activation checkpointing", gpt2(checkpointing=True, **small), text, 2),
+        ("ResNet-50", resnet(**fifty), partial(image_step, side=224), 8),
+        ("Two-layer GPT-2, autocast", gpt2(), partial(language_step, autocast=True), 8),
+    ]:
+        fit, peak = will_it_fit(build, step, size), profiled_peak(build, step, size)
+        built = build()
+        step(*built, 1)
+        with tempfile.TemporaryDirectory() as run:
+            saved = disk_use(save_flat(*built, run).path)
+        del built
+        print(f"| {name} | {fit.peak:,} | {peak:,} | {fit.checkpoint:,} | {saved:,} |", flush=True)
+
+
+if __name__ == "__main__":
+    compare_at_full_size()

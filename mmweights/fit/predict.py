@@ -82,7 +82,7 @@ def will_it_fit(
         optimizer=found.split["optimizer"],
         activations=found.split["activations"],
         worst_sample=None if samples is None else found.worst,
-        guessed=found.guessed,
+        caveats=found.caveats,
         budget=total,
         reserve=reserved,
         largest_batch=largest,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import DynamicOutputShapeException as UnknownShape
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -31,6 +32,13 @@ class FakeMode(FakeTensorMode):
     def drop_references(self) -> None:
         """Module.to swaps fake parameters, which fails while anything refers to them weakly."""
         self.fake_tensor_converter.tensor_memo.clear()
+
+
+def call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # Mixtures of experts use this, whose fake kernel takes fewer dtypes than the real one.
+    if op.__name__ == "_grouped_mm.default" and (dtype := args[0].dtype) is not torch.bfloat16:
+        return op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(dtype)
+    return op(*args, **kwargs)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

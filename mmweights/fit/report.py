@@ -17,7 +17,7 @@ class Fit:
     optimizer: int
     activations: int
     worst_sample: int | None
-    guessed: bool
+    caveats: tuple[str, ...]
     budget: int | None
     reserve: int
     largest_batch: int | None
@@ -62,9 +62,7 @@ class Fit:
         if self.disk_free is not None:
             rows.append(("Free disk", _size(self.disk_free), _verdict(self._fits_disk())))
         lines = [f"{name:<14}{figure:>11}  {remark}".rstrip() for name, figure, remark in rows]
-        if self.guessed:
-            lines.append("A mask whose values are not computed was taken to select everything.")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.caveats])
 
 
 def _verdict(fits: bool | None) -> str:

@@ -23,7 +23,7 @@ class Simulation(private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.ledger, self.values, self._fake = Ledger(), Values(), private.FakeMode()
-        self.guessed = False  # Whether a mask with unknown values was taken to select everything.
+        self.caveats: set[str] = set()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -40,8 +40,10 @@ class Simulation(private.DispatchMode):
             return self.values.compute(op, args, kwargs)
         if op in (aten.equal.default, aten.allclose.default):
             return all(map(self.values.knows, args[:2])) and self.values.compute(op, args, kwargs)
+        if "_rnn" in op.__name__:
+            self.caveats.add("The peak is too low: a fused RNN keeps a workspace of unknown size.")
         try:
-            result = op(*args, **kwargs)
+            result = private.call(op, args, kwargs)
         except private.UnknownShape:
             result = self._shaped_by_values(op, args, kwargs)
         else:
@@ -95,7 +97,7 @@ class Simulation(private.DispatchMode):
     def _nonzero(self, mask: Tensor) -> Tensor:
         if self.values.knows(mask):
             return self._known(self.values.compute(aten.nonzero.default, (mask,), {}), mask.device)
-        self.guessed = True
+        self.caveats.add("A mask whose values are not computed was taken to select everything.")
         return mask.new_empty((mask.numel(), mask.ndim), dtype=torch.int64)
 
     def _known(self, real: Tensor, device: torch.device) -> Tensor:

@@ -19,7 +19,7 @@ from mmweights.format.records import ALIGNMENT
 from mmweights.state import names, optimizers
 from mmweights.tensors import layout
 
-# Allowances for the manifest: its frame and the random number generators, then each tensor's record.
+# Allowances for the manifest: its frame with the random number generators, and a tensor's record.
 _FIXED_BYTES = 16 << 10
 _RECORD_BYTES = 160
 
@@ -30,7 +30,7 @@ class Trial:
     split: Counter[Kind]
     worst: int  # The position of the batch that needed most.
     checkpoint: int
-    guessed: bool
+    caveats: tuple[str, ...]
 
     @property
     def peak(self) -> int:
@@ -39,34 +39,31 @@ class Trial:
 
 def run(build: Callable[[], Any], step: Callable[..., Any], batches: Sequence[Any]) -> Trial:
     simulation = Simulation()
-    ledger = simulation.ledger
+    ledger, peaks = simulation.ledger, []
     with torch.inference_mode(False), torch.enable_grad(), simulation.running():
-        built = _checked(build())
-        models, opts = ([*names.named(given, "build's result").values()] for given in built[:2])
-        extra = list(built[2].values()) if len(built) > 2 else []
+        built = _built(build)
+        models = [*names.named(built[0], "model").values()]
+        opts = [*names.named(built[1], "opt").values()]
+        extra = [*built[2].values()] if len(built) == 3 else []
         modules = [item for item in models + extra if isinstance(item, nn.Module)]
         stepping = [*map(optimizers.inner, opts), *(o for o in extra if isinstance(o, Optimizer))]
+        _drop_values(modules, simulation)
         idle = _watch(stepping, ledger)
-        for tensor in _weights(modules):
-            if not isinstance(tensor, private.FakeTensor | nn.parameter.UninitializedTensorMixin):
-                raise ValueError(
-                    "build must make a new model; it returned one that already existed"
-                )
-            if isinstance(tensor, nn.Parameter) and isinstance(tensor, private.FakeTensor):
-                simulation.values.forget(tensor)  # Or a small model would be trained for real.
 
-        peaks = []
+        def train(batch: Any) -> None:
+            # The copy is fake, so it is counted, and the step may change it.
+            step(*built, copy.deepcopy(batch))
+            ledger.label(_weights(modules), "weights")
+            ledger.label(_gradients(_weights(modules)), "gradients")
+            ledger.label(_tensors([o.state_dict() for o in stepping]), "optimizer")
+
         with private.usual_paths():
-            # The first step makes the optimizer's state, so only later ones run beside all of it.
-            for count, batch in enumerate([batches[0], *batches]):
-                if count != 1:
-                    ledger.start()
-                step(*built, copy.deepcopy(batch))
-                ledger.label(_weights(modules), "weights")
-                ledger.label(_gradients(_weights(modules)), "gradients")
-                ledger.label(_tensors([o.state_dict() for o in stepping]), "optimizer")
-                if count:
-                    peaks.append(ledger.peak())
+            ledger.start()
+            train(batches[0])  # Makes the optimizer's state, which all later steps run beside.
+            for batch in batches:
+                train(batch)
+                peaks.append(ledger.peak())
+                ledger.start()
         if idle:
             raise ValueError(
                 f"step never called {type(idle[0]).__name__}.step(). It must do one whole update, "
@@ -74,10 +71,16 @@ def run(build: Callable[[], Any], step: Callable[..., Any], batches: Sequence[An
             )
         checkpoint = _checkpoint_size(list(_tensors([models, opts, extra])))
     worst = max(range(len(peaks)), key=lambda n: peaks[n][1].total())
-    return Trial(*peaks[worst], worst, checkpoint, simulation.guessed)
+    return Trial(*peaks[worst], worst, checkpoint, tuple(sorted(simulation.caveats)))
 
 
-def _checked(built: Any) -> tuple[Any, ...]:
+def _built(build: Callable[[], Any]) -> tuple[Any, ...]:
+    try:
+        built = build()
+    except RuntimeError as error:
+        if "subclass Uninitialized" not in str(error):
+            raise
+        raise ValueError("will_it_fit cannot run lazy modules; give their sizes") from error
     if not isinstance(built, tuple) or len(built) not in (2, 3):
         raise TypeError(
             f"build must return (model, opt) or (model, opt, extra); found {type(built).__name__}"
@@ -86,6 +89,17 @@ def _checked(built: Any) -> tuple[Any, ...]:
     if len(built) == 3 and not isinstance(built[2], Mapping):
         raise TypeError(f"build's extra must be a dict; found {type(built[2]).__name__}")
     return built
+
+
+def _drop_values(modules: list[nn.Module], simulation: Simulation) -> None:
+    """Or a small model would be trained for real, and branch as only its first steps do."""
+    for parameter in (p for module in modules for p in module.parameters()):
+        if not isinstance(parameter, private.FakeTensor):
+            raise ValueError(
+                "build must make a new model, and this one has real weights. Construct it inside "
+                "build and load nothing: use from_config in place of from_pretrained."
+            )
+        simulation.values.forget(parameter)
 
 
 def _watch(stepping: list[Any], ledger: Ledger) -> list[Optimizer]:

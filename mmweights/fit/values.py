@@ -7,7 +7,7 @@ computed for real, on the side. Values belong to storages, which makes views cos
 from __future__ import annotations
 
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -16,6 +16,7 @@ from mmweights.fit import private
 
 _MOST_INTEGER_BYTES = 16 << 20
 _MOST_FLOAT_BYTES = 256 << 10
+_MOST_BYTES_IN_ALL = 128 << 20
 _UNINITIALISED = ("empty", "new_empty", "resize", "set_")
 
 
@@ -23,6 +24,7 @@ class Values:
     def __init__(self) -> None:
         self._own: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
         self._lent: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
+        self._held = 0
 
     def borrow(self, fake: Tensor, real: Tensor) -> None:
         """Read a fake tensor's values from one of the user's, which is never written to."""
@@ -50,10 +52,20 @@ class Values:
     def write(self, fake: Tensor, real: Tensor | float) -> None:
         key = fake.untyped_storage()
         with private.for_real():
-            self._own[key] = UntypedStorage(key.nbytes(), device="cpu")
+            self._own[key] = storage = UntypedStorage(key.nbytes(), device="cpu")
+        self._hold(key.nbytes())
+        finalize(storage, self._hold, -key.nbytes())
         target = self.read(fake)
         with private.for_real():
             target.copy_(real) if isinstance(real, Tensor) else target.fill_(real)
+
+    def _hold(self, size: int) -> None:
+        self._held += size
+
+    def _is_small(self, fake: Tensor) -> bool:
+        most = _MOST_FLOAT_BYTES if fake.is_floating_point() else _MOST_INTEGER_BYTES
+        room = max(_MOST_BYTES_IN_ALL - self._held, fake.element_size())
+        return fake.untyped_storage().nbytes() <= min(most, room) and fake.device.type != "meta"
 
     def compute(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         args, kwargs = private.tree_map_only(Tensor, self.read, (args, kwargs))
@@ -76,7 +88,7 @@ class Values:
             not op.__name__.startswith(_UNINITIALISED)
             and op.namespace == "aten"
             and all(map(self.knows, inputs))
-            and all(map(_is_small, new.values()))
+            and all(map(self._is_small, new.values()))
             and not any(map(self.is_borrowed, written))
         ):
             try:
@@ -95,11 +107,6 @@ class Values:
             # A loss or a norm gets a value, so that isfinite and isnan agree about it.
             if tensor.ndim == 0:
                 self.write(tensor, op is torch.ops.aten.all.default or _stand_in(tensor.dtype))
-
-
-def _is_small(tensor: Tensor) -> bool:
-    most = _MOST_FLOAT_BYTES if tensor.is_floating_point() else _MOST_INTEGER_BYTES
-    return tensor.untyped_storage().nbytes() <= most and tensor.device.type != "meta"
 
 
 def _stand_in(dtype: torch.dtype) -> float:
