@@ -95,8 +95,8 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
     job = Job(
         source=args.source,
         target=args.target,
-        model_keys=args.model_key,
-        optimizer_keys=args.optimizer_key,
+        model_keys=tuple(args.model_key),
+        optimizer_keys=tuple(args.optimizer_key),
         step=args.step,
         weights_only=args.weights_only,
         dtype=args.dtype,

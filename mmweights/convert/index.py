@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import re
 from pathlib import Path, PureWindowsPath
-from typing import Any
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from mmweights.errors import CheckpointError
 from mmweights.store import fs
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 SUFFIX = ".index.json"
 _MOST_BYTES = 256 << 20

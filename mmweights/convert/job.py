@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -28,8 +27,8 @@ _SHARD_SIZE = 5 * 10**9
 class Job:
     source: Path
     target: Path
-    model_keys: Sequence[str] = ()
-    optimizer_keys: Sequence[str] = ()
+    model_keys: tuple[str, ...] = ()
+    optimizer_keys: tuple[str, ...] = ()
     step: int | str | None = None
     weights_only: bool = False
     dtype: str | None = None

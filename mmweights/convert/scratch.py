@@ -24,7 +24,8 @@ def copies(
     tensors: dict[str, Tensor], directory: Path, notes: list[str], dtype: torch.dtype | None = None
 ) -> dict[str, Tensor]:
     """Contiguous copies that share nothing, mapped from a file with no name in `directory`."""
-    offsets, overflowed = {}, {}
+    offsets: dict[str, int] = {}
+    overflowed: dict[str, None] = {}
     with tempfile.TemporaryFile(dir=directory) as file:
         for name, tensor in tensors.items():
             file.write(bytes(-file.tell() % ALIGNMENT))
