@@ -20,7 +20,7 @@ from mmweights.format.records import DATA_FILE, MANIFEST
 from mmweights.store import fs, spare
 from mmweights.store.lock import Lock, is_abandoned, signature
 from mmweights.store.reader import read_manifest
-from mmweights.store.run import Checkpoint, is_ours
+from mmweights.store.run import Checkpoint
 
 _HIDDEN = r"\.(?:new|old-(?P<was>step-[0-9]+))-(?P<id>[0-9a-f]{8})-[0-9a-f]{8}-[0-9]{1,9}"
 
@@ -36,6 +36,7 @@ class Desk:
         self.directory, self.prefix = directory, prefix
         _make_directories(directory)
         self.lock = Lock(directory / f"{prefix}.lock")
+        self._settled = False  # Whether all the checkpoints that we can see are durable.
 
     def _hidden(self, kind: str, checkpoint_id: str) -> Path:
         return self.directory / f"{self.prefix}.{kind}-{checkpoint_id}-{signature()}"
@@ -89,6 +90,10 @@ class Desk:
 
     def commit(self, draft: Path, checkpoint_id: str, manifest: bytes, target: Path) -> None:
         """Publish a draft whose data files are durable."""
+        self._publish(draft, checkpoint_id, manifest, target)
+        self._settled = True
+
+    def _publish(self, draft: Path, checkpoint_id: str, manifest: bytes, target: Path) -> None:
         fd = fs.open_file(draft / MANIFEST, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         try:
             fs.write(fd, memoryview(manifest), 0)
@@ -114,6 +119,9 @@ class Desk:
 
     def retire(self, checkpoint: Path, reuse: bool = False) -> None:
         """Take a checkpoint out of the run. Files that others put in its directory stay."""
+        if not self._settled:
+            fs.sync_directory(self.directory)  # The newest one's writer may have died too soon.
+            self._settled = True
         if not fs.is_directory(checkpoint, follow=False):
             fs.unlink(checkpoint)  # The link, never what it points to.
             fs.sync_directory(self.directory)

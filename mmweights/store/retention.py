@@ -38,7 +38,9 @@ def admit(run: Path, found: list[Checkpoint], new: Header) -> None:
                 f"cannot save step {new.step}: {run} already holds step {old.step}. Save a new run "
                 "to another directory, or pass overwrite=True to drop the later checkpoints."
             )
-        if (clashes or (old.step == new.step and old.header.model != new.model)) and is_intact(old):
+        # A converted checkpoint does not know its model.
+        differs = old.step == new.step and old.header.model not in (None, new.model)
+        if (clashes or differs) and is_intact(old):
             raise CheckpointError(
                 f"cannot save step {new.step}: {old.path} holds a different "
                 f"{'step' if clashes else 'model'}. Save several models in one call, as in "

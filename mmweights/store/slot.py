@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import time
@@ -10,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mmweights.errors import CheckpointError, DamageError
+from mmweights.format.manifest import checksum
 from mmweights.format.records import MAX_STEP, Header
 from mmweights.store import fs, known, retention, run, spare
 from mmweights.store.commit import Desk, new_id
@@ -55,7 +57,8 @@ class Slot:
 
     def begin(self) -> None:
         """Take the lock and make the draft. Call `close` afterwards, even if this fails."""
-        self.desk = Desk(self.target.parent, f".{self.target.name[:40]}")
+        # Not the name itself: other tools take whatever contains it for one of their checkpoints.
+        self.desk = Desk(self.target.parent, f".{checksum(os.fsencode(self.target.name)):016x}")
         found = run.locate(self.target) if run.is_checkpoint(self.target) else []
         self.desk.clear_leftovers(found)
         self.first = not any(c.header for c in found)
@@ -150,17 +153,20 @@ class RunSlot(Slot):
     def _saved_by_peer(self, found: list[run.Checkpoint]) -> run.Checkpoint | None:
         """When every rank of DDP makes the same call, one checkpoint is enough.
 
-        Rank 0's replaces another's, because DDP takes its buffers from rank 0.
+        Rank 0's replaces another's, because DDP takes its buffers from rank 0, unless the others
+        have already saved a later step.
         """
-        mine, step = self.request.writer, self.request.step
-        for peer, call in reversed(self._peers(found)):
-            assert mine
-            ahead = call - mine[2] if step is None else peer.step - step
-            if ahead == 0:
-                return peer if mine[1] and call >= mine[2] else None
-            if ahead > 0 and call > mine[2]:
-                return peer
-        return None
+        if not (mine := self.request.writer):
+            return None
+        (_, rank, own_call), step = mine, self.request.step
+        same, later = None, None
+        for peer, call in self._peers(found):
+            ahead = call - own_call if step is None else peer.step - step
+            if ahead == 0 and call >= own_call:
+                same = peer
+            elif ahead > 0 and call > own_call:
+                later = peer
+        return (same or later) if rank or later else None
 
     def _retire(self) -> None:
         known.remember(self.target)

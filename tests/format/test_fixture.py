@@ -1,0 +1,67 @@
+"""tests/fixtures/v1 was written once, in format version 1. Every release must open it.
+
+Never write it again: add a directory for a new version instead.
+"""
+
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from mmweights import load, load_flat, open_flat, save_flat
+from mmweights.format.manifest import MAGIC
+from tests.support import ROOT, frozen
+
+V1 = ROOT / "tests" / "fixtures" / "v1"
+EXTRA = {"vocab": {0: "a", 1: "b"}, "best": float("inf"), "shape": (2, 3)}
+
+
+def counting(*shape, dtype=torch.float32):
+    return (torch.arange(int(np.prod(shape))) / 4).to(dtype).reshape(shape)
+
+
+def tree():
+    base = counting(6)
+    return {
+        "tensors": [counting(2, 3, dtype=d) for d in (torch.bfloat16, torch.int64, torch.bool)],
+        "transposed": counting(2, 3).T,
+        "overlapping": (base[:4], base[2:]),
+        "empty": torch.empty(0, 3),
+        "numpy": (np.arange(3, dtype=np.int16), np.float32(0.5)),
+        "plain": [None, True, 2**100, 1j, b"\0", {1, 2}, Counter(a=2), Path("a/b"), torch.float16],
+    }
+
+
+def training():
+    model = nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 4))
+    model[1].weight = model[0].weight
+    opt = torch.optim.Adam(model.parameters(), lr=0.5)
+    return model, opt, torch.optim.lr_scheduler.StepLR(opt, 3)
+
+
+def test_a_version_1_tree_loads():
+    assert (V1 / "tree" / "manifest.msgpack").read_bytes().startswith(MAGIC + b"\x01")
+    assert frozen(load(V1 / "tree")) == frozen(tree())
+
+
+def test_a_version_1_run_resumes():
+    model, opt, sched = training()
+    loaded = load_flat(model, opt, V1 / "run", step="best", extra={"sched": sched})
+    assert (loaded.step, loaded.extra, sched.last_epoch) == (7, EXTRA, 7)
+    for parameter in model.parameters():
+        assert torch.equal(parameter, counting(*parameter.shape))
+        assert torch.equal(opt.state[parameter]["exp_avg"], -counting(*parameter.shape))
+        assert opt.state[parameter]["step"] == 7
+    assert opt.param_groups[0]["lr"] == 0.125
+    assert torch.equal(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(1)))
+    assert torch.equal(open_flat(V1 / "run")["1.weight"], counting(4, 3))
+
+
+def test_a_version_1_run_takes_its_last_step_again(run):
+    shutil.copytree(V1 / "run", run)
+    model, opt, _ = training()
+    save_flat(model, opt, run, step=7)  # Refused if the way to tell models apart has changed.
+    assert torch.equal(open_flat(run)["1.bias"], model[1].bias)

@@ -1,0 +1,137 @@
+"""Cut the power after each filesystem call, and read what is left."""
+
+import ast
+import itertools
+import os
+import shutil
+import sys
+from contextlib import suppress
+from functools import cache
+
+import pytest
+
+from mmweights import CheckpointError
+from mmweights.store import fs, spare
+from tests.store import power, scenarios
+from tests.store.calls import intercepted
+from tests.store.scenarios import Scenario, contents, put, steps
+from tests.support import ROOT
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the recorder needs O_PATH")
+RUN = "new/run"  # Its parent has to be made, and synced, too.
+
+
+def prune_after_a_save_that_was_not_synced(run):
+    sync = fs.sync_directory
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fs, "sync_directory", lambda path: path == run or sync(path))
+        put(run, 2)
+    scenarios.prune(run)
+
+
+SCENARIOS = {
+    **scenarios.SCENARIOS,
+    "hasty prune": Scenario(steps(1), prune_after_a_save_that_was_not_synced, {1: 1}, {2: 2}),
+}
+
+
+class Killed(BaseException):
+    pass
+
+
+def dying_at(sync, recorder):
+    """As after SIGKILL, no call takes effect from the given sync on, clean-up included."""
+    syncs, dead = itertools.count(), False
+
+    def handler(name, site, real, *args):
+        nonlocal dead
+        dead = dead or (name.startswith("sync") and next(syncs) == sync)
+        if dead and name != "close":
+            raise Killed
+        return recorder(name, site, real, *args)
+
+    return handler
+
+
+class Trials:
+    """Each scenario is recorded once, and can then be judged with any one sync left out."""
+
+    def __init__(self, directory):
+        self.fresh = (directory / str(n) for n in itertools.count())
+        self.read, self.recordings = cache(self._read), cache(self._recordings)
+
+    def _read(self, image):
+        power.restore(image, root := next(self.fresh))
+        try:
+            return contents(root / RUN)
+        except CheckpointError as error:
+            return error
+        finally:
+            shutil.rmtree(root)
+
+    def _recordings(self, name):
+        """Killed before each sync and followed by another save; at last, left to finish."""
+        scenario, recordings = SCENARIOS[name], []
+        for sync in itertools.count():
+            (root := next(self.fresh)).mkdir()
+            scenario.prepare(root / RUN)
+            recorder, finished, added = power.Recorder(root), False, {}
+            with suppress(Killed), intercepted(dying_at(sync, recorder)):
+                scenario.act(root / RUN)
+                finished = True
+            if not finished:
+                with intercepted(recorder):
+                    added = scenario.go_on(root / RUN)
+            recorder.close()
+            spare.give_back()
+            recordings.append((recorder, added))
+            if finished:
+                return recordings
+
+    def judge(self, name, without=None):
+        scenario = SCENARIOS[name]
+        for recorder, added in self.recordings(name):
+            if without and without not in {moment.site for moment in recorder.moments}:
+                continue
+            *during, after = recorder.outcomes(without)
+            for image in after.union(*during):
+                found = self.read(image)
+                assert isinstance(found, dict), found
+                if not added:
+                    scenario.check(found, finished=image in after)
+                elif image in after or added.items() <= found.items():
+                    assert added.items() <= found.items()
+                else:
+                    scenario.check(found, finished=False)
+
+
+@pytest.fixture(scope="module")
+def trials(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda fd: None)
+        yield Trials(tmp_path_factory.mktemp("power"))
+
+
+def every_sync():
+    layers = (ROOT / "mmweights" / layer for layer in ("store", "tensors", "state"))
+    for path in sorted(path for layer in layers for path in layer.glob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).startswith("fs.sync_"):
+                yield f"{path.name}:{node.lineno}"
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_power_cut_leaves_the_old_or_the_new_run(trials, name):
+    trials.judge(name)
+
+
+@pytest.mark.parametrize("site", list(every_sync()))
+def test_without_any_one_sync_a_power_cut_does_harm(trials, site):
+    def harms(name):
+        with suppress(AssertionError):
+            trials.judge(name, without=site)
+            return False
+        trials.judge(name)  # The harm must come from the missing sync alone.
+        return True
+
+    assert any(map(harms, SCENARIOS))
