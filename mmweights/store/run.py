@@ -20,7 +20,7 @@ _STEP_NAME = re.compile(r"step-([0-9]{1,19})")
 _FOREIGN = (".pt", ".pth", ".ckpt", ".safetensors", "pytorch_model.bin")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Checkpoint:
     """A directory as a scan saw it. Without a header, its manifest could not be read."""
 
@@ -31,6 +31,11 @@ class Checkpoint:
     @property
     def path(self) -> Path:
         return self.manifest.parent
+
+    def is_same(self, other: Checkpoint) -> bool:
+        """Whether two scans saw the same save. By id, as a metric of NaN never equals itself."""
+        ids = {c.header and c.header.id for c in (self, other)}
+        return self.manifest == other.manifest and len(ids) == 1
 
 
 def directory_name(step: int) -> str:
@@ -155,7 +160,7 @@ def open_first(
                 where = str(candidate.path)
                 problems.append(str(error) if where in str(error) else f"{where}: {error}")
                 found = lead(lambda: locate(path))
-                if candidate not in found:
+                if not any(map(candidate.is_same, found)):
                     break  # Not damage: a writer retired or replaced it meanwhile.
                 known.doubt_all()
                 continue

@@ -124,6 +124,13 @@ def test_rot_that_a_load_has_found_does_not_count_towards_keep(run):
     assert steps_in(run) == [1, 2, 3]
 
 
+def test_a_damaged_checkpoint_whose_metric_is_nan_is_skipped(run):
+    put(run, 1)
+    flip(file_of(put(run, 2, metric=float("nan")).path))
+    with pytest.warns(CheckpointWarning):
+        assert get(run) == (1, 1)
+
+
 def test_a_broken_link_to_a_run_is_not_a_fresh_start(tmp_path):
     (tmp_path / "scratch").symlink_to(tmp_path / "unmounted")
     with pytest.raises(CheckpointError, match="broken symbolic link"):

@@ -97,7 +97,8 @@ def test_a_failed_call_loses_nothing_and_the_next_save_works(tmp_path, covered, 
         shutil.copytree(template, work, symlinks=True)
         return fault.during(scenario.act, run)
 
-    assert attempt(dry := Fault())
+    dry = Fault()
+    assert attempt(dry)
     if name in ("reuse and share", "background", "plain"):
         assert {"link", "resize"} <= {call for call, _ in dry.calls}
     gc.collect()

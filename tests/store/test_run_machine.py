@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from hypothesis import Phase, settings
+from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from mmweights import CheckpointError, CheckpointWarning
 from mmweights.cli.main import main
@@ -51,6 +51,11 @@ class Run(RuleBasedStateMachine):
                     kept.add(step)
                     room -= self.model[step].intact
         self.model = {step: self.model[step] for step in kept}
+
+    @initialize(metrics=st.lists(METRICS, max_size=3))
+    def start(self, metrics):
+        for metric in metrics:
+            self.save(None, metric, keep=None)
 
     @rule(
         jump=st.sampled_from([None, 1, 1, 3, 0, -1]),
@@ -127,4 +132,4 @@ class Run(RuleBasedStateMachine):
 
 
 TestRun = Run.TestCase
-TestRun.settings = settings(max_examples=25, stateful_step_count=20, phases=[Phase.generate])
+TestRun.settings = settings(max_examples=25, stateful_step_count=20)
