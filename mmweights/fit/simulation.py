@@ -21,7 +21,7 @@ class Simulation(private.DispatchMode):
     """Sees every operation, below autograd and autocast, and records what it allocates."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.ledger, self.values, self._fake = Ledger(), Values(), private.FakeMode()
         self.caveats: set[str] = set()
 

@@ -21,7 +21,7 @@ from mmweights.tensors import layout
 
 # Allowances for the manifest: its frame with the random number generators, and a tensor's record.
 _FIXED_BYTES = 16 << 10
-_RECORD_BYTES = 160
+_RECORD_BYTES = 256
 
 
 @dataclass(frozen=True)
