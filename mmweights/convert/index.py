@@ -26,8 +26,9 @@ def read(path: Path) -> dict[str, Path]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value:
+            if key in found and found[key] != value:
                 raise refuse(f"it gives {key!r} two different values")
+            found[key] = value
         return found
 
     if path.stat().st_size > _MOST_BYTES:

@@ -145,6 +145,13 @@ def test_a_file_saved_under_a_wrapper_loads_bare(convert, prefix):
     assert state_of(*second) == state_of(model, opt)
 
 
+def test_a_final_save_may_replace_the_converted_step(convert):
+    save_as_a_loop_would(*(first := tiny_run(steps=2)), step=2)
+    convert("old.pt", "run")
+    save_flat(*first, "run", step=2, extra={"final": True})
+    assert load_flat(*tiny_run(1), "run").extra == {"final": True}
+
+
 def test_several_models_are_chosen_by_key(convert, refused):
     (g, opt_g), (d, opt_d) = tiny_run(0, 1), tiny_run(1, 2)
     things = {"G": g, "D": d, "opt_G": opt_g, "opt_D": opt_d}
@@ -369,6 +376,7 @@ def sharded(convert):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_an_index_saved_on_windows_is_read(convert, sharded, encoding):
     sharded["weight_map"] = {name: f".\\{file}" for name, file in sharded["weight_map"].items()}
+    sharded["metadata"]["total_size"] = float("nan")  # Only the weight map matters.
     Path(INDEX).write_text(json.dumps(sharded, indent=1), encoding, newline="\r\n")
     convert(INDEX, "run")
     assert weights(open_flat("run")) == weights(tiny_model().state_dict())
