@@ -45,7 +45,7 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
     for checkpoint in common.checkpoints(args.path):
         result = _check(checkpoint, progress)
         # One that the trainer retired or replaced meanwhile is gone, not damaged.
-        if result["intact"] or checkpoint in runs.locate(args.path):
+        if result["intact"] or any(map(checkpoint.is_same, runs.locate(args.path))):
             results.append(result)
     return {"checkpoints": results, "exit_code": 0 if all(r["intact"] for r in results) else 3}
 
