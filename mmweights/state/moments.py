@@ -66,7 +66,7 @@ class Moments:
         loader, like = self._loader, owner.parameter
         entry, new = loader.entry(index), None
         form = _form(entry, owner, key)
-        if layout.is_sharded(like) and entry.shape and len(entry.shape) == like.ndim:
+        if placements(entry.shape, like):
             new = _sharded(form, like)
             fits = layout.is_sharded(old) and old.placements == new.placements
             form = _Form(new.shape, new.stride(), new.dtype, new.device)
@@ -105,18 +105,27 @@ def _form(entry: Entry, owner: Owner, key: Any) -> _Form:
     return _Form(entry.shape, strides, dtype, device)
 
 
+def placements(shape: Shape, like: Any) -> tuple[Any, ...] | None:
+    """How a parameter's state of this shape is sharded when loaded; None for a plain tensor."""
+    if not shape or not layout.is_sharded(like) or len(shape) != like.ndim:
+        return None
+    from torch.distributed.tensor import Replicate
+
+    # A factored moment is sharded along the dimensions that it has in full.
+    return tuple(
+        p if p.is_replicate() or shape[p.dim] == like.shape[p.dim] else Replicate()
+        for p in like.placements
+    )
+
+
 def _sharded(form: _Form, like: Any) -> Any:
     if form.shape == like.shape:
         return torch.empty_like(like, dtype=form.dtype, requires_grad=False)
     from torch.distributed import tensor as distributed
 
-    # A factored moment is sharded along the dimensions that it has in full.
-    placements = [
-        p if p.is_replicate() or form.shape[p.dim] == like.shape[p.dim] else distributed.Replicate()
-        for p in like.placements
-    ]
+    placed = placements(form.shape, like)
     return distributed.empty(
-        form.shape, dtype=form.dtype, device_mesh=like.device_mesh, placements=placements
+        form.shape, dtype=form.dtype, device_mesh=like.device_mesh, placements=placed
     )
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -36,23 +37,24 @@ def split(extra: Mapping[str, Any] | None) -> tuple[dict[str, Any], dict[str, An
     if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
         raise TypeError("extra must be a dict with string keys")
     found: dict[str, Any] = {}
-
-    def strip(value: Any, path: str, depth: int) -> Any:
-        if type(value) in (dict, list, tuple):
-            items = value.values() if type(value) is dict else value
-            if depth >= _DEPTH or set(map(type, items)) <= {int, float, str}:
-                return value
-            if type(value) is dict:
-                return {k: strip(v, f"{path}.{k}", depth + 1) for k, v in value.items()}
-            return type(value)(strip(v, f"{path}.{n}", depth + 1) for n, v in enumerate(value))
-        if not is_stateful(value):
-            return value
-        if found.setdefault(path, value) is not value:
-            raise refuse(f"extra.{path}", "two objects have this key path")
-        return None
-
-    plain = {key: strip(value, key, 0) for key, value in extra.items()}
+    plain = {key: _strip(value, key, 0, found) for key, value in extra.items()}
     return {key: value for key, value in plain.items() if not is_stateful(extra[key])}, found
+
+
+def _strip(value: Any, path: str, depth: int, found: dict[str, Any]) -> Any:
+    # Not a closure: one that calls itself would keep the objects alive until a collection.
+    if type(value) in (dict, list, tuple):
+        items = value.values() if type(value) is dict else value
+        if depth >= _DEPTH or set(map(type, items)) <= {int, float, str}:
+            return value
+        if type(value) is dict:
+            return {k: _strip(v, f"{path}.{k}", depth + 1, found) for k, v in value.items()}
+        return type(value)(_strip(v, f"{path}.{n}", depth + 1, found) for n, v in enumerate(value))
+    if not is_stateful(value):
+        return value
+    if found.setdefault(path, value) is not value:
+        raise refuse(f"extra.{path}", "two objects have this key path")
+    return None
 
 
 def kind_of(value: Any) -> str:
@@ -79,8 +81,8 @@ def capture(value: Any, label: str, table: Table) -> Node:
     return record
 
 
-def prepare(value: Any, label: str, record: dict[str, Node], plan: Plan) -> Callable[[], None]:
-    """Check an object's saved state, and return what restores it."""
+def prepare(value: Any, label: str, record: dict[str, Node], plan: Plan) -> None:
+    """Check an object's saved state, and add what restores it to the plan."""
     kind, saved_kind, name = kind_of(value), record.get("kind"), type(value).__name__
     state = plan.loader.value(record["state"], lend=True)
     problem = rng.rejects(value, state) if kind == "generator" else None
@@ -91,23 +93,22 @@ def prepare(value: Any, label: str, record: dict[str, Node], plan: Plan) -> Call
         problem = f"saved a {saved_kind} ({record['class']}), given {name}"
     if problem:
         plan.mismatched[label] = problem
-        return lambda: None
-    if kind == "generator":
-        return lambda: rng.set_state(value, state)
-
-    left_out = plan.loader.value(record.get("loader", {}))
-
-    def restore() -> None:
-        copies = DeferredCopies(plan.loader, [])
-        with copies:
-            value.load_state_dict(state)
-        copies.flush()
+    elif kind == "generator":
+        plan.last_steps.append(partial(rng.set_state, value, state))
+    else:
+        plan.steps.append(partial(_load, value, state, plan))
         if isinstance(value, DataLoader):
-            dataloaders.finish(value, left_out)
+            left_out = plan.loader.value(record.get("loader", {}))
+            plan.last_steps.append(partial(dataloaders.finish, value, left_out))
         elif hasattr(value, "__iter__"):
-            value.state_dict()  # It may wrap a loader, which this starts.
+            plan.last_steps.append(value.state_dict)  # It may wrap a loader, which this starts.
 
-    return restore
+
+def _load(value: Any, state: Any, plan: Plan) -> None:
+    copies = DeferredCopies(plan.loader, [])
+    with copies:
+        value.load_state_dict(state)
+    copies.flush()
 
 
 def module_record(record: dict[str, Node]) -> tuple[dict[str, Node], dict[str, Node] | None]:

@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from mmweights.errors import DamageError
 from mmweights.format import values
 from mmweights.format.records import Node
+from mmweights.state.deferred import tensors_in
+from mmweights.state.moments import placements
 from mmweights.state.names import refuse_unsupported
 from mmweights.tensors import codec, layout
 from mmweights.tensors.table import Table
@@ -49,6 +51,12 @@ def capture(optimizer: Any, label: str, known: dict[int, list[str]], table: Tabl
     ids = [number for group in groups or () for number in group["params"]]
     if groups is None or len(ids) != len(live):
         raise values.refuse(label, "its state_dict() does not list its parameter groups")
+    for number, parameter, name in zip(ids, live, names):
+        for tensor in tensors_in(state.get(number)) if layout.is_sharded(parameter) else ():
+            if getattr(tensor, "placements", None) != placements(tensor.shape, parameter):
+                raise values.refuse(
+                    f"{label}.{name}", "its state is not sharded like the parameter"
+                )
     return describe(kind, names, live, groups, state, whole, encode, outside=known)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -25,6 +25,9 @@ class Plan:
     assigned: dict[Hashable, Tensor] = field(default_factory=dict)  # The same, by its identity.
     given_out: set[int] = field(default_factory=set)  # The rows that assign has mapped.
     doubtful: bool = False  # Something does not fit, unless a load hook makes it.
+    steps: list[Callable[[], object]] = field(default_factory=list)  # For after the weights.
+    # For after the files are closed, which a data loader's forked workers would inherit.
+    last_steps: list[Callable[[], object]] = field(default_factory=list)
 
     def problems(self) -> list[str]:
         return [

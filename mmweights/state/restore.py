@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -45,7 +45,6 @@ class Restore:
         self.plan, self._live, self._view, self._rename = plan, live, view, rename
         self._path = plan.loader.reader.path
         self._modules: list[modules.Restore] = []
-        self._steps: list[Callable[[], None]] = []
         self._trees = all_models(live.models, live.objects)
         self._known = names.parameter_names(self._trees)
         self._left_out: list[str] = []
@@ -63,7 +62,7 @@ class Restore:
         }
         if with_rng and view.rng:
             states = {name: plan.loader.value(node) for name, node in view.rng.items()}
-            self._steps.append(rng.prepare(states, plan.warnings))
+            plan.last_steps.append(rng.prepare(states, plan.warnings))
         self._report_ranks(with_rng)
         plan.loader.check()
 
@@ -123,7 +122,7 @@ class Restore:
         restore = optimizer_load.Restore(
             optimizer, label, record, self._known, self._rename, self.plan
         )
-        self._steps.append(restore.apply)
+        self.plan.steps.append(restore.apply)
 
     def _match_objects(self, modules_only: bool) -> None:
         view, plan = self._view, self.plan
@@ -140,7 +139,7 @@ class Restore:
             if record is None:
                 plan.missing.append(label)
             elif kind not in ("module", "optimizer"):
-                self._steps.append(objects.prepare(value, label, record, plan))
+                objects.prepare(value, label, record, plan)
             elif record.get("kind") != kind:
                 plan.mismatched[label] = f"saved {record['class']}, given {type(value).__name__}"
             elif kind == "optimizer":
@@ -199,10 +198,13 @@ class Restore:
             self._change()
         finally:
             # Whatever still refers to a lent tensor after this is taken to have kept it.
-            self._modules, self._steps = [], []
-            plan.replacements.clear()
-            plan.assigned.clear()
+            for held in (self._modules, plan.steps, plan.replacements, plan.assigned):
+                held.clear()
             plan.loader.recall()
+        plan.loader.reader.close()
+        with self._partial():
+            for step in plan.last_steps:
+                step()
         still_meta = self._still_meta() if plan.assign else []
         if still_meta:
             plan.warnings.append(f"Still on the meta device, with no values: {some(still_meta)}")
@@ -229,7 +231,7 @@ class Restore:
         with self._partial():
             for module in self._modules:
                 module.apply()
-            for step in self._steps:
+            for step in self.plan.steps:
                 step()
 
     @contextmanager

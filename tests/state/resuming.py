@@ -1,5 +1,6 @@
 """Compare a resumed run with one that never stopped."""
 
+import os
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -28,13 +29,19 @@ def assert_exact(run, build, step, before=3, after=3, warm=0):
         step(*second)
     loaded = load_flat(model, opt, run, extra=extra)
     assert (loaded.step, loaded.missing, loaded.unexpected) == (before, [], [])
-    assert mapped_from(run) == []
+    assert held_from(run) == []
     assert carry_on(*second) == expected
     return second
 
 
-def mapped_from(run):
-    maps = Path("/proc/self/maps")
+def held_from(run, process="self"):
+    """A process's mappings and descriptors of a run's files."""
+    files = map(os.path.realpath, Path(f"/proc/{process}/fd").glob("*"))
+    return mapped_from(run, process) + [file for file in files if str(run) in file]
+
+
+def mapped_from(run, process="self"):
+    maps = Path(f"/proc/{process}/maps")
     lines = maps.read_text().splitlines() if maps.exists() else []
     return [line for line in lines if str(run) in line]
 

@@ -1,6 +1,8 @@
 import dataclasses
 import enum
+import multiprocessing
 import random
+import sys
 from argparse import Namespace
 from collections import Counter, namedtuple
 from datetime import date
@@ -15,7 +17,7 @@ from torch.optim import swa_utils
 from torch.utils.data import DataLoader
 
 from mmweights import CheckpointError, CheckpointWarning, load_flat, save_flat
-from tests.state.resuming import assert_exact, refused
+from tests.state.resuming import assert_exact, held_from, refused
 from tests.support import frozen, state_of, steps_in, tiny_run, train
 
 SCHEDULERS = {
@@ -215,6 +217,17 @@ def test_a_shuffled_loader_continues_bit_for_bit_with_dropout(run, kind, stop):
         return model, opt, {"data": data, "sched": lrs.StepLR(opt, 2)}
 
     assert_epochs_exact(run, build, stop)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_resumed_loaders_workers_hold_nothing_of_the_checkpoint(run):
+    model, opt = tiny_run(0, 1)
+    save_flat(model, opt, run, extra={"data": stateful_loader(num_workers=1)})
+    before = set(multiprocessing.active_children())
+    load_flat(model, opt, run, extra={"data": (data := stateful_loader(num_workers=1))})
+    (worker,) = set(multiprocessing.active_children()) - before
+    assert held_from(run, worker.pid) == []
+    assert len(list(data)) == 3
 
 
 @pytest.fixture

@@ -1,0 +1,210 @@
+"""The staged copy, driven with CPU tensors that pass for remote ones, and on CUDA if present."""
+
+from collections import defaultdict
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from mmweights import load, load_flat, open_flat, save, save_flat
+from mmweights.format.records import WINDOW
+from mmweights.state import rng
+from mmweights.store import windows
+from mmweights.tensors import staging, table
+from tests.support import frozen, python, state_of, tiny_model, tiny_run, train
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.fixture
+def staged(monkeypatch):
+    """Send every tensor through the staging buffers, and list what happens there."""
+    events, lend, make = [], staging.buffer, staging.new_slot
+
+    def noting(name, call):
+        return lambda device, size: (events.append((name, size)), call(device, size))[1]
+
+    monkeypatch.setattr(staging, "_ring", defaultdict(list))
+    monkeypatch.setattr(staging, "is_remote", lambda tensor: True)
+    monkeypatch.setattr(staging, "synchronize", lambda device: events.append(("wait", 0)))
+    monkeypatch.setattr(staging, "buffer", noting("copy", lend))
+    monkeypatch.setattr(staging, "new_slot", noting("allocate", make))
+    return events
+
+
+@pytest.fixture(params=["staged", pytest.param("cuda", marks=cuda)])
+def device(request):
+    if request.param == "staged":
+        request.getfixturevalue("staged")
+    return "cpu" if request.param == "staged" else "cuda"
+
+
+def holding(tensor):
+    module = nn.Module()
+    module.register_buffer("value", tensor)
+    return module
+
+
+LAYOUTS = {
+    "contiguous": lambda t: t,
+    "transposed": lambda t: t.T.contiguous().T,
+    "offset": lambda t: torch.cat([t[:3], t])[3:],
+    "gaps": lambda t: torch.cat([t, t], 1)[:, : t.shape[1]],
+    "bf16": lambda t: t.bfloat16(),
+}
+
+
+@pytest.mark.parametrize("into", LAYOUTS)
+@pytest.mark.parametrize("saved", LAYOUTS)
+def test_any_layout_goes_out_and_into_any_other_across_windows(run, device, saved, into):
+    value = LAYOUTS[saved](torch.randn(1201, 1001, device=device))
+    target = LAYOUTS[into](torch.zeros(1201, 1001, device=device))
+    place = target.data_ptr(), target.stride()
+    save_flat(holding(value), None, run)
+    load_flat(holding(target), None, run)
+    assert torch.equal(target, value.to(target.dtype))
+    assert (target.data_ptr(), target.stride()) == place
+
+
+def test_small_odd_and_overlapping_tensors_go_out_whole(run, device):
+    flat, wave = torch.randn(12, device=device), torch.randn(3, device=device, dtype=torch.cfloat)
+    tree = [flat[:8], flat[4:], flat.sum(), flat > 0, flat[:0], wave.conj(), wave.expand(2, 3)]
+    save(tree, run)
+    assert frozen(load(run)) == frozen(tree)
+
+
+def test_staging_is_a_few_windows_and_waits_for_the_device_first(run, staged):
+    model = holding(torch.randn(10 * WINDOW // 4))
+    for call in (save_flat, load_flat):
+        staged.clear()
+        call(model, None, run)
+        sizes = [size for name, size in staged if name == "copy"]
+        assert staged[0] == ("wait", 0)
+        assert (max(sizes), sum(sizes)) == (WINDOW, model.value.nbytes)
+    assert sum(map(len, staging._ring.values())) <= windows.THREADS
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_staged_resume_is_exact(run, staged, blocking):
+    model, opt = tiny_run(0, 2)
+    saving = save_flat(model, opt, run, blocking=blocking)
+    train(model, opt, 3)
+    saving.wait()
+    other, fresh = tiny_run(1)
+    load_flat(other, fresh, run)
+    train(other, fresh, 3)
+    assert state_of(other, fresh) == state_of(model, opt)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_a_checkpoint_that_says_cuda_loads_without_one(run, monkeypatch):
+    model, opt = tiny_run(0, 2)
+    entry, capture = table.Entry, rng.capture
+    with monkeypatch.context() as patch:
+        patch.setattr(table, "Entry", lambda *fields: entry(*fields)._replace(device="cuda"))
+        patch.setattr(rng, "capture", lambda: {**capture(), "cuda": [bytes(16)], "cuda_device": 0})
+        opt.param_groups[0]["capturable"] = True
+        save_flat(model, opt, run, extra={"mean": torch.ones(3)})
+        opt.param_groups[0]["capturable"] = False
+    train(model, opt)
+    other, fresh = tiny_run(1)
+    other.register_load_state_dict_pre_hook(lambda *args: None)
+    assert load_flat(other, fresh, run).extra["mean"].is_cpu
+    train(other, fresh)
+    assert state_of(other, fresh) == state_of(model, opt)
+
+
+def test_cuda_starts_before_its_generators_are_set(monkeypatch):
+    """Torch applies a pending manual_seed after a pending set_rng_state, whichever came first."""
+    calls, states = [], {**rng.capture(), "cuda": [b"a", b"b"], "cuda_device": 1}
+    stand_in = SimpleNamespace(
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        init=lambda: calls.append("init"),
+        set_rng_state=lambda state, device=None: calls.append((bytes(state.tolist()), device)),
+    )
+    restore = rng.prepare(states, [])
+    monkeypatch.setattr(torch, "cuda", stand_in)
+    restore()
+    assert calls == ["init", (b"a", 0), (b"b", None)]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the next test does this for real")
+def test_a_cpu_run_asks_nothing_of_cuda(run, monkeypatch):
+    model, opt = tiny_run(0, 1)
+    for name in ("_lazy_init", "init", "synchronize", "get_rng_state_all", "current_device"):
+        monkeypatch.setattr(torch.cuda, name, lambda *args, name=name: pytest.fail(name))
+    save_flat(model, opt, run)
+    load_flat(model, opt, run)
+
+
+@cuda
+def test_a_cpu_save_does_not_start_cuda(run):
+    code = "import sys, torch, mmweights; mmweights.save_flat(torch.nn.PReLU(), None, sys.argv[1])"
+    python("-c", f"{code}; assert not torch.cuda.is_initialized()", run)
+
+
+def on(device, seed, **options):
+    model = tiny_model(seed).to(device)
+    return model, torch.optim.AdamW(model.parameters(), lr=0.01, **options)
+
+
+def train_on(device, model, opt, steps):
+    with torch.device(device):
+        for _ in range(steps):
+            tokens = torch.randperm(11)  # No repeats, whose gradients a GPU adds in any order.
+            opt.zero_grad()
+            model(tokens).square().mean().backward()
+            opt.step()
+
+
+@cuda
+@pytest.mark.parametrize("option", ["foreach", "fused", "capturable"])
+def test_a_resume_on_a_gpu_is_exact(run, option):
+    train_on("cuda", *(first := on("cuda", 0, **{option: True})), 2)
+    save_flat(*first, run)
+    train_on("cuda", *first, 3)
+    load_flat(*(second := on("cuda", 1, **{option: True})), run)
+    train_on("cuda", *second, 3)
+    assert state_of(*second) == state_of(*first)
+
+
+@cuda
+@pytest.mark.parametrize(("saved", "live"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_checkpoint_moves_between_devices_with_its_ties(run, saved, live):
+    train_on(saved, *(first := on(saved, 0)), 2)
+    save_flat(*first, run)
+    model, opt = on(live, 1)
+    load_flat(model, opt, run)
+    assert state_of(model, opt) == state_of(*first)
+    assert model[0].weight is model[4].weight
+    assert opt.state[model[0].weight]["exp_avg"].device.type == live
+    assert all(tensor.is_cpu for tensor in open_flat(run).values())
+    train_on(live, model, opt, 1)
+
+
+@cuda
+def test_a_save_waits_for_work_on_any_stream(run):
+    model = holding(torch.zeros(1 << 20, device="cuda"))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(500_000_000)
+        model.value.fill_(1)
+    save_flat(model, None, run)
+    assert open_flat(run)["value"].eq(1).all()
+
+
+@cuda
+@pytest.mark.parametrize("hooked", [False, True])
+def test_nothing_is_cloned_on_the_gpu(run, hooked):
+    model = nn.Linear(8192, 8192, device="cuda")
+    opt = torch.optim.SGD(model.parameters(), momentum=0.9)
+    opt.state[model.weight]["momentum_buffer"] = torch.ones_like(model.weight)
+    if hooked:
+        model.register_load_state_dict_pre_hook(lambda *args: None)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    save_flat(model, opt, run)
+    load_flat(model, opt, run)
+    assert torch.cuda.max_memory_allocated() - before <= 64 << 20
