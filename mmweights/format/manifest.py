@@ -6,11 +6,13 @@ from dataclasses import asdict
 from typing import Any
 
 import msgpack
-from xxhash import xxh3_64_intdigest as checksum
+from xxhash import xxh3_64_intdigest
 
 from mmweights.errors import CheckpointError, DamageError
 from mmweights.format import validate
 from mmweights.format.records import MAX_HEADER_BYTES, MAX_MANIFEST_BYTES, Header, Manifest
+
+checksum = xxh3_64_intdigest
 
 VERSION = 1
 MAGIC = b"\x95\xa9mmweights"  # A msgpack array of five, and its first item.

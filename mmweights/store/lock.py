@@ -35,7 +35,7 @@ class Lock:
         try:
             _held[self._key] = self
             while True:
-                self.fd = fs.open_file(path, os.O_RDWR | os.O_CREAT)
+                self.fd = _open(path)
                 self.held = fs.lock(self.fd)
                 # The holder before us removed the file that we waited on: take the new one.
                 if not self.held or fs.is_same_file(self.fd, path):
@@ -61,6 +61,15 @@ class Lock:
             finally:
                 _held.pop(self._key, None)
                 self._close()
+
+
+def _open(path: Path) -> int:
+    try:
+        return fs.open_file(path, os.O_RDWR | os.O_CREAT)
+    except PermissionError:
+        with suppress(FileNotFoundError):  # Another user's, perhaps left by a kill.
+            return fs.open_file(path)
+        raise
 
 
 def _host() -> str:

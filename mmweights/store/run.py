@@ -17,6 +17,8 @@ from mmweights.store.reader import Reader, read_head, read_header
 
 T = TypeVar("T")
 _STEP_NAME = re.compile(r"step-([0-9]{1,19})")
+# Copying tools write under a longer name first, such as .manifest.msgpack.Xa91bc.
+_OURS_IN_TRANSIT = re.compile(f"{re.escape(MANIFEST)}|{DATA_FILE.pattern}")
 _FOREIGN = (".pt", ".pth", ".ckpt", ".safetensors", "pytorch_model.bin")
 
 
@@ -71,7 +73,7 @@ def scan(run: Path) -> list[Checkpoint]:
         if match := _STEP_NAME.fullmatch(name):
             inside = fs.list_directory(run / name)
             # Only other people's files: what retention leaves of a checkpoint they were put in.
-            if any(map(is_ours, inside)) or not (inside or fs.is_file(run / name)):
+            if any(map(_OURS_IN_TRANSIT.search, inside)) or not (inside or fs.is_file(run / name)):
                 found.append(_look(run / name, int(match[1])))
     return _newest_first(found)
 

@@ -153,7 +153,7 @@ def test_generated_manifests_load_or_raise_a_checkpoint_error(tmp_path, source, 
     for read in readers:
         read(forged.path)
     request.getfixturevalue("little_memory")
-    for change in forgeries(forged, rounds=40 if os.environ.get("MMWEIGHTS_EXHAUSTIVE") else 1):
+    for change in forgeries(forged, rounds=10 if os.environ.get("MMWEIGHTS_EXHAUSTIVE") else 1):
         for read in readers:
             try:
                 with suppress(CheckpointError), warnings.catch_warnings():

@@ -137,6 +137,13 @@ def test_a_broken_link_to_a_run_is_not_a_fresh_start(tmp_path):
         get(tmp_path / "scratch" / "run", missing_ok=True)
 
 
+def test_a_copy_that_stopped_in_its_first_file_is_not_a_fresh_start(run):
+    (run / "step-00000004").mkdir(parents=True)
+    (run / "step-00000004" / ".manifest.msgpack.Xa91bc").touch()
+    with pytest.raises(CheckpointError, match="partly copied"):
+        get(run, missing_ok=True)
+
+
 def test_a_run_of_renamed_checkpoints_is_not_a_fresh_start(run):
     shutil.move(put(run, 4).path, run / "final")
     assert get(run, missing_ok=True) == (4, 4)

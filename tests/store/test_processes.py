@@ -14,7 +14,7 @@ from mmweights.store import fs
 from mmweights.store.lock import Lock
 from mmweights.store.slot import Request, RunSlot
 from tests.store.calls import intercepted
-from tests.store.scenarios import FROZEN, contents, get, leftovers, put
+from tests.store.scenarios import FROZEN, contents, get, leftovers, put, state
 from tests.support import python, steps_in
 
 pytestmark = [
@@ -26,6 +26,7 @@ pytestmark = [
 @pytest.fixture
 def fork():
     children = []
+    state(0)  # The first optimizer imports much of torch: once here, not in each child.
 
     def start(work, *args):
         children.append(multiprocessing.get_context("fork").Process(target=work, args=args))
@@ -164,6 +165,19 @@ def test_a_save_from_a_signal_handler_during_a_save_raises_instead_of_hanging(ru
         put(run, 2, progress=lambda *_: put(run, 3))
     put(run, 4)
     assert steps_in(run) == [1, 4]
+
+
+def test_a_lock_file_that_another_user_left_does_not_block(run):
+    def not_ours(name, site, real, *args):
+        if name == "open_file" and args[0].name == ".lock" and args[1:]:
+            raise PermissionError
+        return real(*args)
+
+    run.mkdir()
+    (run / ".lock").touch()
+    with intercepted(not_ours):
+        put(run, 1)
+    assert not leftovers(run)
 
 
 def test_a_lock_that_nobody_refers_to_is_free(run, fork):
