@@ -7,8 +7,10 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from xxhash import xxh3_64_intdigest as checksum
+
 from mmweights.errors import CheckpointError, some
-from mmweights.format.manifest import checksum, pack
+from mmweights.format.manifest import pack
 from mmweights.format.records import Entry, File, Header, Manifest, Node, Shape, Shard
 from mmweights.format.validate import SECTIONS, is_grid
 from mmweights.format.values import renumber
@@ -125,7 +127,7 @@ def _deal(held: list[dict[int, tuple[int, int]]]) -> Iterator[set[int]]:
     holders = Counter(number for blocks in held for number in blocks)
     # Most shards have one holder, and need not go through torch's planner.
     replicas = [{n: size for n, (_, size) in b.items() if holders[n] > 1} for b in held]
-    for blocks, share in zip(held, private.share_out(replicas)):
+    for blocks, share in zip(held, private.share_out([*replicas])):
         yield {position for n, (position, _) in blocks.items() if holders[n] == 1 or n in share}
 
 
@@ -179,7 +181,9 @@ class View:
 
 def view(state: dict[str, Any], rank: int, world: int) -> View:
     sections = {section: dict(state[section]) for section in SECTIONS}
-    ranks, stranded, borrowed = state["ranks"], {}, {}
+    ranks = state["ranks"]
+    stranded: dict[tuple[str, str], None] = {}
+    borrowed: dict[str, Node] = {}
     own = next((r for r in ranks if r["rank"] == rank and state["world"] == world), None)
     if own:
         for section, names in sections.items():

@@ -32,16 +32,17 @@ def position() -> tuple[int, int]:
     return 0, 1
 
 
-def _store(purpose: str) -> dist.Store:
+def _store(purpose: str) -> Any:
     # torchrun's store outlives the workers, and still holds what they left before a restart.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"mmweights/{attempt}/{purpose}", private.default_store())
+    prefix = f"mmweights/{attempt}/{purpose}"
+    return dist.PrefixStore(prefix, private.default_store())  # type: ignore[attr-defined]
 
 
 def _first_word(key: str, word: str) -> str:
     """What the first rank to ask said under this key. This waits for nobody."""
     try:
-        return _store("lone").compare_set(key, "", word).decode()
+        return str(_store("lone").compare_set(key, "", word), "utf-8")
     except RuntimeError:  # The rank that served the store has finished.
         return word
 
@@ -72,11 +73,10 @@ def require_replica(run: Path, writer: tuple[str, int, int], step: Any, sample: 
 
 
 def _connect(group: Any, ranks: tuple[int, ...]) -> Any:
-    store = _store(f"wire/{hash(ranks)}")
+    name = f"wire/{hash(ranks)}"
     # A second init_process_group may find the same store, with the addresses of the first in it.
-    generation = (store.add("arrivals", 1) - 1) // len(ranks)
-    store = dist.PrefixStore(str(generation), store)
-    timeout = private.group_timeout(group)
+    generation = (_store(name).add("arrivals", 1) - 1) // len(ranks)
+    store, timeout = _store(f"{name}/{generation}"), private.group_timeout(group)
     try:
         return dist.ProcessGroupGloo(store, dist.get_rank(group), len(ranks), timeout)
     except RuntimeError as error:

@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -127,6 +128,20 @@ def _all_call_alone(rank, root):
 
 def test_all_ranks_calling_without_a_group_give_one_checkpoint_a_step(tmp_path):
     launch(3, _all_call_alone, tmp_path)
+
+
+def _after_the_store(rank, run):
+    model, opt = build("ddp")
+    if rank:
+        gone = dist.DistNetworkError("Broken pipe")
+        with mock.patch.object(dist.PrefixStore, "compare_set", side_effect=gone) as ask:
+            save_flat(model, opt, run, step=5)
+        assert ask.called
+
+
+def test_a_rank_saves_alone_after_the_one_that_served_the_store_has_left(run):
+    launch(2, _after_the_store, run)
+    assert steps_in(run) == [5]
 
 
 def _some_ranks(rank, run):
