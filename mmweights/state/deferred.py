@@ -52,6 +52,7 @@ class DeferredCopies(TorchFunctionMode):
         # Both by storage. A saved tensor stands for its row until somebody writes to it.
         self._saved: dict[int, list[tuple[int, Tensor, int | None]]] = defaultdict(list)
         self._pending: dict[int, dict[int, tuple[int, Tensor]]] = defaultdict(dict)
+        self.on_meta: Callable[[Tensor, Tensor], None] | None = None  # Takes (target, source).
         self.done: set[tuple[int, int]] = set()  # (row, id of a target) that need no copy.
         for index, tensor in loader.sources():
             self._saved[storage_of(tensor)].append((index, tensor, private.version(tensor)))
@@ -91,7 +92,12 @@ class DeferredCopies(TorchFunctionMode):
     def _absorb(self, target: Any, source: Any) -> bool:
         if source is target:
             return True
-        if not is_copyable(target) or (index := self._row(source)) is None:
+        if not is_copyable(target):
+            return False
+        if self.on_meta and target.is_meta and getattr(source, "shape", None) == target.shape:
+            self.on_meta(target, source)  # Copying into it would do nothing.
+            return True
+        if (index := self._row(source)) is None:
             return False
         if (index, id(target)) in self.done:
             return True

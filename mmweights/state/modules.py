@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -213,6 +214,7 @@ class Restore:
         if self._open:
             self._deferred = DeferredCopies(self._plan.loader, self._copies, undo.touching)
             self._deferred.done = {(index, key) for key, (index, _) in self._assigned.items()}
+            self._deferred.on_meta = partial(_materialise, undo) if self._plan.assign else None
             self._install(undo.add)
             self._load_state_dict()
 
@@ -229,6 +231,12 @@ class Restore:
                 setattr(module, leaf, tensor)
             else:
                 old.data = tensor
+        for place in self._tree.places.values() if self._plan.assign else ():
+            for value in vars(place.module).values():
+                # The old weight_norm keeps its last result, whose graph would forbid the swap.
+                if isinstance(value, Tensor) and value.is_meta and value.grad_fn:
+                    with suppress(RuntimeError):  # A view cannot be detached in place.
+                        value.detach_()
         # The objects stay and get other memory, since ties and optimizers refer to them.
         for key, (_, live) in self._assigned.items():
             other = self._plan.replacements[key].detach()
@@ -259,6 +267,13 @@ class Restore:
         missing = (prefix + tree.from_report(key) for key in verdict.missing)
         plan.missing += [name for name in missing if name not in known]
         plan.unexpected += [prefix + tree.from_report(key) for key in verdict.unexpected]
+
+
+def _materialise(undo: Undo, live: Tensor, value: Tensor) -> None:
+    """Assign a value that a hook renamed or made. It gets memory of its own, not a mapping."""
+    other = value.detach().clone().requires_grad_(live.requires_grad)
+    private.swap(live, other)
+    undo.add(partial(private.swap, live, other))
 
 
 def _takes(place: Place, name: str) -> bool:

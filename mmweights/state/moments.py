@@ -93,7 +93,7 @@ def _form(entry: Entry, owner: Owner, key: Any) -> _Form:
         device = CPU  # This optimizer keeps state off the accelerator.
     if not is_lazy(like) and layout.is_strided(like) and entry.shape == like.shape:
         # Fused kernels walk a parameter and its state in memory order, and check nothing.
-        if layout.is_dense(like.shape, like.stride()):
+        if like.is_contiguous() or layout.is_dense(like.shape, like.stride()):
             strides = like.stride()
         elif 0 not in like.stride():
             strides = layout.dense_strides(like.shape, layout.memory_order(like.stride()))

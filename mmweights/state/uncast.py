@@ -7,12 +7,12 @@ __setstate__: torch's casting code is all that never sees it.
 
 from __future__ import annotations
 
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
-
-from mmweights.state.optimizers import inner
 
 
 @dataclass(frozen=True)
@@ -21,22 +21,34 @@ class _Hidden:
 
 
 def load_state_dict(optimizer: Any, whole: dict[str, Any]) -> None:
-    core = inner(optimizer)
-    if not isinstance(core, Optimizer):
+    with ExitStack() as stack:
+        for core in _cores(optimizer, {}).values():
+            # A wrapper often skips Optimizer.__init__, and then has no hooks and casts nothing.
+            with suppress(AttributeError):
+                stack.enter_context(core.register_load_state_dict_pre_hook(_hide))
+                vars(core)["__setstate__"] = partial(_reveal, core)
+                stack.callback(vars(core).pop, "__setstate__", None)
         optimizer.load_state_dict(whole)
-        return
 
-    def hide(_: Optimizer, given: dict[str, Any]) -> dict[str, Any]:
-        return {**given, "state": {key: _Hidden(own) for key, own in given["state"].items()}}
 
-    def reveal(fields: dict[str, Any]) -> None:
-        state = fields["state"]
-        state.update({key: own.state for key, own in state.items() if isinstance(own, _Hidden)})
-        type(core).__setstate__(core, fields)
+def _cores(optimizer: Any, found: dict[int, Optimizer]) -> dict[int, Optimizer]:
+    """An optimizer and those inside it, to any of which it may pass the state."""
+    for item in (optimizer, *getattr(optimizer, "__dict__", {}).values()):
+        if isinstance(item, Optimizer) and id(item) not in found:
+            found[id(item)] = item
+            _cores(item, found)
+    return found
 
-    with core.register_load_state_dict_pre_hook(hide):
-        vars(core)["__setstate__"] = reveal
-        try:
-            optimizer.load_state_dict(whole)
-        finally:
-            del vars(core)["__setstate__"]
+
+def _hide(core: Optimizer, whole: dict[str, Any]) -> dict[str, Any] | None:
+    if "__setstate__" not in vars(core):
+        return None  # A wrapper passed the hook on to an optimizer that would not reveal it.
+    state = whole["state"].items()
+    hidden = {key: own if isinstance(own, _Hidden) else _Hidden(own) for key, own in state}
+    return {**whole, "state": hidden}
+
+
+def _reveal(core: Optimizer, fields: dict[str, Any]) -> None:
+    state = fields.get("state", {})
+    state.update({key: own.state for key, own in state.items() if isinstance(own, _Hidden)})
+    type(core).__setstate__(core, fields)

@@ -80,7 +80,7 @@ def in_memory_order(tensor: Tensor) -> Tensor:
 
 def storage_bytes(tensor: Tensor, first: int, last: int) -> Tensor:
     raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return raw.set_(tensor.untyped_storage(), first, (last - first,))
+    return raw.set_(tensor.untyped_storage(), first, (last - first,), (1,))
 
 
 def byte_range(tensor: Tensor) -> tuple[int, int]:

@@ -83,8 +83,8 @@ class Loader:
         entry = self.entry(index)
         dtype, item = layout.dtype_of(entry.dtype), ITEM_SIZES[entry.dtype]
         if 0 in target.stride():  # An expanded tensor has one element for the whole dimension.
-            shape = [n if step else min(n, 1) for n, step in zip(target.shape, target.stride())]
-            target = layout.narrow(target.detach(), [0] * target.ndim, shape)
+            once = [n if step else min(n, 1) for n, step in zip(target.shape, target.stride())]
+            target = layout.narrow(target.detach(), [0] * target.ndim, once)
         for shard, inside, at, shape in _crossings(entry, start, tuple(target.shape)):
             file, strides = self.reader.file(shard.file), shard.strides
             self._extent(shard)

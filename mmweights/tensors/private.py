@@ -81,7 +81,8 @@ def version(tensor: Tensor) -> int | None:
 def swap(live: Tensor, other: Tensor) -> None:
     """Exchange the contents of two tensors, even between the meta device and a real one."""
     # swap_tensors refuses a tensor with a weak reference, and each weight of an RNN has one.
-    if weakref.getweakrefs(live) and live._use_count() == other._use_count() == 1:
+    alone = live._use_count() == other._use_count() == 1  # type: ignore[attr-defined]
+    if alone and weakref.getweakrefs(live):
         torch._C._swap_tensor_impl(live, other)
     else:
         other.__class__ = type(live)

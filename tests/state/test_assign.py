@@ -92,6 +92,26 @@ def test_a_recurrent_layer_uses_its_mapped_weights(run):
     assert frozen(other(batch)) == frozen(model(batch))
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("norm", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+def test_a_weight_that_is_computed_from_mapped_ones_is_right(run, norm):
+    save_flat(model := norm(nn.Linear(3, 4)), None, run)
+    load_flat(other := on_meta(lambda: norm(nn.Linear(3, 4))), None, run, assign=True)
+    batch = torch.randn(5, 3)
+    assert frozen(other(batch)) == frozen(model(batch))
+
+
+def test_weights_that_a_hook_renames_are_assigned_too(run):
+    def upgrade(module, state, *args):
+        state.update({f"0.{key}": state.pop(key) for key in list(state)})
+
+    save_flat(model := nn.Linear(80, 80), None, run)
+    other = on_meta(lambda: nn.Sequential(nn.Linear(80, 80)))
+    other.register_load_state_dict_pre_hook(upgrade)
+    load_flat(other, None, run, assign=True)
+    assert state_of(other[0]) == state_of(model)
+
+
 def test_parameters_that_share_only_their_memory_still_do(run):
     def make():
         shared = torch.randn(4)

@@ -38,7 +38,7 @@ MATRIX = [
 def step(model, opt, extra=None):
     first = next(model.parameters())
     embeds = isinstance(model[0], nn.Embedding)
-    batch = torch.randint(6, (5,)) if embeds else torch.randn(5, 4, dtype=first.dtype)
+    batch = torch.randint(6, (5,)) if embeds else torch.randn(5, first.shape[1]).to(first)
 
     def closure():
         opt.zero_grad()
@@ -64,13 +64,15 @@ def test_the_matrix_has_every_optimizer_of_torch():
 def test_every_optimizer_continues_bit_for_bit(run, name, option, dtype, warm):
     if not hasattr(optim, name):
         pytest.skip(f"this torch has no {name}")
+    # From 16 elements on, torch 2.13's fused SGD gives another result on each bf16 run.
+    side = 3 if (name, option, dtype) == ("SGD", "fused", torch.bfloat16) else 4
 
     def build(seed):
         torch.manual_seed(seed)
         if name == "SparseAdam":
             model = nn.Sequential(nn.Embedding(6, 4, sparse=True))
         else:
-            model = nn.Sequential(*(nn.Linear(4, 4, bias=name != "Muon") for _ in range(2)))
+            model = nn.Sequential(*(nn.Linear(side, side, bias=name != "Muon") for _ in range(2)))
         groups = [{"params": list(layer.to(dtype).parameters())} for layer in model]
         groups[-1]["lr"] = 0.02 + seed / 100
         given = model.parameters() if name == "LBFGS" else groups
@@ -149,12 +151,25 @@ class Mixed(optim.Optimizer):
         return loss
 
 
+class Wrapping(optim.Optimizer):
+    """Passes everything on, and like most such wrappers never calls Optimizer.__init__."""
+
+    state = property(lambda self: self._base.state)
+    param_groups = property(lambda self: self._base.param_groups)
+
+    def __init__(self, params):
+        self._base = Mixed(params)
+        self.step, self.zero_grad = self._base.step, self._base.zero_grad
+        self.state_dict, self.load_state_dict = self._base.state_dict, self._base.load_state_dict
+
+
 @pytest.mark.parametrize("warm", [0, 1])
-def test_state_of_any_dtype_or_type_survives_beside_bf16_weights(run, warm):
+@pytest.mark.parametrize("kind", [Mixed, Wrapping])
+def test_state_of_any_dtype_or_type_survives_beside_bf16_weights(run, kind, warm):
     def build(seed):
         torch.manual_seed(seed)
         model = layers("a").bfloat16()
-        return model, Mixed(model.parameters()), {}
+        return model, kind(model.parameters()), {}
 
     assert_exact(run, build, step, warm=warm)
 
