@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(), _progress_bar() as progress:
             warnings.simplefilter("always", CheckpointWarning)
-            warnings.showwarning = lambda *shown: _say("warning", *shown)  # type: ignore[assignment]
+            warnings.showwarning = lambda *shown: _say("warning", *shown)
             result = module.run(args, progress)
         print(json.dumps(result, allow_nan=False) if args.json else module.show(result), flush=True)
     except BrokenPipeError:
