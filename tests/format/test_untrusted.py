@@ -142,7 +142,7 @@ def resume(path):
     try:
         load_flat(model, opt, path, extra={"sched": sched})
     except CheckpointError as error:
-        assert "part" in str(error) or state_of(model, opt, sched) == before
+        assert "partial" in str(error) or state_of(model, opt, sched) == before
         raise
 
 
