@@ -25,6 +25,7 @@ _WRAPPERS = {
 }
 _NORM_LOADERS = (nn.BatchNorm1d._load_from_state_dict, nn.InstanceNorm1d._load_from_state_dict)
 EXTRA_STATE = "_extra_state"
+_shard_starts: dict[tuple[object, ...], tuple[int, ...]] = {}
 
 
 def wrapper_attribute(kind: type) -> tuple[str, bool] | None:
@@ -103,6 +104,15 @@ def quantized(values: Tensor, scale: Any, zero: Any, axis: int | None) -> Tensor
 
 def shard_start(tensor: Any) -> tuple[int, ...]:
     """Where a DTensor's local shard lies in the whole, as torch.distributed.checkpoint sees it."""
+    # Torch takes far longer to work this out than a small shard takes to copy.
+    mesh = tensor.device_mesh
+    key = (tensor.shape, repr(tensor.placements), mesh.shape, repr(mesh.get_coordinate()))
+    if key not in _shard_starts:
+        _shard_starts[key] = _shard_start(tensor)
+    return _shard_starts[key]
+
+
+def _shard_start(tensor: Any) -> tuple[int, ...]:
     mesh = list(zip(tensor.device_mesh.shape, tensor.placements))
     for at, (size, placement) in enumerate(mesh):
         # A strided shard is one box only where later shards of that dimension undo the stride.
