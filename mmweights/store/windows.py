@@ -100,7 +100,9 @@ def _visit(
             raise DamageError(f"{file.path} was cut short while it was being read")
     for _, first, last, action, args in batch:
         action(data[first - start : last - start], *args)
-    if write and not mapping:
+    if mapping:
+        mapping.release()  # Not left to its finalizer, where a Ctrl-C would be dropped.
+    elif write:
         fs.write(file.fd, data, start)
 
 
