@@ -91,10 +91,10 @@ def load_flat(
 
         try:
             reader, matched = run.open_first(source, wanted, match, io, team.lead, team.each)
-        except NoCheckpointError:
-            if missing_ok:
-                return Loaded(), []
-            raise
+        except NoCheckpointError as error:
+            if not missing_ok:
+                raise
+            return Loaded(), [f"Starting at step 0: {error}"] if run.foreign_files(source) else []
         with reader:
             team.each(matched.apply)
         plan, done = matched.plan, reader.manifest.header.step or 0

@@ -115,9 +115,14 @@ def locate(path: Path) -> list[Checkpoint]:
     return _newest_first([_look(path / n, 0) for n in names if fs.stat(path / n / MANIFEST)])
 
 
+def foreign_files(path: Path) -> list[str]:
+    """Files in a directory that look like checkpoints in other formats."""
+    return [name for name in fs.list_directory(path) if name.endswith(_FOREIGN)]
+
+
 def _choose(path: Path, found: list[Checkpoint], step: int | str | None) -> list[Checkpoint]:
     if not found:
-        others = [name for name in fs.list_directory(path) if name.endswith(_FOREIGN)]
+        others = foreign_files(path)
         hint = f" To use {some(others)}, run: mmweights convert SRC DST" if others else ""
         raise NoCheckpointError(f"there is no mmweights checkpoint in {path}.{hint}")
     if step is None:
