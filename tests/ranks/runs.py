@@ -10,7 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from mmweights.format import manifest
 from mmweights.format.records import MANIFEST
-from tests.support import frozen
+from tests.support import frozen, train
 
 
 class Net(nn.Module):
@@ -49,14 +49,6 @@ def build(kind, seed=0, steps=0, optimizer=torch.optim.AdamW):
     torch.manual_seed(1000 * seed + stream)
     train(model, opt, steps)
     return model, opt
-
-
-def train(model, opt, steps=1):
-    for _ in range(steps):
-        tokens = torch.randint(11, (6,))
-        opt.zero_grad()
-        nn.functional.cross_entropy(model(tokens), tokens).backward()
-        opt.step()
 
 
 def _with(change, value):

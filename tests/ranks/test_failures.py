@@ -12,8 +12,8 @@ import torch.distributed as dist
 from mmweights import CheckpointError, CheckpointWarning, load_flat, open_flat, save_flat
 from mmweights.store import fs
 from tests.ranks.launch import launch
-from tests.ranks.runs import build, local, train, whole
-from tests.support import flip, steps_in
+from tests.ranks.runs import build, local, whole
+from tests.support import flip, steps_in, train
 
 
 def _fail(rank, run):

@@ -13,8 +13,8 @@ from torch.utils.data import DistributedSampler
 
 from mmweights import CheckpointError, CheckpointWarning, load_flat, open_flat, save_flat
 from tests.ranks.launch import launch
-from tests.ranks.runs import build, bytes_by_rank, local, manifest_of, train, whole
-from tests.support import frozen, state_of, steps_in
+from tests.ranks.runs import build, bytes_by_rank, local, manifest_of, whole
+from tests.support import frozen, state_of, steps_in, train
 
 
 def _loop_state(rank, seed):

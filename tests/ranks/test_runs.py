@@ -18,8 +18,8 @@ from torch.distributed.tensor import Shard
 from mmweights import load_flat, open_flat, save_flat
 from mmweights.store import fs
 from tests.ranks.launch import launch
-from tests.ranks.runs import build, local, train
-from tests.support import frozen, steps_in
+from tests.ranks.runs import build, local
+from tests.support import frozen, steps_in, train
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs leases and /proc")
 

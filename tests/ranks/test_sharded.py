@@ -9,8 +9,8 @@ from torch.distributed.tensor import DTensor, Partial
 
 from mmweights import CheckpointError, CheckpointWarning, load, load_flat, open_flat, save_flat
 from tests.ranks.launch import launch
-from tests.ranks.runs import Net, build, bytes_by_rank, local, manifest_of, train, whole
-from tests.support import frozen, python
+from tests.ranks.runs import Net, build, bytes_by_rank, local, manifest_of, whole
+from tests.support import frozen, python, train
 
 
 def _save(rank, kind, run, optimizer=torch.optim.AdamW):
