@@ -49,7 +49,9 @@ def gpt2(checkpointing=False, **changes):
     def build():
         model = kind(config)
         if checkpointing:
-            model.activation_checkpointing_enable()
+            # Older releases of transformers have only the second name.
+            enable = getattr(model, "activation_checkpointing_enable", None)
+            (enable or model.gradient_checkpointing_enable)()
         return model, torch.optim.AdamW(model.parameters())
 
     return build
@@ -408,3 +410,24 @@ def compare_at_full_size():
 
 if __name__ == "__main__":
     compare_at_full_size()
+
+
+def test_fused_attention_and_lbfgs_are_reported_as_too_low():
+    def encoder():
+        return nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval(), None
+
+    def linear():
+        model = nn.Linear(8, 1)
+        return model, torch.optim.LBFGS(model.parameters(), max_iter=2)
+
+    def step(model, opt, size):
+        def closure():
+            opt.zero_grad()
+            (loss := model(torch.ones(size, 8)).sum()).backward()
+            return loss
+
+        opt.step(closure)
+
+    infer = torch.no_grad()(lambda model, _, size: model(torch.ones(size, 5, 8)))
+    assert "too low: torch's fused attention" in str(will_it_fit(encoder, infer, 2))
+    assert "too low: LBFGS" in str(will_it_fit(linear, step, 2))

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from mmweights.fit import private
 from mmweights.fit.ledger import Kind, Ledger
@@ -70,8 +70,20 @@ def run(build: Callable[[], Any], step: Callable[..., Any], batches: Sequence[An
                 "with all the micro-batches if gradients are accumulated."
             )
         checkpoint = _checkpoint_size(list(_tensors([models, opts, extra])))
+    caveats = tuple(sorted({*simulation.caveats, *_unseen(modules, stepping)}))
     worst = max(range(len(peaks)), key=lambda n: peaks[n][1].total())
-    return Trial(*peaks[worst], worst, checkpoint, tuple(sorted(simulation.caveats)))
+    return Trial(*peaks[worst], worst, checkpoint, caveats)
+
+
+def _unseen(modules: list[nn.Module], stepping: list[Any]) -> Iterator[str]:
+    if any(isinstance(optimizer, LBFGS) for optimizer in stepping):
+        yield "The peak is too low: LBFGS keeps up to 2 x history_size copies of the weights."
+    # Torch takes that path only when nothing is watching its calls.
+    layers = (layer for module in modules for layer in module.modules())
+    if any(
+        isinstance(m, nn.MultiheadAttention) and m.batch_first and not m.training for m in layers
+    ):
+        yield "The peak may be too low: torch's fused attention for inference is not followed."
 
 
 def _built(build: Callable[[], Any]) -> tuple[Any, ...]:
