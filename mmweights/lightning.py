@@ -5,8 +5,8 @@ from __future__ import annotations
 import errno
 import os
 import re
-import shutil
 from collections.abc import Mapping, MutableSequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,10 +15,11 @@ from lightning.pytorch.plugins.io import CheckpointIO
 from mmweights import arguments
 from mmweights.arguments import StrPath
 from mmweights.convert import native, training
-from mmweights.errors import some, warn
+from mmweights.errors import CheckpointError, some, warn
+from mmweights.format.records import MANIFEST
 from mmweights.loading import load
 from mmweights.saving import save
-from mmweights.store import fs
+from mmweights.store import fs, run, spare
 from mmweights.store.commit import new_id
 from mmweights.tensors import codec
 from mmweights.tensors.table import Table
@@ -59,25 +60,32 @@ class FlatCheckpointIO(CheckpointIO):
         source = arguments.to_path(path)
         if not source.exists():
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(source))
-        if source.is_file():
+        if source.is_file() and source.name != MANIFEST:
             tree = torch.load(source, map_location="cpu", weights_only=weights_only is not False)
         else:
             tree = load(source)
             if _was_converted(tree):
                 tree = training.join(native.training_of(tree))
+            elif run.locate(source)[0].step:
+                raise CheckpointError(
+                    f"{source} was written by save_flat, not by a Trainer; read it with load_flat"
+                )
         return tree  # type: ignore[no-any-return]
 
     def remove_checkpoint(self, path: StrPath) -> None:
-        """Remove a checkpoint all at once. A link goes, and what it points to stays."""
+        """Remove a checkpoint all at once. What a link points to stays, as do others' files."""
         target = arguments.to_path(path)
         if not fs.is_directory(target, follow=False):
             fs.unlink(target)
             return
-        fs.rename(target, target.with_name(_REMOVED + new_id()))
+        fs.rename(target, hidden := target.with_name(_REMOVED + new_id()))
         fs.sync_directory(target.parent)
+        if not spare.remove(hidden):
+            fs.rename(hidden, target)
         for name in fs.list_directory(target.parent):  # With any that a crash left half deleted.
             if re.fullmatch(re.escape(_REMOVED) + "[0-9a-f]{8}", name):
-                shutil.rmtree(target.with_name(name), ignore_errors=True)
+                with suppress(OSError):
+                    spare.remove(target.with_name(name))
 
 
 def _was_converted(tree: Any) -> bool:

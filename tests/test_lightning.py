@@ -219,3 +219,21 @@ def test_a_missing_or_damaged_checkpoint_stops_the_fit():
     flip(next(Path("run/last.ckpt").glob("model-*")))
     with pytest.raises(CheckpointError, match="checksum"):
         fit(2, "last")
+
+
+def test_removal_leaves_other_peoples_files():
+    plugin = FlatCheckpointIO()
+    plugin.save_checkpoint({"state_dict": {"w": torch.ones(2)}}, "run/a.ckpt")
+    Path("run/a.ckpt/notes.txt").write_text("mine")
+    assert list(plugin.load_checkpoint("run/a.ckpt/manifest.msgpack")) == ["state_dict"]
+    plugin.remove_checkpoint("run/a.ckpt")
+    assert [str(path) for path in Path("run").rglob("*.*")] == [
+        "run/a.ckpt",
+        "run/a.ckpt/notes.txt",
+    ]
+
+
+def test_a_run_from_save_flat_is_named_as_such():
+    mmweights.save_flat(Net(), path="plain")
+    with pytest.raises(CheckpointError, match="load_flat"):
+        fit(1, resume="plain")
