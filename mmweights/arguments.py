@@ -17,6 +17,7 @@ from torch import nn
 from mmweights.format.records import MAX_STEP
 from mmweights.state import names
 from mmweights.state.team import Team
+from mmweights.store.windows import Progress
 from mmweights.tensors import layout
 
 StrPath = str | os.PathLike[str]
@@ -50,6 +51,18 @@ def one_of(value: str, name: str, *choices: str) -> str:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; found {value!r}")
     return value
+
+
+def flag(value: Any, name: str) -> bool:
+    if isinstance(value, str):  # From a command line or a config file, where "False" is true.
+        raise TypeError(f"{name} must be True or False; found the string {value!r}")
+    return bool(value)
+
+
+def reporter(progress: Progress | None) -> Progress | None:
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress must be a function of (done, total); found {progress!r}")
+    return progress
 
 
 def io_mode(io: str) -> str:

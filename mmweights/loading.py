@@ -74,6 +74,10 @@ def load_flat(
 
     def check() -> tuple[Path, int | str | None, Live, Rename]:
         arguments.io_mode(io)
+        arguments.reporter(progress)
+        flags = {"strict": strict, "missing_ok": missing_ok, "verify": verify, "assign": assign}
+        for name, value in {**flags, "rng": rng}.items():
+            arguments.flag(value, name)
         live = Live.of(model, opt, extra)
         return arguments.to_path(path), arguments.wanted_step(step), live, renamer(rename)
 
@@ -193,7 +197,7 @@ def load(
     background.settle(source)
 
     def attempt(reader: Reader) -> Any:
-        loader = Loader(reader, verify, progress)
+        loader = Loader(reader, verify, arguments.reporter(progress))
         tree = export.tree(reader.manifest, loader.value)
         loader.check()
         return tree

@@ -79,9 +79,15 @@ def save_flat(
             mode=arguments.one_of(mode, "mode", "min", "max"),
             keep=None if keep is None else arguments.whole_number(keep, "keep", 1),
             keep_best=arguments.whole_number(keep_best, "keep_best", 0),
-            overwrite=overwrite,
+            overwrite=arguments.flag(overwrite, "overwrite"),
+            with_optimizer=opt is not None,
         )
-        options = Options(blocking, share, arguments.io_mode(io), progress)
+        options = Options(
+            arguments.flag(blocking, "blocking"),
+            arguments.flag(share, "share"),
+            arguments.io_mode(io),
+            arguments.reporter(progress),
+        )
         return arguments.to_path(path), request, options
 
     team = arguments.team_for(model, group)
@@ -111,7 +117,7 @@ def save(
 ) -> None:
     """Save nested tensors and plain values as the directory `path`, replacing it atomically."""
     target = Path(os.path.realpath(arguments.to_path(path)))
-    options = Options(io=arguments.io_mode(io), progress=progress)
+    options = Options(io=arguments.io_mode(io), progress=arguments.reporter(progress))
     background.settle(target)
     with arguments.collector_paused():
         write(target.parent, lambda: capture.of_tree(tree), lambda _: Slot(target), options)

@@ -180,3 +180,18 @@ def test_starting_afresh_beside_checkpoints_in_another_format_warns(tmp_path):
     torch.save(model.state_dict(), tmp_path / "last.pt")
     with pytest.warns(mmweights.CheckpointWarning, match=r"step 0.*last\.pt.*mmweights convert"):
         assert load_flat(model, opt, tmp_path, missing_ok=True).step == 0
+
+
+def test_mistaken_arguments_are_named_and_change_nothing(run, tmp_path):
+    model, opt = tiny_run()
+    save_flat(model, opt, run, step=5)
+    with pytest.raises(TypeError, match="overwrite must be True or False"):
+        save_flat(model, opt, run, step=1, overwrite="False")
+    for call in save_flat, load_flat:
+        with pytest.raises(TypeError, match="progress must be a function"):
+            call(model, opt, run, progress=True)
+        with pytest.raises(TypeError, match="For a state_dict"):
+            call(model.state_dict(), opt, run)
+    with pytest.raises(CheckpointError, match="which is a file"):
+        load_flat(model, opt, run / "step-00000005/manifest.msgpack/run", missing_ok=True)
+    assert steps_in(run) == [5]

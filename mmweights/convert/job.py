@@ -13,8 +13,10 @@ from torch import Tensor
 from mmweights.convert import index, native, pickles, safe, scratch, sources
 from mmweights.convert.training import Training, join, split
 from mmweights.errors import CheckpointError, some
+from mmweights.format.records import MANIFEST
 from mmweights.state.deferred import tensors_in
 from mmweights.store import fs, run
+from mmweights.store.reader import has_optimizer
 from mmweights.store.windows import Progress
 from mmweights.tensors import layout
 
@@ -60,6 +62,8 @@ def convert(job: Job, progress: Progress | None = None) -> Report:
         source, found = native.read(job.source, job.step, wants_optimizer, progress)
         if isinstance(found, Training):
             job = replace(job, step=None)  # It has done its work, by choosing the checkpoint.
+            if not wants_optimizer and not job.weights_only and has_optimizer(source / MANIFEST):
+                notes.append("Left out the optimizer, as safetensors holds only weights.")
             if kind == "mmweights" and not job.weights_only:
                 raise CheckpointError(
                     f"{source} is an mmweights checkpoint already. Copy the directory, pass "

@@ -51,7 +51,9 @@ def split(
     model_keys = model_keys or [_model_key(tree)]
     models = {_name(key): _at(tree, key) for key in model_keys}
     given = {key: _at(tree, key) for key in optimizer_keys}
-    found = given or {key: value for key, value in tree.items() if _optimizers(value, "")}
+    beside = _beside(tree, model_keys[0])
+    found = given or {key: value for key, value in beside.items() if _optimizers(value, "")}
+    found = found or {key: value for key, value in tree.items() if _optimizers(value, "")}
     optimizers = {}
     for key, value in found.items():
         if not (inside := _optimizers(value, _name(key))):
@@ -64,7 +66,17 @@ def split(
     rest = _without(tree, [*model_keys, *found])
     training = _gather(models.popitem()[1] if len(models) == 1 else models, model_keys)
     extra = {str(key): value for key, value in rest.items()}
-    return replace(training, optimizers=optimizers, step=_step(rest, notes), extra=extra)
+    step = _step({**{key.rpartition(".")[2]: v for key, v in beside.items()}, **rest}, notes)
+    return replace(training, optimizers=optimizers, step=step, extra=extra)
+
+
+def _beside(tree: Mapping[Any, Any], path: str) -> dict[str, Any]:
+    """What stands in the same dict as a nested key, by dotted path."""
+    parent = path.rpartition(".")[0]
+    around = _at(tree, parent) if parent and path not in tree else None
+    if not isinstance(around, Mapping) or _is_state_dict(around):
+        return {}
+    return {f"{parent}.{key}": value for key, value in around.items()}
 
 
 def join(training: Training) -> Any:

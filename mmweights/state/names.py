@@ -137,14 +137,14 @@ def _longest(name: str, prefixes: Mapping[str, Any]) -> str:
 
 
 def trees(model: Any) -> dict[str, Tree]:
-    parts = named(model, "model")
-    for part in parts.values() or [model]:
+    several = model.values() if isinstance(model, Mapping) else model
+    for part in (several if isinstance(model, Mapping | list | tuple) else ()) or [model]:
         if not isinstance(part, nn.Module):
             raise TypeError(
                 "model must be an nn.Module, or a dict or list of them; found "
                 f"{type(part).__name__}. For a state_dict, use mmweights.save and mmweights.load."
             )
-    return {name: Tree(part) for name, part in parts.items()}
+    return {name: Tree(part) for name, part in named(model, "model").items()}
 
 
 def parameter_names(models: Mapping[str, Tree]) -> dict[int, list[str]]:

@@ -63,6 +63,13 @@ def read_manifest(path: Path) -> Manifest:
         return codec.decode(_read(fd, found.st_size), str(path))
 
 
+def has_optimizer(manifest: Path) -> bool:
+    try:
+        return bool(read_manifest(manifest).state.get("optimizers"))
+    except DamageError:
+        return False
+
+
 class Reader(ExitStack):
     """A checkpoint's manifest and open files. An open file outlasts the checkpoint's retirement."""
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
-from mmweights.errors import CheckpointError, DamageError
+from mmweights.errors import CheckpointError, DamageError, warn
 from mmweights.format.records import Header
 from mmweights.store import fs, known
-from mmweights.store.reader import Reader
+from mmweights.store.reader import Reader, has_optimizer
 from mmweights.store.run import Checkpoint, best_first, directory_name, recorded_mode
 
 
@@ -26,21 +26,31 @@ def is_intact(checkpoint: Checkpoint, recheck: bool = False) -> bool:
     return True
 
 
-def admit(run: Path, found: list[Checkpoint], new: Header) -> None:
+def _has_weights(checkpoint: Checkpoint) -> bool:
+    """People delete the optimizer's files of a finished run, and mean to keep the rest."""
+    try:
+        with Reader(checkpoint.manifest) as reader:
+            files = enumerate(reader.manifest.files)
+            return not reader.find_damage(n for n, file in files if file.role == "model")
+    except DamageError:
+        return False
+
+
+def admit(run: Path, found: list[Checkpoint], new: Header, with_optimizer: bool) -> None:
     """Refuse a save that would cost the run something, as only `overwrite=True` may."""
     assert new.step is not None
     for old in found:
         if not old.header:
             continue
         clashes = old.path.name == directory_name(new.step) and old.step != new.step
-        if old.step > new.step and is_intact(old, recheck=True):
+        # A converted checkpoint does not know its model.
+        other = old.header.model not in (None, new.model)
+        if old.step > new.step and (_has_weights(old) if other else is_intact(old, recheck=True)):
             raise CheckpointError(
                 f"cannot save step {new.step}: {run} already holds step {old.step}. Save a new run "
                 "to another directory, or pass overwrite=True to drop the later checkpoints."
             )
-        # A converted checkpoint does not know its model.
-        differs = old.step == new.step and old.header.model not in (None, new.model)
-        if (clashes or differs) and is_intact(old):
+        if (clashes or (other and old.step == new.step)) and _has_weights(old):
             raise CheckpointError(
                 f"cannot save step {new.step}: {old.path} holds a different "
                 f"{'step' if clashes else 'model'}. Save several models in one call, as in "
@@ -52,6 +62,18 @@ def admit(run: Path, found: list[Checkpoint], new: Header) -> None:
         raise CheckpointError(
             f"{run} ranks its checkpoints with mode={mode!r}, and this save has mode={new.mode!r}. "
             "Pass the same mode, or overwrite=True to start a new ranking."
+        )
+    if not with_optimizer and any(c.step == new.step and has_optimizer(c.manifest) for c in found):
+        warn(
+            f"Step {new.step} of {run} has optimizer state, and is being replaced by a save that "
+            "has none. Pass opt, or save the weights alone to another directory."
+        )
+    # Not refused: a model may grow or be pruned as it trains.
+    newest = next((c.header for c in found if c.header and c.step < new.step), None)
+    if newest and new.model is not None and newest.model not in (None, new.model):
+        warn(
+            f"{run} holds checkpoints of a model with other parameters, which retention will "
+            "delete like any others. Save a new model to another directory."
         )
 
 

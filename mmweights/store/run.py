@@ -99,6 +99,8 @@ def locate(path: Path) -> list[Checkpoint]:
     if fs.stat(path) is None:
         if any(fs.stat(p, follow=False) and not fs.stat(p) for p in (path, *path.parents)):
             raise CheckpointError(f"{path} leads through a broken symbolic link")
+        if file := next(filter(fs.is_file, path.parents), None):
+            raise CheckpointError(f"{path} leads through {file}, which is a file")
         return []
     if not fs.is_directory(path):
         try:
@@ -117,7 +119,7 @@ def locate(path: Path) -> list[Checkpoint]:
 
 def foreign_files(path: Path) -> list[str]:
     """Files in a directory that look like checkpoints in other formats."""
-    return [name for name in fs.list_directory(path) if name.endswith(_FOREIGN)]
+    return [n for n in fs.list_directory(path) if n.endswith(_FOREIGN) and fs.is_file(path / n)]
 
 
 def _choose(path: Path, found: list[Checkpoint], step: int | str | None) -> list[Checkpoint]:
@@ -132,7 +134,9 @@ def _choose(path: Path, found: list[Checkpoint], step: int | str | None) -> list
         # One of the unreadable may have been the best: try them, so that they are reported.
         if chosen := unreadable + best_first(found):
             return chosen
-        raise CheckpointError(f"no checkpoint in {path} has a metric; pass metric= to save_flat")
+        raise CheckpointError(
+            f"no checkpoint in {path} has a metric, NaN aside; pass metric= to save_flat"
+        )
     if len(found) == len(unreadable) == 1 and path == found[0].path:
         return found
     if chosen := [c for c in found if c.step == step]:

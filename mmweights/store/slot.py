@@ -29,6 +29,7 @@ class Request:
     keep_best: int = 1
     overwrite: bool = False
     model: int | None = None
+    with_optimizer: bool = True
     writer: tuple[str, int, int] | None = None  # Job, rank and call, if ranks save on their own.
 
 
@@ -111,9 +112,8 @@ class RunSlot(Slot):
             return
         step, metric = request.step, request.metric
         if step is None:
-            step = (
-                peer.step if (peer := self._same_call(found)) else found[0].step + 1 if found else 1
-            )
+            peer, loadable = self._same_call(found), found or run.locate(directory)
+            step = peer.step if peer else loadable[0].step + 1 if loadable else 1
         if step > MAX_STEP:
             raise CheckpointError(f"{directory} has no step after {step - 1}")
         same = next((c for c in found if c.step == step), None)
@@ -121,7 +121,7 @@ class RunSlot(Slot):
             new_id(), time.time(), step, metric, request.mode, request.model, request.writer
         )
         if not request.overwrite:
-            retention.admit(directory, found, header)
+            retention.admit(directory, found, header, request.with_optimizer)
             if metric is None and same and same.header:  # A final save must not unseat the best.
                 header = replace(header, metric=same.header.metric, mode=same.header.mode)
         self.target = same.path if same else directory / run.directory_name(step)

@@ -606,3 +606,13 @@ def test_a_fine_tune_of_distilgpt2_gives_the_same_logits_from_shards(convert, di
     assert logits(language_model("out")) == logits(model) != before
     shutil.rmtree("run")
     shutil.rmtree("out")
+
+
+def test_the_optimizer_and_the_step_are_found_beside_a_nested_model(convert):
+    model, opt = tiny_run(steps=2)
+    state = {"model": model.state_dict(), "optimizer": opt.state_dict(), "step": 7}
+    torch.save({"state": state}, "old.pt")
+    convert("old.pt", "run", "--model-key", "state.model")
+    assert load_flat(*(other := tiny_run(seed=1)), "run").step == 7
+    assert state_of(*other) == state_of(model, opt)
+    assert any("the optimizer" in note for note in convert("run", "new.safetensors")["notes"])

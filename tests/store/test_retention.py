@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from mmweights import CheckpointError, load_flat, save, save_flat
+from mmweights import CheckpointError, CheckpointWarning, load_flat, save, save_flat
 from tests.store.scenarios import contents, get, leftovers, put, state
 from tests.support import steps_in
 
@@ -130,3 +130,30 @@ def test_a_save_goes_only_where_it_belongs(tmp_path, run):
             put(wrong, 2)
     assert contents(run) == {1: 1}
     assert file.read_text() == "mine"
+
+
+@pytest.mark.parametrize("step", [5, 10])
+def test_weights_whose_optimizer_files_were_deleted_are_still_protected(run, step):
+    for file in put(run, 10).path.glob("optimizer-*"):
+        file.unlink()
+    with pytest.raises(CheckpointError, match="overwrite=True"):
+        put(run, step, size=30)
+    assert load_flat(state(0)[0], None, run).step == 10
+
+
+def test_a_save_that_will_cost_another_model_or_the_optimizer_warns_first(run):
+    put(run, 10)
+    # The suite turns the warning into an error, which shows that it comes before any change.
+    with pytest.raises(CheckpointWarning, match="other parameters"):
+        put(run, 11, size=30, keep=1)
+    with pytest.raises(CheckpointWarning, match="optimizer state"):
+        save_flat(state(1)[0], None, run, step=10)
+    assert (contents(run), leftovers(run)) == ({10: 10}, [])
+    with pytest.warns(CheckpointWarning):
+        put(run, 11, size=30)
+    assert steps_in(run) == [10, 11]
+
+
+def test_the_step_goes_on_from_a_renamed_checkpoint_that_a_load_would_use(run):
+    put(run, 300).path.rename(run / "final")
+    assert put(run, None, value=1).step == 301
