@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from mmweights.format.records import Manifest, Node
-from mmweights.format.values import tensor_index
+from mmweights.format.values import tensor_index, unwrapped
 
 _TENSOR_TAGS = ("tensor", "parameter", "coo", "compressed", "quantized")
 _BEFORE_KEYS = {"dict": 1, "OrderedDict": 2, "defaultdict": 2}
@@ -16,6 +16,7 @@ def _walk(node: Node) -> Iterator[tuple[str, Node]]:
     pending: list[tuple[str, Node]] = [("", node)]
     while pending:
         path, node = pending.pop()
+        node = unwrapped(node)
         tag = node[0] if type(node) is tuple and node and type(node[0]) is str else None
         if tag in _TENSOR_TAGS:
             yield path[1:], node
@@ -26,7 +27,8 @@ def _walk(node: Node) -> Iterator[tuple[str, Node]]:
             children = list(zip(node[_BEFORE_KEYS[tag] :: 2], node[_BEFORE_KEYS[tag] + 1 :: 2]))
         else:
             children = list(enumerate(node[1:])) if tag in ("list", "tuple") else []
-        simple = [(key, child) for key, child in children if type(key) in (str, int)]
+        plain = ((unwrapped(key), child) for key, child in children)
+        simple = [(key, child) for key, child in plain if type(key) in (str, int)]
         pending += [(f"{path}.{key}", child) for key, child in reversed(simple)]
 
 

@@ -100,6 +100,8 @@ _TYPES: dict[str, tuple[type, Callable[[Any], Iterable[Any]], Callable[..., Any]
     "ZoneInfo": (ZoneInfo, lambda z: [z.key or z.utcoffset], ZoneInfo),
 }
 _TAGS = {kind: tag for tag, (kind, _, _) in _TYPES.items()}
+# Whoever has the class at hand decodes these with a builder of their own.
+_WRAPPERS = ("plain", "object")
 _KEYED = {"dict": 0, "Counter": 0, "OrderedDict": 1, "defaultdict": 1}  # Fields before the keys.
 
 # (value, key path) -> (tag, *fields), or None for a value that the hook does not know either.
@@ -128,23 +130,54 @@ def encode(value: Any, path: str, hook: Hook, depth: int = 0) -> Node:
         fields = list(_TYPES[tag][1](value))
     elif special := hook(value, path):
         tag, *fields = special
-    elif isinstance(value, enum.Enum):
-        return encode(value.value, path, hook, depth)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        plain = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
-        return encode(plain, path, hook, depth)
-    elif isinstance(value, tuple) and hasattr(kind, "_fields"):
-        return encode(tuple(value), path, hook, depth)
+    elif is_record(value):
+        tag, fields = "plain", [kind.__name__, _plain_data(value)]
     else:
         raise refuse(
             path,
             f"a {type_name(value)} cannot be stored without pickle. Pass plain values and "
-            "tensors, or an object with state_dict() and load_state_dict().",
+            "tensors. An object with state_dict() and load_state_dict() goes in extra, by itself "
+            "or in lists and dicts.",
         )
     if set(map(type, fields)) <= _NATIVE:
         return (tag, *fields)
     names = _field_paths(tag, fields, path)
-    return (tag, *[encode(field, name, hook, depth) for field, name in zip(fields, names)])
+    nodes = [encode(field, name, hook, depth) for field, name in zip(fields, names)]
+    keys = nodes[_KEYED[tag] :: 2] if tag in _KEYED else nodes if kind in (set, frozenset) else ()
+    if not all(map(_is_hashable, keys)):
+        raise refuse(path, "a key or a member of it would come back as a dict or a list")
+    return (tag, *nodes)
+
+
+def is_record(value: Any) -> bool:
+    """Whether this is of a class of the user's that is stored as its plain data."""
+    if isinstance(value, tuple):
+        return hasattr(value, "_fields") or isinstance(value, enum.Enum)
+    is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return is_dataclass or isinstance(value, enum.Enum)
+
+
+def _plain_data(record: Any) -> Any:
+    if isinstance(record, enum.Enum):
+        return record.value
+    if isinstance(record, tuple):
+        return tuple(record)
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def unwrapped(node: Node) -> Node:
+    """The data of a node that also names the class that it came from."""
+    while type(node) is tuple and len(node) > 1 and node[0] in _WRAPPERS:
+        node = node[-1]
+    return node
+
+
+def _is_hashable(node: Node) -> bool:
+    if type(node := unwrapped(node)) is not tuple:
+        return type(node) is not dict
+    if node[0] == "tuple":
+        return all(map(_is_hashable, node[1:]))
+    return node[0] not in _TYPES or _TYPES[node[0]][0].__hash__ is not None
 
 
 def _field_paths(tag: Any, fields: list[Any], path: str) -> list[str]:
@@ -164,6 +197,8 @@ def decode(node: Node, builders: Mapping[str, Callable[..., Any]], depth: int = 
     if type(node) is dict:
         return {k: decode(v, builders, depth) for k, v in node.items()}
     tag = node[0]
+    if tag in _WRAPPERS and tag not in builders:
+        return decode(node[-1], builders, depth)
     if tag not in builders and tag not in _TYPES:
         raise DamageError(f"the manifest holds a value of unknown kind {tag[:50]!r}")
     fields = [f if type(f) in _SCALARS else decode(f, builders, depth) for f in node[1:]]
@@ -185,7 +220,7 @@ def _descend(node: Node, depth: int) -> int:
 
 def describe(node: Node, tensor: Callable[[Any], Any], depth: int = 0) -> Any:
     """A node as JSON data, for people to read. Needs neither torch nor NumPy."""
-    if type(node) is bytes:
+    if type(node := unwrapped(node)) is bytes:
         return f"<{len(node)} bytes>"
     if type(node) is float and node - node != 0:
         return str(node)  # JSON has no infinity and no NaN.
@@ -201,6 +236,10 @@ def describe(node: Node, tensor: Callable[[Any], Any], depth: int = 0) -> Any:
     if tag in _KEYED:
         return {str(k): v for k, v in zip(shown[_KEYED[tag] :: 2], shown[_KEYED[tag] + 1 :: 2])}
     return shown if tag in ("list", "tuple") else {tag: shown}
+
+
+def is_dict(node: Node) -> bool:
+    return type(node) is dict or (type(node) is tuple and node[:1] in [(tag,) for tag in _KEYED])
 
 
 def tensor_index(node: Node) -> int | None:

@@ -5,9 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
+from mmweights.errors import warn
 from mmweights.state import rng
+
+# These draw an epoch's order when it starts, and keep no record of what they drew it from.
+_FORGETFUL = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 def _base(loader: Any) -> Any:
@@ -19,7 +23,14 @@ def is_stateless(value: Any) -> bool:
     return isinstance(value, DataLoader) and not hasattr(_base(value), "state_dict")
 
 
-def capture(loader: Any) -> dict[str, Any]:
+def capture(loader: Any, label: str) -> dict[str, Any]:
+    sampler = getattr(_base(loader).batch_sampler, "sampler", _base(loader).sampler)
+    if type(sampler) in _FORGETFUL:
+        warn(
+            f"{label} would resume in the middle of an epoch in another order: torch's "
+            f"{type(sampler).__name__} has no state. Use StatefulDataLoader(shuffle=True), or a "
+            "sampler with state_dict() and load_state_dict()."
+        )
     left_out: dict[str, Any] = {}
     # Each epoch draws its workers' seed from this, which the sampler's state does not cover.
     if isinstance(generator := _base(loader).generator, torch.Generator):

@@ -18,6 +18,7 @@ from mmweights.format.values import tensor_index
 from mmweights.state import verdicts
 from mmweights.state.deferred import DeferredCopies, is_copyable
 from mmweights.state.names import Place, Tree
+from mmweights.state.originals import Originals
 from mmweights.state.plan import Plan
 from mmweights.state.undo import Undo
 from mmweights.tensors import codec, layout, private
@@ -39,7 +40,7 @@ def capture(
             if (live := parameters.get(name)) is not None:
                 moving = live.requires_grad and (trained is None or id(live) in trained)
                 still = None if moving else "frozen"
-                if layout.is_sharded(live) and layout.is_sharded(value):
+                if _is_same_shard(live, value):
                     value = live  # Its detached copies do not show their tie.
             weights[prefix + name] = ("tensor", table.add(value, prefix + name, role, still))
         else:
@@ -49,6 +50,15 @@ def capture(
         if (found := versions.get(place.path[:-1], {})) != _PLAIN_VERSION:
             metadata[prefix + name] = codec.encode(found, f"{prefix}{name}_metadata", table, role)
     return weights, metadata
+
+
+def _is_same_shard(live: Any, value: Any) -> bool:
+    if not (layout.is_sharded(live) and layout.is_sharded(value)):
+        return False
+    ours, theirs = (layout.local_part(tensor)[0] for tensor in (live, value))
+    if not ours.numel():  # No memory to go by, and no values to get wrong.
+        return bool((live.shape, live.dtype) == (value.shape, value.dtype))
+    return layout.identity(ours) == layout.identity(theirs)
 
 
 def difference(entry: Entry, live: Tensor, any_dtype: bool = False) -> str | None:
@@ -168,6 +178,9 @@ class Restore:
         plan, label = self._plan, self._prefix + name
         assign = plan.assign and (live.is_meta or live.is_cpu) and not layout.is_sharded(live)
         problem = difference(plan.loader.entry(index), live, assign and not live.requires_grad)
+        expanded = not assign and 0 in live.stride() and layout.unexpanded(live) != live.shape
+        if expanded and not problem and not plan.loader.repeats_like(index, live):
+            problem = "the model's tensor is expanded, so it cannot hold the saved values"
         if hooked and (problem or not layout.is_sharded(live)):
             self._hand_over(name, node, copied=True)
         elif not problem:
@@ -201,7 +214,9 @@ class Restore:
         """`copied` says that the model has a tensor for it, so it need not go to a GPU first."""
         self._open, loader = True, self._plan.loader
         lend = partial(loader.mapped, lend=True) if copied else loader.lent
-        self._values[name] = codec.decode(node, lend, loader.check)
+        module = self._tree.owner(name)[0].module
+        originals = Originals(module.get_extra_state, self._prefix + name, self._plan)
+        self._values[name] = codec.decode(node, lend, loader.check, originals.builders)
         return self._values[name]
 
     @property
@@ -271,8 +286,8 @@ class Restore:
 
 def _materialise(undo: Undo, live: Tensor, value: Tensor) -> None:
     """Assign a value that a hook renamed or made. It gets memory of its own, not a mapping."""
-    other = value.detach().clone().requires_grad_(live.requires_grad)
-    private.swap(live, other)
+    other = torch.empty_like(live, dtype=value.dtype, device=value.device).copy_(value.detach())
+    private.swap(live, other.requires_grad_(live.requires_grad))
     undo.add(partial(private.swap, live, other))
 
 

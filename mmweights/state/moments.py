@@ -26,6 +26,7 @@ class Owner:
     group: dict[str, Any]
     saved_dtype: str | None
     saved_device: str
+    repeat: int  # How many parameters before it got this same state, as when a tie is undone.
 
 
 class _Form(NamedTuple):
@@ -38,8 +39,8 @@ class _Form(NamedTuple):
 class Moments:
     """Builds state from nodes, in the tensors that the optimizer already has where they fit."""
 
-    def __init__(self, loader: Loader, parameters: list[Tensor]) -> None:
-        self._loader = loader
+    def __init__(self, loader: Loader, parameters: list[Tensor], more: codec.Builders) -> None:
+        self._loader, self._more = loader, more
         self._made: dict[tuple[int, int], Tensor] = {}
         self._taken = {_address(p) for p in parameters if not is_lazy(p)}
         self.copies: list[tuple[int, Tensor]] = []  # Rows that are still to go into live tensors.
@@ -51,16 +52,18 @@ class Moments:
         loader, tags = self._loader, codec.tags_in(node)
         if tags & {"ndarray", *codec.READING}:
             device = CPU if "ndarray" in tags else owner.parameter.device
-            return codec.decode(node, lambda index: loader.owned(index, device), loader.check)
+            return codec.decode(
+                node, lambda index: loader.owned(index, device), loader.check, self._more
+            )
         spare = tensors_in(old)
 
         def tensor(index: int) -> Tensor:
-            place, candidate = (index, id(owner.parameter)), next(spare, None)
+            place, candidate = (index, owner.repeat), next(spare, None)
             if place not in self._made:
                 self._made[place] = self._tensor(index, candidate, owner, key)
             return self._made[place]
 
-        return codec.decode(node, tensor, loader.check)
+        return codec.decode(node, tensor, loader.check, self._more)
 
     def _tensor(self, index: int, old: Any, owner: Owner, key: Any) -> Tensor:
         loader, like = self._loader, owner.parameter

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +19,9 @@ from mmweights.state.modules import difference
 from mmweights.state.moments import Moments, Owner
 from mmweights.state.names import Rename
 from mmweights.state.optimizers import Saved, inner, names_of, parameters
+from mmweights.state.originals import Originals
 from mmweights.state.plan import Plan
+from mmweights.tensors import layout
 
 _LIVE_SETTINGS = ("capturable", "param_names")  # These describe this process, not the run.
 _FROM_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
@@ -40,27 +44,34 @@ class Restore:
         self._optimizer, self._label, self._plan = optimizer, label, plan
         self._copies: list[tuple[int, Tensor]] = []
         self._state: dict[int, Any] = {}
-        self._saved = saved = Saved.read(record, plan.loader.value)
+        more = Originals(optimizer.state_dict, label, plan).builders
+        self._saved = saved = Saved.read(record, partial(plan.loader.value, more=more))
         self._groups = self._match_groups(saved)
         if plan.conflicts:
             return
         live, self._names = parameters(optimizer), names_of(optimizer, known)
         groups = [g for g, group in enumerate(optimizer.param_groups) for _ in group["params"]]
-        current, moments = getattr(optimizer, "state", {}), Moments(plan.loader, live)
+        current, moments = getattr(optimizer, "state", {}), Moments(plan.loader, live, more)
         devices = {id(t): plan.loader.entry(index).device for _, index, t in plan.targets}
+        repeats: Counter[int] = Counter()
         for position, source in self._match_parameters(saved, self._names, groups, rename).items():
             parameter, name = live[position], self._names[position][0]
-            outside = id(parameter) not in known and saved.names is not None
-            if outside and not self._restore_outside(saved.outside.get(name), name, parameter):
-                continue
+            if id(parameter) not in known and saved.names is not None:
+                value = saved.outside.get(saved.names[source])
+                if not self._restore_outside(value, name, parameter):
+                    continue
             like, node = plan.replacements.get(id(parameter), parameter), saved.state[source]
+            dtype = saved.dtypes[source] if source < len(saved.dtypes) else None
+            if like.is_meta and plan.assign and plan.doubtful and not layout.is_sharded(like):
+                # A load hook may yet give it a value, under a name that only the hook knows.
+                like = torch.empty_like(like, dtype=layout.DTYPES.get(dtype or ""), device="cpu")
             if node is None or like.is_meta or self._is_left_out(position):
                 continue
             if saved.names is None:
                 self._check_shapes(node, name, like)
-            dtype = saved.dtypes[source] if source < len(saved.dtypes) else None
             device = devices.get(id(parameter), "cpu")
-            owner = Owner(like, self._groups[groups[position]], dtype, device)
+            owner = Owner(like, self._groups[groups[position]], dtype, device, repeats[source])
+            repeats[source] += 1
             self._state[position] = moments.build(node, current.get(parameter), owner)
         self._copies += moments.copies
 
@@ -109,9 +120,17 @@ class Restore:
             renamed = [rename(name) for name in tie]
             if (at := next((sources[n] for n in renamed if n in sources), None)) is not None:
                 sources.update({name: at for name in renamed if name not in sources})
-        matched = {}
+        # A parameter outside the models has only a number, unless the optimizer was given names.
+        outside = {
+            given: at
+            for at, (name, given) in enumerate(zip(saved.names, _given_names(saved.groups)))
+            if name.startswith("#")
+        }
+        ours, matched = _given_names(self._optimizer.param_groups), {}
         for position, aliases in enumerate(names):
             source = next((sources[name] for name in aliases if name in sources), None)
+            if aliases[0].startswith("#") and position < len(ours):
+                source = outside.get(ours[position], source)
             if source is None:
                 plan.missing.append(f"{label}.{aliases[0]}")
                 continue
@@ -122,7 +141,10 @@ class Restore:
                 )
                 plan.mismatched[f"{label}.{aliases[0]}"] = problem
         unused = set(range(len(saved.names))) - set(matched.values())
-        plan.unexpected += [f"{label}.{saved.names[at]}" for at in sorted(unused)]
+        left = (saved.names[at] for at in sorted(unused))
+        plan.unexpected += [
+            f"{label}.{name}" for name in left if name.startswith("#") or rename(name) is not None
+        ]
         if isinstance(inner(self._optimizer), LBFGS) and (
             unused or any(p != s for p, s in matched.items())
         ):
@@ -168,16 +190,30 @@ class Restore:
             for group, live in zip(self._groups, before)
         ]
         # Under load hooks, a weight's size is known to be wrong only once they have run.
-        state = {at: own for at, own in self._state.items() if not self._is_left_out(at)}
+        live = parameters(optimizer)
+        state = {
+            at: own
+            for at, own in self._state.items()
+            if not self._is_left_out(at) and not live[at].is_meta
+        }
         state = {**self._saved.other_state, **state}
         whole = {**self._saved.other, "state": state, "param_groups": groups}
         uncast.load_state_dict(optimizer, whole)
+        holds: dict[int, Tensor] = {}  # Groups may share a tensor that they did not when saved.
         for old, group in zip(before, optimizer.param_groups):
             for key, value in old.items():
                 # A compiled or captured step holds on to a tensor lr.
-                if _alike(value, group.get(key)):
+                new = group.get(key)
+                if _alike(value, new) and holds.setdefault(id(value), new) is new:
                     with torch.no_grad():
-                        group[key] = value.copy_(group[key])
+                        group[key] = value.copy_(new)
+
+
+def _given_names(groups: list[dict[str, Any]]) -> list[str]:
+    """The names that the user gave an optimizer with its parameters, if they tell them apart."""
+    lists = [group.get("param_names") for group in groups]
+    names = [str(name) for own in lists if isinstance(own, list) for name in own]
+    return names if all(lists) and len(set(names)) == len(names) else []
 
 
 def _alike(old: Any, new: Any) -> bool:

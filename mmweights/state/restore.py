@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmweights.errors import CheckpointError, some
+from mmweights.format import values
 from mmweights.format.records import Node
 from mmweights.state import modules, names, objects, optimizer_load, optimizers, rng, ties
 from mmweights.state.capture import all_models, optimizer_label
@@ -134,7 +135,8 @@ class Restore:
             label, kind, record = f"extra.{key}", objects.kind_of(value), view.objects.get(key)
             if (kind == "module") != modules_only or ("objects", key) in view.stranded:
                 continue
-            if record is None and key in view.extra and kind in ("scheduler", "object"):
+            as_dict = values.is_dict(view.extra.get(key))
+            if record is None and as_dict and kind in ("scheduler", "object"):
                 record = {"class": "", "state": view.extra[key]}  # Saved as its state_dict().
             if record is None:
                 plan.missing.append(label)

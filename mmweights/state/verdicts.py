@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import warnings
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +36,9 @@ def of(module: nn.Module, state: Any, around: AbstractContextManager[Any]) -> Ve
         module, lambda _, keys: heard.append(keys)
     )
     try:
-        with listener, around:
+        with listener, around, warnings.catch_warnings():
+            # Under assign, such a copy does give the tensor its value. Otherwise it was refused.
+            warnings.filterwarnings("ignore", "for .*: copying from a non-meta parameter")
             result = load(state, strict=False) if lenient else load(state)
     except RuntimeError as error:
         # Torch reports sizes only in words, and only after it has been through everything.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,17 @@ _QUANTIZED = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: 
 _LAZY = {t.__name__: t for t in (nn.UninitializedParameter, nn.UninitializedBuffer)}
 _NUMERIC = {"bool", "int8", "uint8", "int16", "int32", "int64", "float16", "float32", "float64"}
 
+Builders = Mapping[str, Callable[..., Any]]
 
-def encode(value: Any, path: str, table: Table, role: str, sharded: bool = False) -> Node:
+
+def encode(
+    value: Any,
+    path: str,
+    table: Table,
+    role: str,
+    sharded: bool = False,
+    more: values.Hook | None = None,
+) -> Node:
     """Encode a value. `sharded` says that whoever loads it can take back a DTensor."""
 
     def hook(item: Any, where: str) -> tuple[Any, ...] | None:
@@ -31,7 +40,7 @@ def encode(value: Any, path: str, table: Table, role: str, sharded: bool = False
             if not sharded and type(item) is not Tensor and layout.is_sharded(item):
                 raise values.refuse(where, "a DTensor must belong to a module or an optimizer")
             return _tensor(item, where, table, role)
-        return _other(item, where)
+        return _other(item, where) or (more(item, where) if more else None)
 
     return values.encode(value, path, hook)
 
@@ -123,7 +132,12 @@ def _array(raw: Tensor, descr: Any = None, shape: Any = None) -> Any:
     return np.ndarray(shape, _dtype(descr), buffer=raw.numpy())
 
 
-def decode(node: Node, tensor: Callable[[int], Tensor], ready: Callable[[], None]) -> Any:
+def decode(
+    node: Node,
+    tensor: Callable[[int], Tensor],
+    ready: Callable[[], None],
+    more: Builders | None = None,
+) -> Any:
     """Build a node's value. `tensor` gives a row's tensor, whose values are there after `ready`."""
 
     def after_ready(build: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -136,7 +150,7 @@ def decode(node: Node, tensor: Callable[[int], Tensor], ready: Callable[[], None
     if (index := values.tensor_index(node)) is not None:
         return tensor(index)
     reading = {tag: after_ready(build) for tag, build in READING.items()}
-    return values.decode(node, {**_BUILDERS, **reading, "tensor": tensor})
+    return values.decode(node, {**_BUILDERS, **reading, **(more or {}), "tensor": tensor})
 
 
 def tags_in(node: Node) -> set[str]:

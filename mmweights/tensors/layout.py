@@ -78,6 +78,11 @@ def in_memory_order(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_contiguous() else tensor.permute(memory_order(tensor.stride()))
 
 
+def unexpanded(tensor: Tensor) -> Shape:
+    """The shape, with 1 for each dimension whose elements are all the same memory."""
+    return tuple(n if step else min(n, 1) for n, step in zip(tensor.shape, tensor.stride()))
+
+
 def storage_bytes(tensor: Tensor, first: int, last: int) -> Tensor:
     raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     return raw.set_(tensor.untyped_storage(), first, (last - first,), (1,))

@@ -83,8 +83,7 @@ class Loader:
         entry = self.entry(index)
         dtype, item = layout.dtype_of(entry.dtype), ITEM_SIZES[entry.dtype]
         if 0 in target.stride():  # An expanded tensor has one element for the whole dimension.
-            once = [n if step else min(n, 1) for n, step in zip(target.shape, target.stride())]
-            target = layout.narrow(target.detach(), [0] * target.ndim, once)
+            target = layout.narrow(target.detach(), [0] * target.ndim, layout.unexpanded(target))
         for shard, inside, at, shape in _crossings(entry, start, tuple(target.shape)):
             file, strides = self.reader.file(shard.file), shard.strides
             self._extent(shard)
@@ -209,17 +208,15 @@ class Loader:
                 mapping.detach()
         self._lent.clear()
 
-    def value(self, node: Node, lend: bool = False) -> Any:
-        return codec.decode(node, self.lent if lend else self.owned, self.check)
+    def value(self, node: Node, lend: bool = False, more: codec.Builders | None = None) -> Any:
+        return codec.decode(node, self.lent if lend else self.owned, self.check, more)
 
     def parts(self, index: int) -> Iterator[Tensor]:
         """A row's values a few MiB at a time, in boxes that depend on its shape alone."""
         entry = self.entry(index)
         if entry.shards:
             self.need(index)
-            for start, shape in layout.boxes(
-                entry.shape, layout.dense_strides(entry.shape), 1 << 19
-            ):
+            for start, shape in _part_boxes(entry):
                 part = torch.empty(shape, dtype=layout.dtype_of(entry.dtype), device=CPU)
                 self.check()
                 windows.run(self._tasks(index, part, start), self._window)
@@ -230,6 +227,23 @@ class Loader:
             return False
         pairs = zip(self.parts(first), self.parts(second))
         return all(copy.digest(a) == copy.digest(b) for a, b in pairs)
+
+    def repeats_like(self, index: int, expanded: Tensor) -> bool:
+        """Whether a row's values repeat along each dimension that a tensor is expanded in."""
+        entry = self.entry(index)
+        self.need(index)
+        once = torch.empty(
+            layout.unexpanded(expanded), dtype=layout.dtype_of(entry.dtype), device=CPU
+        )
+        windows.run(self._tasks(index, once, (0,) * once.ndim), self._window)
+        return all(
+            copy.digest(part) == copy.digest(layout.narrow(once.expand(entry.shape), *box))
+            for part, box in zip(self.parts(index), _part_boxes(entry))
+        )
+
+
+def _part_boxes(entry: Entry) -> Iterator[tuple[Shape, Shape]]:
+    return layout.boxes(entry.shape, layout.dense_strides(entry.shape), 1 << 19)
 
 
 def _distance(start: Iterable[int], strides: Shape) -> int:

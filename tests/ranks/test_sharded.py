@@ -208,3 +208,21 @@ def _incomplete(rank, run):
 def test_part_of_a_tensor_is_never_saved(run):
     launch(2, _incomplete, run)
     assert list(run.iterdir()) == []
+
+
+def _hooked(rank, run):
+    def build(value):
+        model = torch.nn.Linear(2, 2, bias=False)
+        torch.nn.init.constant_(model.weight, value)
+        model.register_state_dict_post_hook(lambda _, s, *__: s.update(weight=s["weight"] / 2))
+        model.register_load_state_dict_pre_hook(lambda _, s, *__: s.update(weight=s["weight"] * 2))
+        return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+
+    save_flat(build(1), None, run)
+    load_flat(model := build(0), None, run)
+    assert model.weight.to_local().tolist() == [[1, 1]]
+
+
+def test_hooks_that_change_sharded_values_run_both_ways(run):
+    launch(2, _hooked, run)
+    assert open_flat(run)["weight"].unique().tolist() == [0.5]

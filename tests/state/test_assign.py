@@ -127,3 +127,32 @@ def test_assigned_weights_keep_the_saved_dtype(run):
     save_flat(model := tiny_model().bfloat16(), None, run)
     load_flat(other := on_meta(tiny_model), None, run, assign=True)
     assert state_of(other) == state_of(model)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_weight_that_a_hook_assigns_gets_its_optimizer_state(run):
+    def to_saved(module, state, *_):
+        state["w"] = state.pop("weight").t().contiguous()
+
+    def from_saved(module, state, *_):
+        state["weight"] = state.pop("w").t()
+
+    def build(seed):
+        with torch.device("meta" if seed else "cpu"):
+            model = nn.Linear(4, 3)
+        model.register_state_dict_post_hook(to_saved)
+        model.register_load_state_dict_pre_hook(from_saved)
+        return model, torch.optim.Adam(model.parameters())
+
+    def step(model, opt):
+        opt.zero_grad()
+        model(torch.ones(4)).square().sum().backward()
+        opt.step()
+
+    step(*(saved := build(0)))
+    save_flat(*saved, run)
+    load_flat(*(resumed := build(1)), run, assign=True)
+    assert resumed[0].weight.is_contiguous()
+    step(*saved)
+    step(*resumed)
+    assert state_of(*resumed) == state_of(*saved)

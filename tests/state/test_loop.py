@@ -271,3 +271,14 @@ def test_a_prepared_loader_with_no_state_is_refused(run, accelerator):
     data = accelerator().prepare(DataLoader(list(range(4))))
     with pytest.raises(CheckpointError, match=r"extra\.data.*StatefulDataLoader"):
         save_flat(*tiny_run(), run, extra={"data": data})
+
+
+def test_a_sampler_that_cannot_resume_its_order_is_named(run):
+    module = pytest.importorskip("torchdata.stateful_dataloader")
+    sampler = torch.utils.data.WeightedRandomSampler([1.0] * 8, 8)
+    with pytest.warns(CheckpointWarning, match=r"extra\.data.*WeightedRandomSampler"):
+        save_flat(
+            *tiny_run(),
+            run,
+            extra={"data": module.StatefulDataLoader(range(8), 2, sampler=sampler)},
+        )

@@ -323,3 +323,18 @@ def test_a_pending_backward_pass_notices_the_load(run):
     load_flat(model, None, run)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_an_expanded_tensor_takes_only_values_that_it_can_hold(run):
+    def holding(tensor):
+        model = nn.Module()
+        model.register_buffer("mean", tensor)
+        return model
+
+    model = holding(torch.zeros(2, 1).expand(2, 3))
+    save_flat(holding(torch.tensor([[1.0, 1, 1], [2, 2, 3]])), None, run)
+    with refused("mean: .* expanded", model):
+        load_flat(model, None, run)
+    save_flat(holding(torch.tensor([[1.0, 1, 1], [2, 2, 2]])), None, run)
+    load_flat(model, None, run)
+    assert (model.mean.tolist(), model.mean.stride()) == ([[1, 1, 1], [2, 2, 2]], (1, 0))

@@ -314,3 +314,50 @@ def test_a_resized_head_starts_with_no_moments(run, hooked):
     assert load_flat(other, fresh, run, strict=False).missing == ["b.weight", "b.bias"]
     assert set(fresh.state) == set(other.a.parameters())
     step(other, fresh)
+
+
+def test_a_tensor_that_all_parameters_share_stays_shared(run):
+    model = nn.Linear(2, 2)
+    opt, count = optim.SGD(model.parameters()), torch.tensor(3.0)
+    for parameter in model.parameters():
+        opt.state[parameter]["count"] = count
+    save_flat(model, opt, run)
+    load_flat(model, opt := optim.SGD(model.parameters()), run)
+    assert opt.state[model.weight]["count"] is opt.state[model.bias]["count"]
+    assert opt.state[model.bias]["count"] == 3
+
+
+def test_groups_that_share_a_tensor_lr_get_their_own_saved_ones(run):
+    def build():
+        groups = [{"params": [parameter]} for parameter in model.parameters()]
+        return optim.Adam(groups, lr=torch.tensor(0.25))
+
+    model = nn.Linear(2, 2)
+    opt = build()
+    opt.param_groups[1]["lr"] = torch.tensor(0.5)
+    save_flat(model, opt, run)
+    load_flat(model, opt := build(), run)
+    assert [group["lr"] for group in opt.param_groups] == [0.25, 0.5]
+
+
+def test_named_parameters_outside_the_model_follow_their_names(run):
+    def build(**values):
+        outside = {name: nn.Parameter(torch.tensor(value)) for name, value in values.items()}
+        return optim.Adam([*model.named_parameters(), *outside.items()]), outside
+
+    model = nn.Linear(2, 2)
+    save_flat(model, build(scale=1.0, shift=-10.0)[0], run)
+    opt, outside = build(shift=0.0, scale=0.0)
+    load_flat(model, opt, run)
+    assert outside == {"scale": 1, "shift": -10}
+
+
+def test_dropping_a_name_drops_its_optimizer_state(run):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    opt = optim.Adam(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    opt.step()
+    save_flat(model, opt, run)
+    body = nn.Sequential(nn.Linear(2, 2))
+    assert load_flat(body, new := optim.Adam(body.parameters()), run, rename={"1.": None}).step == 1
+    assert frozen(new.state[body[0].weight]) == frozen(opt.state[model[0].weight])
