@@ -80,6 +80,10 @@ class Mapping:
     def advise(self, advice: int) -> bool:
         return fs.LINUX and libc.madvise(self.start, self.length, advice) == 0
 
+    def is_cached(self) -> bool:
+        pages = ctypes.create_string_buffer(-(-self.length // mmap.PAGESIZE))
+        return libc.mincore(self.start, self.length, pages) == 0 and 0 not in pages.raw
+
     def detach(self) -> None:
         """Put ordinary memory with the same contents in the place of a private mapping."""
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _FIXED
@@ -97,7 +101,7 @@ def _unmap(start: int, length: int, owner: int) -> None:
         libc.munmap(start, length)
 
 
-def map_window(fd: int, offset: int, size: int, write: bool) -> Mapping | None:
+def map_window(fd: int, offset: int, size: int, write: bool, only_cached: bool) -> Mapping | None:
     """Map a range with all its pages present, or return None where touching it could fault.
 
     Populating reports as an error what an access would report as SIGBUS: a full disk, a bad
@@ -111,7 +115,8 @@ def map_window(fd: int, offset: int, size: int, write: bool) -> Mapping | None:
         return None
     mapping.advise(_DONTFORK)
     mapping.advise(_HUGEPAGE)
-    if mapping.advise(_POPULATE_WRITE if write else _POPULATE_READ):
+    wanted = not only_cached or mapping.is_cached()
+    if wanted and mapping.advise(_POPULATE_WRITE if write else _POPULATE_READ):
         return mapping
     mapping.release()
     return None
@@ -125,16 +130,3 @@ def map_private(fd: int, offset: int, size: int) -> Mapping | None:
         return Mapping(fd, offset, size, _READ_WRITE, mmap.MAP_PRIVATE | _NORESERVE)
     except OSError:
         return None
-
-
-def is_cached(fd: int, size: int) -> bool:
-    """Whether most of a file is in the page cache, going by a few of its pages."""
-    if not fs.LINUX or not (mapping := map_private(fd, 0, size)):
-        return False
-    present, count = ctypes.c_ubyte(), 0
-    for n in range(16):
-        page = size * n // 16 // mmap.PAGESIZE * mmap.PAGESIZE
-        count += (
-            libc.mincore(mapping.start + page, 1, ctypes.byref(present)) == 0 and present.value & 1
-        )
-    return count > 12

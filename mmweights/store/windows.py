@@ -31,6 +31,7 @@ class DataFile:
     path: Path
     fd: int
     mapped: bool
+    reused: bool = False
 
 
 class Task(NamedTuple):
@@ -88,7 +89,9 @@ def _visit(
     file: DataFile, start: int, stop: int, batch: list[Task], write: bool, scratch: Any
 ) -> None:
     size = stop - start
-    mapping = memory.map_window(file.fd, start, size, write) if file.mapped else None
+    # A mapping would read a reused file's old bytes back from the disk. A plain write does not.
+    only_cached = write and file.reused
+    mapping = memory.map_window(file.fd, start, size, write, only_cached) if file.mapped else None
     if mapping:
         data = mapping.bytes()
     else:

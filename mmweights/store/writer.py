@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from mmweights.format.manifest import checksum
 from mmweights.format.records import ALIGNMENT, WINDOW, Extent, File, pieces
-from mmweights.store import fs, memory, spare, windows
+from mmweights.store import fs, spare, windows
 from mmweights.store.windows import DataFile, Progress, Task
 
 _ZEROS = bytes(ALIGNMENT)
@@ -91,16 +91,13 @@ class Writer(ExitStack):
                 fd = fs.open_file(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
             self.callback(fs.close, fd)
             if reused:
-                # A mapping reads each page before it can write it. Holes are quicker than disk.
-                if not (old := fs.stat(fd)) or not memory.is_cached(fd, old.st_size):
-                    fs.resize(fd, 0)
                 fs.resize(fd, size)
             in_place = fs.writes_in_place(fd)
             reserved = (in_place or self.io == "mmap") and self._reserve(fd, size)
         except OSError as error:
             error.filename = error.filename or str(path)
             raise
-        return DataFile(path, fd, reserved and self.io != "plain")
+        return DataFile(path, fd, reserved and self.io != "plain", reused)
 
     def _reserve(self, fd: int, size: int) -> bool:
         try:

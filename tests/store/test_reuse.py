@@ -6,9 +6,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
-from mmweights import load_flat, save_flat
+from mmweights import load_flat, open_flat, save_flat
 from mmweights.cli.main import main
+from mmweights.format.records import WINDOW
 from mmweights.store import fs
 from tests.support import python, state_of, tiny_run, train
 
@@ -38,19 +40,21 @@ def test_the_retired_files_are_written_over(run):
     assert state_of(*other) == state_of(model, opt)
 
 
-def test_a_spare_that_left_the_cache_is_emptied_rather_than_read(run, monkeypatch):
-    model, opt = tiny_run()
-    sizes, resize = [], fs.resize
-    monkeypatch.setattr(fs, "resize", lambda fd, size: (sizes.append(size), resize(fd, size)))
-    rotate(run, model, opt, 3)
-    assert sizes and 0 not in sizes
+def test_a_window_that_left_the_cache_is_written_without_being_read(run, monkeypatch):
+    model = torch.nn.Linear(2048, 1024, bias=False)  # Two windows.
+    for _ in range(2):
+        save_flat(model, None, run, keep=1)
     with open(next(run.glob(".spare/model-*"))) as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        file.buffer.read()
+        os.posix_fadvise(file.fileno(), WINDOW, 0, os.POSIX_FADV_DONTNEED)
         if subprocess.check_output(["stat", "-fc%T", run], text=True).strip() == "tmpfs":
             pytest.skip("tmpfs has nothing but the cache")
-    rotate(run, model, opt, 1)
-    assert sizes.count(0) == 1
-    assert main(["verify", str(run)]) == 0
+    written, write = [], fs.write
+    monkeypatch.setattr(fs, "write", lambda *a: (written.append((len(a[1]), a[2])), write(*a)))
+    model.weight.data.add_(1)
+    save_flat(model, None, run, keep=1)
+    assert written[:-1] == [(WINDOW, WINDOW)]  # The last is the manifest.
+    assert torch.equal(open_flat(run)["weight"], model.weight)
 
 
 def test_a_reused_file_takes_a_new_size_and_layout(run):
