@@ -73,11 +73,6 @@ def is_dense(shape: Sequence[int], strides: Shape) -> bool:
     )
 
 
-def in_memory_order(tensor: Tensor) -> Tensor:
-    """A view that is contiguous if the tensor is dense."""
-    return tensor if tensor.is_contiguous() else tensor.permute(memory_order(tensor.stride()))
-
-
 def unexpanded(tensor: Tensor) -> Shape:
     """The shape, with 1 for each dimension whose elements are all the same memory."""
     return tuple(n if step else min(n, 1) for n, step in zip(tensor.shape, tensor.stride()))
