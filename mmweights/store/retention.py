@@ -12,15 +12,21 @@ from mmweights.store.reader import Reader, has_optimizer
 from mmweights.store.run import Checkpoint, best_first, directory_name, recorded_mode
 
 
+def _passes_checks(checkpoint: Checkpoint, role: str | None = None) -> bool:
+    """Read every byte of a checkpoint's files, or of those with one role."""
+    try:
+        with Reader(checkpoint.manifest) as reader:
+            files = enumerate(reader.manifest.files)
+            return not reader.find_damage(n for n, file in files if role in (None, file.role))
+    except DamageError:
+        return False
+
+
 def is_intact(checkpoint: Checkpoint, recheck: bool = False) -> bool:
     if not recheck and known.is_unchanged(checkpoint.path):
         return True
     known.forget(checkpoint.path)
-    try:
-        with Reader(checkpoint.manifest) as reader:
-            if reader.find_damage():
-                return False
-    except DamageError:
+    if not _passes_checks(checkpoint):
         return False
     known.remember(checkpoint.path)
     return True
@@ -28,12 +34,7 @@ def is_intact(checkpoint: Checkpoint, recheck: bool = False) -> bool:
 
 def _has_weights(checkpoint: Checkpoint) -> bool:
     """People delete the optimizer's files of a finished run, and mean to keep the rest."""
-    try:
-        with Reader(checkpoint.manifest) as reader:
-            files = enumerate(reader.manifest.files)
-            return not reader.find_damage(n for n, file in files if file.role == "model")
-    except DamageError:
-        return False
+    return _passes_checks(checkpoint, "model")
 
 
 def admit(run: Path, found: list[Checkpoint], new: Header, with_optimizer: bool) -> None:
