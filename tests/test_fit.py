@@ -15,11 +15,15 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import PackedSequence
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
 
 from mmweights import save_flat
-from mmweights.fit import will_it_fit
-from tests.support import frozen, state_of, tiny_run, train
+from mmweights.fit import recurrent, will_it_fit
+from tests.support import frozen, python, state_of, tiny_run, train
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def profiled_peak(build, step, batch):
@@ -150,6 +154,100 @@ def test_a_fused_rnn_is_reported_as_too_low():
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this build has no fused RNN")
     assert "too low" in str(will_it_fit(lambda: (nn.LSTM(8, 8), None), step, 2))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=cuda)])
+def accelerator(request, monkeypatch):
+    """A GPU, or the CPU with its recurrent layers treated like a GPU's."""
+    if request.param == "cpu":
+        monkeypatch.setattr(recurrent, "has_fake_kernels", lambda device: False)
+    return request.param
+
+
+RECURRENT = {
+    "lstm": lambda: nn.LSTM(8, 6, 2, dropout=0.5, batch_first=True),
+    "projected": lambda: nn.LSTM(8, 6, 3, proj_size=4, bidirectional=True),
+    "gru": lambda: nn.GRU(8, 6, bias=False, bidirectional=True),
+    "tanh": lambda: nn.RNN(8, 6),
+    "relu": lambda: nn.RNN(8, 6, 2, nonlinearity="relu"),
+    "cell": lambda: nn.GRUCell(8, 6),
+}
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("kind", RECURRENT)
+@pytest.mark.parametrize("form", ["plain", "packed", "checkpointed"])
+def test_an_accelerators_rnn_has_the_real_shapes_and_a_caveat(accelerator, kind, form):
+    def build():
+        model = RECURRENT[kind]().to(accelerator)
+        return model, torch.optim.SGD(model.parameters())
+
+    def parts(value):
+        return (
+            [value]
+            if torch.is_tensor(value)
+            else [t for v in value if v is not None for t in parts(v)]
+        )
+
+    def step(model, opt, size):
+        inputs = torch.ones(5, size, 8, device=accelerator)
+        if kind == "cell":
+            inputs = inputs[0]
+        elif form == "packed":
+            inputs = PackedSequence(inputs.flatten(0, 1), torch.full((5,), size))
+        call = partial(checkpoint, model, use_reentrant=False) if form == "checkpointed" else model
+        outputs = parts(call(inputs))
+        outputs[0].sum().backward()
+        seen.append([(t.shape, t.dtype) for t in (*outputs, *(p.grad for p in model.parameters()))])
+        opt.step()
+
+    seen = []
+    fit = will_it_fit(build, step, 3)
+    step(*build(), 3)  # Also shows that nothing fake was left behind.
+    assert seen[0] == seen[-1] and fit.gradients >= fit.weights > 0
+    assert fit.device.startswith(accelerator) and "too low: a fused RNN" in str(fit)
+
+
+def test_an_accelerators_rnn_follows_autocast(accelerator):
+    def step(model, _, size):
+        with torch.autocast(accelerator, torch.float16):
+            assert model(torch.ones(50, size, 8, device=accelerator))[0].dtype is torch.float16
+
+    fit = will_it_fit(lambda: (nn.GRU(8, 64, device=accelerator), None), step, 100)
+    assert 1 < fit.activations / (50 * 100 * 64 * 2) < 2
+
+
+def train_under_a_cap(device, cap):
+    """Train at the largest batch; on a GPU, half as much again must run out of memory."""
+
+    def build():
+        layers = [nn.Linear(256, 2048), nn.GELU(), nn.Dropout(0.1), nn.Linear(2048, 256)]
+        model = nn.Sequential(*layers).to(device)
+        return model, torch.optim.AdamW(model.parameters())
+
+    def step(model, opt, size):
+        update(model, opt, model(torch.randn(size, 64, 256, device=device)).square().mean())
+
+    size = will_it_fit(build, step, 8, budget=cap).largest_batch
+    if device == "cpu":
+        assert profiled_peak(build, step, size) <= cap < profiled_peak(build, step, size * 3 // 2)
+        return
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction(cap / total)
+    built = build()
+    for _ in range(3):
+        step(*built, size)
+    with pytest.raises(torch.OutOfMemoryError):
+        step(*built, size * 3 // 2)
+
+
+def test_the_largest_batch_really_fits_on_the_cpu():
+    train_under_a_cap("cpu", 48 << 20)
+
+
+@cuda
+def test_the_largest_batch_really_fits_under_a_gpu_memory_cap():
+    python("-c", "from tests.test_fit import *; train_under_a_cap('cuda', 3 << 30)")
 
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import _VF as layer_functions
 from torch import Tensor
 from torch._subclasses.fake_tensor import DynamicOutputShapeException as UnknownShape
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -17,7 +18,14 @@ from torch.utils._mode_utils import no_dispatch as for_real
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["DispatchMode", "FakeTensor", "UnknownShape", "for_real", "tree_map_only"]
+__all__ = [
+    "DispatchMode",
+    "FakeTensor",
+    "UnknownShape",
+    "for_real",
+    "layer_functions",
+    "tree_map_only",
+]
 
 
 class FakeMode(FakeTensorMode):

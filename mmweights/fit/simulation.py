@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mmweights.fit import private
+from mmweights.fit import private, recurrent
 from mmweights.fit.ledger import Ledger
 from mmweights.fit.values import Values
 
@@ -27,7 +27,8 @@ class Simulation(private.DispatchMode):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with torch.compiler.set_stance("force_eager"), self._fake, self, _Exits(self.values):
+        eager = torch.compiler.set_stance("force_eager")
+        with eager, recurrent.stand_ins(self.caveats), self._fake, self, _Exits(self.values):
             yield
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -41,7 +42,7 @@ class Simulation(private.DispatchMode):
         if op in (aten.equal.default, aten.allclose.default):
             return all(map(self.values.knows, args[:2])) and self.values.compute(op, args, kwargs)
         if "_rnn" in op.__name__:
-            self.caveats.add("The peak is too low: a fused RNN keeps a workspace of unknown size.")
+            self.caveats.add(recurrent.CAVEAT)
         try:
             result = private.call(op, args, kwargs)
         except private.UnknownShape:
