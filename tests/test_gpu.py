@@ -1,0 +1,375 @@
+"""Exact resumes on a device. What also means something on the CPU runs there too."""
+
+import copy
+import gc
+import os
+import signal
+import tempfile
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from mmweights import CheckpointWarning, load_flat, open_flat, save_flat
+from tests.state.resuming import assert_exact
+from tests.support import bits, frozen, python, state_of, steps_in
+
+MIB = 1 << 20
+OVERLAP = {"blocking": False, "overlap": True}
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=cuda)])
+def device(request):
+    return request.param
+
+
+def mlp(device, seed, optimizer="AdamW", width=32, **options):
+    torch.manual_seed(seed)
+    layers = [nn.Linear(width, width), nn.Dropout(0.2), nn.Tanh(), nn.Linear(width, width)]
+    model = nn.Sequential(*layers).to(device)
+    return model, getattr(torch.optim, optimizer)(model.parameters(), **{"lr": 0.01, **options}), {}
+
+
+def loss_of(model, device=None):
+    weight = model[0].weight
+    return model(torch.randn(4, weight.shape[1], device=device or weight.device)).square().mean()
+
+
+def step(model, opt, extra):
+    loss_of(model).backward()
+    extra.get("update", opt.step)()
+    opt.zero_grad()
+
+
+def form_of(opt):
+    """What equal values do not show: where the state lives, and which kernels will run."""
+    places = [{key: getattr(v, "device", None) for key, v in s.items()} for s in opt.state.values()]
+    return places, [opt.param_groups[0].get(key) for key in ("capturable", "foreach", "fused")]
+
+
+def holding(tensor):
+    module = nn.Module()
+    module.register_buffer("value", tensor)
+    return module
+
+
+def in_a_new_process(function, *args, **options):
+    call = f"from tests.test_gpu import *; {function.__name__}(*{args!r})"
+    return python("-c", call, timeout=600, **options)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_fp16_resumes_with_its_scale_and_its_skipped_steps(run, device, fused):
+    def build(seed):
+        scaler = torch.amp.GradScaler(device, init_scale=2.0**27, growth_interval=3)
+        return *mlp(device, seed, fused=fused)[:2], {"scaler": scaler}
+
+    def scaled_step(model, opt, extra):
+        with torch.autocast(device, torch.float16):
+            loss = loss_of(model)
+        extra["scaler"].scale(loss).backward()
+        extra["scaler"].step(opt)
+        extra["scaler"].update()
+        opt.zero_grad()
+        return loss, extra["scaler"].get_scale()
+
+    model, opt, _ = assert_exact(run, build, scaled_step, before=12, after=8)
+    assert 0 < opt.state[model[0].weight]["step"] < 20
+
+
+CAPTURABLE = ["Adadelta", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"]
+OPTIMIZERS = [
+    *((name, {}) for name in [*CAPTURABLE, "Adafactor", "Adagrad"]),
+    *((name, {"foreach": False}) for name in CAPTURABLE),
+    *((name, {"capturable": True}) for name in CAPTURABLE),
+    *((name, {"fused": True}) for name in ("Adam", "AdamW")),
+    *(("SGD", {"momentum": 0.9, "fused": fused}) for fused in (False, True)),
+]
+
+
+@pytest.mark.parametrize(("name", "options"), OPTIMIZERS, ids=str)
+def test_optimizer_state_returns_to_its_device(run, device, name, options):
+    if device == "cpu" and options.keys() & {"capturable", "foreach"}:
+        pytest.skip("only differs on a GPU")
+
+    def formed_step(*built):
+        before = form_of(built[1])
+        step(*built)
+        return before
+
+    assert_exact(run, lambda seed: mlp(device, seed, name, **options), formed_step)
+
+
+@cuda
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_a_compiled_optimizer_stays_capturable(run, backend):
+    updates = {}
+
+    def compiled_step(model, opt, _):
+        if opt not in updates:
+            torch.compiler.reset()
+            updates[opt] = torch.compile(lambda: opt.step(), backend=backend)
+        step(model, opt, {"update": updates[opt]})
+        return form_of(opt)
+
+    assert_exact(run, lambda seed: mlp("cuda", seed), compiled_step)
+
+
+@cuda
+def test_a_captured_graph_goes_on_from_what_is_loaded(run):
+    rate = torch.tensor(0.01, device="cuda")
+    model, opt, _ = built = mlp("cuda", 0, lr=rate, capturable=True)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):  # Torch asks for a warm-up off the default stream.
+        for _ in range(3):
+            step(*built)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        loss_of(model).backward()
+        opt.step()
+
+    def replayed():
+        for _ in range(2):
+            graph.replay()
+        return state_of(model, opt)
+
+    saved = replayed()
+    save_flat(model, opt, run)
+    expected = replayed()
+    rate.mul_(10)
+    load_flat(model, opt, run)
+    assert replayed() == expected != saved
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.4])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_dropout_between_rnn_layers_is_exact_or_warned_of(run, device, kind, dropout):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = kind(8, 8, 2, dropout=dropout).to(device)
+        return model, torch.optim.AdamW(model.parameters())
+
+    def trained(model, opt):
+        for _ in range(2):
+            model(torch.randn(5, 3, 8, device=device))[0].square().mean().backward()
+            opt.step()
+            opt.zero_grad()
+        return state_of(model, opt)
+
+    saved = trained(*(first := build(0)))
+    save_flat(*first, run)
+    expected, second = trained(*first), build(1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", CheckpointWarning)
+        load_flat(*second, run)
+    said = [str(warning.message) for warning in caught if warning.category is CheckpointWarning]
+    assert state_of(*second) == saved
+    if said:
+        assert device == "cuda" and dropout and "cuDNN" in said[0]
+    else:
+        assert trained(*second) == expected
+
+
+@pytest.fixture
+def mesh(device, monkeypatch):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    from tests.ranks.launch import LOOPBACK
+
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(name, LOOPBACK["GLOO_SOCKET_IFNAME"])
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh(device, (1,))
+    dist.destroy_process_group()
+
+
+@pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
+@pytest.mark.parametrize("saving", [{}, OVERLAP], ids=["blocking", "overlapped"])
+@pytest.mark.parametrize("offload", [False, True])
+def test_fsdp2_resumes_on_one_rank(run, device, mesh, offload, saving):
+    from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+
+    def build(seed):
+        model = mlp(device, seed)[0]
+        policy = CPUOffloadPolicy(pin_memory=device == "cuda") if offload else OffloadPolicy()
+        for part in (model[0], model):
+            fully_shard(part, mesh=mesh, offload_policy=policy)
+        return model, torch.optim.AdamW(model.parameters(), lr=0.01)
+
+    def trained(model, opt):
+        for _ in range(2):
+            loss_of(model, device).backward()
+            opt.step()
+            opt.zero_grad()
+        moments = [
+            opt.state[p][key] for p in model.parameters() for key in ("exp_avg", "exp_avg_sq")
+        ]
+        return [(t.device, bits(t.to_local())) for t in (*model.parameters(), *moments)]
+
+    trained(*(first := build(0)))
+    saved = save_flat(*first, run, **saving)
+    expected, second = trained(*first), build(1)
+    saved.wait()
+    load_flat(*second, run)
+    assert trained(*second) == expected
+
+
+@cuda
+@pytest.mark.parametrize("saving", [{}, {"blocking": False}, OVERLAP], ids=str)
+@pytest.mark.parametrize("is_parameter", [False, True])
+def test_a_host_tensor_that_the_gpu_is_filling_is_saved_full(run, saving, is_parameter):
+    host, source = torch.zeros(MIB, pin_memory=True), torch.full((MIB,), 7.0, device="cuda")
+    model = nn.ParameterDict({"value": nn.Parameter(host)}) if is_parameter else holding(host)
+    save_flat(model, None, run, **saving).wait()  # A first save is slow enough to hide the fault.
+    torch.cuda.synchronize()
+    torch.cuda._sleep(2_000_000_000)
+    host.copy_(source, non_blocking=True)
+    save_flat(model, None, run, **saving).wait()
+    assert open_flat(run)["value"].eq(7).all()
+
+
+def reserve_little(run, strided, saving):
+    weight = torch.randn(8192, 16384, device="cuda")
+    model = nn.ParameterList([weight[:, ::2] if strided else weight])
+    opt, before = torch.optim.SGD(model.parameters()), frozen(model[0])
+    torch.cuda.empty_cache()
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.reset_peak_memory_stats()
+    save_flat(model, opt, run, **saving).wait()
+    weight.zero_()
+    load_flat(model, opt, run)
+    assert torch.cuda.max_memory_reserved() - reserved <= 64 * MIB
+    assert frozen(model[0]) == before
+
+
+@cuda
+@pytest.mark.parametrize(("strided", "saving"), [(True, {}), (True, OVERLAP), (False, OVERLAP)])
+def test_at_most_64_mib_are_reserved_on_the_device(run, strided, saving):
+    in_a_new_process(reserve_little, str(run), strided, saving)  # No earlier save's memory to use.
+
+
+def resume_in_a_fork(run, device):
+    step(*(built := mlp(device, 0)))
+    save_flat(*built[:2], run)
+    expected = state_of(*built[:2])
+    if (child := os.fork()) == 0:
+        model, opt, _ = mlp("cpu", 1)
+        load_flat(model, opt, run)
+        os._exit(state_of(model, opt) != expected)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@cuda
+def test_a_gpu_run_resumes_on_the_cpu_in_a_forked_child(run):
+    in_a_new_process(resume_in_a_fork, str(run), "cuda")
+
+
+class Average:
+    """A moving average of the weights, with the three usual ways to load one."""
+
+    def __init__(self, model, way):
+        self.way, self.shadow = way, [p.detach().clone() for p in model.parameters()]
+
+    def update(self, model):
+        for kept, parameter in zip(self.shadow, model.parameters()):
+            kept.lerp_(parameter.detach(), 0.1)
+
+    def state_dict(self):
+        return {"shadow": self.shadow}
+
+    def load_state_dict(self, state):
+        if self.way == "keeps":
+            self.shadow = state["shadow"]
+        elif self.way == "copies":
+            for kept, given in zip(self.shadow, state["shadow"]):
+                kept.copy_(given)
+        else:
+            self.shadow = copy.deepcopy(state)["shadow"]
+
+
+@pytest.mark.parametrize("way", [None, "keeps", "copies", "deep-copies"])
+def test_a_resumed_run_needs_no_more_gpu_memory_than_a_fresh_one(run, device, way):
+    def peak_and_state(resume):
+        if device == "cuda":
+            gc.collect()
+            torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        model, opt, extra = mlp(device, resume, width=6144 if device == "cuda" else 8, fused=True)
+        # Or the gradients would be as large as a second average, and hide one.
+        model[0].requires_grad_(False)
+        if way:
+            extra["average"] = Average(model, way)
+        for number in range(load_flat(model, opt, run, extra=extra).step if resume else 0, 3):
+            step(model, opt, extra)
+            for average in extra.values():
+                average.update(model)
+            if number == 1 and not resume:
+                save_flat(model, opt, run, step=2, extra=extra)
+        peak = torch.cuda.max_memory_allocated() - before
+        return peak, state_of(model, opt, *extra.values())
+
+    step(*mlp(device, 0))  # The first matrix product takes a workspace, and keeps it.
+    (fresh, expected), (resumed, found) = peak_and_state(False), peak_and_state(True)
+    assert found == expected
+    if device == "cuda":
+        assert resumed <= fresh + 8 * MIB  # The allocator may round each block up by 1 MiB.
+
+
+@pytest.mark.parametrize("place", ["disk", "/dev/shm"])
+def test_overlapped_saves_over_reused_files_hold_the_state_at_the_call(tmp_path, device, place):
+    if place != "disk" and not os.access(place, os.W_OK):
+        pytest.skip(f"needs {place}")
+    width = 2304 if device == "cuda" else 128  # On a GPU, a tensor takes more than one copy.
+    model, opt, _ = built = mlp(device, 0, width=width, fused=True)
+    model.append(nn.BatchNorm1d(width, affine=False, device=device))
+    other, fresh = copy.deepcopy((model, opt))
+    with tempfile.TemporaryDirectory(dir=tmp_path if place == "disk" else place) as run:
+        step(*built)
+        for number in range(1, 6):
+            expected = state_of(model, opt)
+            saved = save_flat(model, opt, run, keep=1, **OVERLAP)
+            step(*built)
+            saved.wait()
+            load_flat(other, fresh, run, rng=False)
+            assert steps_in(run) == [number] and state_of(other, fresh) == expected
+
+
+def train_gpt2(run, device, seed, killed_at=None):
+    """Save beside two of the steps, and print a digest of the state after the sixth."""
+    import xxhash
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
+    torch.manual_seed(seed)
+    model = GPT2LMHeadModel(GPT2Config(n_layer=6, attn_implementation="eager")).to(device)
+    opt = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    start, digest = load_flat(model, opt, run, missing_ok=True).step, xxhash.xxh3_64()
+    for number in range(start + 1, 7):
+        tokens = torch.randint(50_000, (2, 128 if device == "cuda" else 4), device=device)
+        logits = model(tokens).logits[:, :-1].flatten(0, 1)
+        nn.functional.cross_entropy(logits, tokens[:, 1:].flatten()).backward()
+        if number == killed_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        opt.step()
+        opt.zero_grad()
+        if number in (2, 4):
+            save_flat(model, opt, run, step=number, keep=1, **OVERLAP)
+    for parameter in model.parameters():
+        for tensor in (parameter, *(value for _, value in sorted(opt.state[parameter].items()))):
+            digest.update(bits(tensor))
+    print(start, digest.hexdigest())
+
+
+@cuda
+def test_a_killed_gpt2_that_saves_with_overlap_ends_where_an_unbroken_one_does(run):
+    pytest.importorskip("transformers")
+    expected = in_a_new_process(train_gpt2, f"{run}-unbroken", "cuda", 0).stdout.split()[-1]
+    killed = in_a_new_process(train_gpt2, str(run), "cuda", 0, 5, check=False)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    start, found = in_a_new_process(train_gpt2, str(run), "cuda", 1).stdout.split()[-2:]
+    assert start in ("2", "4") and found == expected
