@@ -19,13 +19,14 @@ import machine
 import report
 import scenarios
 from contenders import CONTENDERS
-from scenarios import SCENARIOS
+from scenarios import DEFAULTS, SCENARIOS
 
 LEGEND = """\
 Times are medians, and memory is the highest peak above the training state. A first save is
 durable and goes into new files; a steady save is durable and also retires the oldest of two
-checkpoints; the pause is the part of a steady save until training may go on. Only mmweights
-verifies checksums when it resumes."""
+checkpoints; the pause is the part of a steady save until training may go on, which with overlap is
+until the call returns. Time lost runs from the call until the save is durable, less what the steps
+done meanwhile take with no save. Only mmweights verifies checksums when it resumes."""
 
 
 def parse() -> argparse.Namespace:
@@ -41,7 +42,8 @@ def parse() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("scenarios", nargs="*", default=["gpt2"], metavar="SCENARIO", help="default: gpt2")
+    defaults = "; ".join(f"{' '.join(names)} on {device}" for device, names in DEFAULTS.items())
+    add("scenarios", nargs="*", metavar="SCENARIO", help=f"default: {defaults}")
     add("--size", type=float, dest="mib", help="about this many MiB of training state")
     add("--rounds", type=int, help="turns for each contender, each in a new process")
     add("--repeats", type=int, help="steady saves and resumes within a turn")
@@ -51,6 +53,7 @@ def parse() -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="write every sample")
     add("--chart", type=Path, metavar="FILE.svg", help="draw the figures")
     args = parser.parse_args()
+    args.scenarios = args.scenarios or DEFAULTS[args.device]
 
     # Refuse now whatever would otherwise fail after minutes of measuring.
     for given, known in ((args.scenarios, SCENARIOS), (args.contenders or (), CONTENDERS)):

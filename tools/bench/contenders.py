@@ -13,10 +13,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
+from torch.utils.hooks import RemovableHandle
 
 import machine
 import mmweights
@@ -52,11 +53,11 @@ class Contender:
 class Flat(Contender):
     package = "mmweights"
     steady_from = 4  # The third save retires the files that the fourth writes over.
-    blocking = True
+    options: ClassVar[dict[str, Any]] = {}
 
     def save(self, state: State, step: int) -> Wait:
         return mmweights.save_flat(
-            state.model, state.opt, self.run, step=step, keep=self.keep, blocking=self.blocking
+            state.model, state.opt, self.run, step=step, keep=self.keep, **self.options
         ).wait
 
     def resume(self, state: State, step: int, reader: str = "") -> None:
@@ -64,8 +65,12 @@ class Flat(Contender):
 
 
 class FlatBackground(Flat):
-    blocking = False
+    options: ClassVar[dict[str, Any]] = {"blocking": False}
     readers = ()
+
+
+class FlatOverlap(FlatBackground):
+    options: ClassVar[dict[str, Any]] = {"blocking": False, "overlap": True}
 
 
 class Peer(Contender):
@@ -235,37 +240,65 @@ class DcpAsync(Dcp):
     readers = ()
     stager: Any = None
 
+    def start(self, tensors: Tensors, file: str) -> Any:
+        # Few threads, because each competes for the GIL with the one that trains.
+        writer = self.writer(file, thread_count=min(4, torch.get_num_threads()))
+        return self.dcp.async_save(tensors, storage_writer=writer, async_stager=self.stager)
+
     def write(self, tensors: Tensors, file: str) -> Any:
-        writer = self.writer(file)
-        return self.dcp.async_save(tensors, storage_writer=writer, async_stager=self.stager).result
+        return self.start(tensors, file).result
 
 
 class DcpAsyncKept(DcpAsync):
     """Holds a second copy of the state between saves, so that the pause allocates nothing."""
 
-    def write(self, tensors: Tensors, file: str) -> Any:
+    overlap = False
+
+    def save(self, state: State, step: int) -> Wait:
         from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
-        cuda = next(iter(tensors.values())).is_cuda
-        options = StagingOptions(
-            use_pinned_memory=cuda,
-            use_shared_memory=False,
-            use_async_staging=False,  # The next step may not start until the copy is whole.
-            use_non_blocking_copy=False,
-        )
-        self.stager = self.stager or DefaultStager(options)
-        return super().write(tensors, file)
+        if self.stager is None:
+            cuda = state.work.device == "cuda"
+            options = StagingOptions(
+                use_pinned_memory=cuda,
+                use_shared_memory=False,
+                use_async_staging=self.overlap,
+                use_non_blocking_copy=cuda,
+            )
+            self.stager = DefaultStager(options)
+            # Torch 2.11 closes a stager after one save, which would throw the copy away.
+            self.stager.close = self.stager._state_dict_stager.close = lambda: None
+        return super().save(state, step)
+
+
+class DcpAsyncOverlap(DcpAsyncKept):
+    """Fills the kept copy beside the next forward and backward pass. The update waits for it."""
+
+    overlap = True
+    hook: RemovableHandle | None = None
+
+    def save(self, state: State, step: int) -> Wait:
+        if state.opt and not self.hook:
+            self.hook = state.opt.register_step_pre_hook(
+                lambda *_: self.stager.synchronize_staging()
+            )
+        return super().save(state, step)
+
+    def write(self, tensors: Tensors, file: str) -> Any:
+        return self.start(tensors, file).upload_completion.result
 
 
 CONTENDERS: dict[str, type[Contender]] = {
     "mmweights": Flat,
     "mmweights-background": FlatBackground,
+    "mmweights-overlap": FlatOverlap,
     "mmweights.save": Tree,
     "torch.save": TorchSave,
     "safetensors": Safetensors,
     "dcp": Dcp,
     "dcp-async": DcpAsync,
     "dcp-async-kept-copy": DcpAsyncKept,
+    "dcp-async-overlap": DcpAsyncOverlap,
     "tensorizer": Tensorizer,
     "flashpack": Flashpack,
 }

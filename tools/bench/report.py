@@ -33,23 +33,37 @@ def times_better(figure: str, value: float, other: float) -> float:
     return value / other if "steps/s" in figure else other / value
 
 
+def ratio(figure: str, value: float, other: float, name: str) -> str:
+    if figure.endswith("(s)") and min(value, other) <= 0:  # Time lost is a difference.
+        return f"within the noise ({name})"
+    return f"{times_better(figure, value, other):.2f}x ({name})"
+
+
+def peers(result: Result, figure: str, row: str) -> dict[str, float]:
+    """What a row of mmweights is held against."""
+    values = column(result, figure)
+    if figure == "pause (s)" and "overlap" not in row:
+        # A peer that overlaps returns before it has copied, so its pause is no match for this one.
+        if lost := column(result, "time lost (s)"):
+            return {f"time lost by {name}": v for name, v in lost.items() if side(name) == "peer"}
+        values = {name: value for name, value in values.items() if "overlap" not in name}
+    return {name: value for name, value in values.items() if side(name) == "peer"}
+
+
 def comparisons(result: Result, figure: str) -> list[list[str]]:
     """Each row of mmweights beside the best peer and the limit."""
     values, best = column(result, figure), max if "steps/s" in figure else min
-    peer, limit = (
-        best((row for row in values if side(row) == s), key=values.__getitem__, default="")
-        for s in ("peer", "limit")
-    )
-    return [
-        [
-            figure,
-            row,
-            f"{times_better(figure, value, values[peer]):.2f}x ({peer})" if peer else "",
-            f"{times_better(figure, values[limit], value):.2f}x" if limit else "",
-        ]
-        for row, value in values.items()
-        if side(row) == "mmweights" and (peer or limit)
-    ]
+    limit = best((r for r in values if side(r) == "limit"), key=values.__getitem__, default="")
+    lines = []
+    for row, value in values.items():
+        others = peers(result, figure, row)
+        peer = best(others, key=others.__getitem__, default="")
+        if side(row) == "mmweights" and (peer or limit):
+            ahead = ratio(figure, value, others[peer], peer) if peer else ""
+            name = limit.removeprefix("limit: ")
+            cost = ratio(figure, values[limit], value, name) if limit else ""
+            lines.append([figure, row, ahead, cost])
+    return lines
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:

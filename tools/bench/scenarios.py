@@ -21,10 +21,11 @@ import machine
 import trials
 from contenders import CONTENDERS
 from trials import Job, Sample, Trial
-from workloads import GPT2_MIB, Workload
+from workloads import GPT2_MIB, MEDIUM_MIB, Workload
 
 EVERY = tuple(name for name in CONTENDERS if name != "mmweights.save")
 BLOCKING = tuple(name for name in EVERY if CONTENDERS[name].readers)
+DEFAULTS = {"cpu": ["gpt2"], "cuda": ["lost", "medium", "small-6k"]}
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,22 @@ SCENARIOS = {
     "gpt2": Scenario(
         "GPT-2 with AdamW", "gpt", GPT2_MIB, EVERY, limit=trials.hardware_limits, rounds=2
     ),
+    "medium": Scenario(
+        "GPT-2 medium with AdamW",
+        "medium",
+        MEDIUM_MIB,
+        ("mmweights-background", "mmweights-overlap", *BLOCKING),
+        limit=trials.hardware_limits,
+        repeats=3,
+    ),
+    "lost": Scenario(
+        "Training time lost to one save of GPT-2 medium",
+        "medium",
+        MEDIUM_MIB,
+        EVERY,
+        trials.time_lost,
+        repeats=5,
+    ),
     "transposed": Scenario("One transposed tensor", "transposed", 1024, BLOCKING),
     "lora": Scenario(
         "LoRA on a frozen GPT-2", "lora", GPT2_MIB / 3, BLOCKING, trials.new_bytes, repeats=3
@@ -54,6 +71,13 @@ SCENARIOS = {
         "small",
         50_000 / 1024,
         ("mmweights", "mmweights.save", "torch.save"),
+    ),
+    "small-6k": Scenario(
+        "Fewer tensors of 1 KiB",
+        "small",
+        6000 / 1024,
+        ("mmweights", "mmweights.save", "torch.save"),
+        repeats=3,
     ),
     "loop": Scenario(
         "Training with a save every 10 steps",

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import errno
+import mmap
 import os
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 
 import torch
 import torch.distributed as dist
@@ -60,14 +64,18 @@ class Memory:
         self.cuda = device == "cuda"
         self.host = machine.resident()
         if self.cuda:
+            torch.cuda.empty_cache()  # Cached blocks would serve the next allocation unseen.
             torch.cuda.reset_peak_memory_stats()
-            self.gpu = torch.cuda.memory_allocated()
+            self.gpu, self.reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
 
     def extra(self, row: str, action: str, state_added: int = 0) -> list[Sample]:
         above = {"memory": machine.peak() - self.host}
         if self.cuda:
-            above["GPU memory"] = torch.cuda.max_memory_allocated() - self.gpu
-        above["GPU memory" if self.cuda else "memory"] -= state_added
+            above["GPU memory"] = torch.cuda.max_memory_allocated() - self.gpu - state_added
+            reserved = torch.cuda.max_memory_reserved() - self.reserved
+            above["reserved GPU memory"] = reserved - state_added
+        else:
+            above["memory"] -= state_added
         return [(row, f"{action} {kind} (MiB)", max(0, n) / MIB) for kind, n in above.items()]
 
 
@@ -163,12 +171,60 @@ def new_bytes(job: Job) -> Iterator[Sample]:
 
 def train(state: State, steps: int) -> None:
     assert state.opt
+    device = state.work.device
+    batches, rows, length = (4, 8, 1024) if device == "cuda" else (1, 1, 32)
     for _ in range(steps):
-        tokens = torch.randint(512, (1, 33), device=state.work.device)
-        logits = state.model(tokens[:, :-1])
-        torch.nn.functional.cross_entropy(logits[0], tokens[0, 1:]).backward()
+        for _ in range(batches):
+            tokens = torch.randint(512, (rows, length + 1), device=device)
+            with torch.autocast(device, torch.bfloat16, enabled=state.work.kind == "medium"):
+                logits = state.model(tokens[:, :-1]).flatten(0, 1)
+                loss = torch.nn.functional.cross_entropy(logits, tokens[:, 1:].flatten())
+            loss.backward()
         state.opt.step()
         state.opt.zero_grad()
+        loss.item()  # As a loop that logs it does. This waits for the step, but for no side stream.
+
+
+def timed(call: Callable[[], object]) -> float:
+    start = now()
+    call()
+    return now() - start
+
+
+def train_through_save(contender: Contender, state: State, step: int) -> tuple[float, float, int]:
+    """Save, and train until that is durable. Returns the pause, the whole time and the steps."""
+    with ThreadPoolExecutor(1) as pool:
+        start = now()
+        wait = contender.save(state, step)
+        pause = time.perf_counter() - start
+        durable, steps = pool.submit(wait), 0
+        while not steps or not durable.done():
+            train(state, 1)
+            steps += 1
+        durable.result()
+        return pause, now() - start, steps
+
+
+def time_lost(job: Job) -> Iterator[Sample]:
+    contender, state = prepare(job)
+    last = contender.steady_from + job.repeats
+    for step in range(1, contender.steady_from):
+        train_through_save(contender, state, step)
+    for step in range(contender.steady_from, last):
+        begin(job.work)
+        # Measured anew for each save, as the pace drifts by more than a good save costs.
+        usual = median(timed(lambda: train(state, 1)) for _ in range(5))
+        pause, seconds, steps = train_through_save(contender, state, step)
+        yield job.name, "time lost (s)", seconds - steps * usual
+        yield job.name, "pause (s)", pause
+        yield job.name, "durable, to the next whole step (s)", seconds
+        yield job.name, "step with no save (s)", usual
+    # The proof has a save of its own: a fingerprint idles the device and would upset a timed one.
+    expected = state.fingerprint()
+    train_through_save(contender, state, last)
+    state.forget()
+    contender.resume(state, last)
+    check(state, expected)
 
 
 def training_loop(job: Job) -> Iterator[Sample]:
@@ -199,20 +255,27 @@ def training_limit(job: Job) -> Iterator[Sample]:
 
 def hardware_limits(job: Job) -> Iterator[Sample]:
     """Move the same number of bytes with no format at all, in 8 MiB windows on all cores."""
-    total, cuda = size(State(job.work).tensors()), job.work.device == "cuda"
+    total = size(State(job.work).tensors())
+    total += -total % mmap.PAGESIZE  # A direct read takes whole pages, into aligned memory.
     source = torch.randint(256, (MIB,), dtype=torch.uint8).repeat(total // MIB + 1)[:total]
-    target = torch.zeros(total, dtype=torch.uint8, pin_memory=cuda)
-    here, there, on_device = source.numpy(), target.numpy(), source.to(job.work.device)
+    target = torch.zeros(total + mmap.PAGESIZE, dtype=torch.uint8)
+    here, there = source.numpy(), target[-target.data_ptr() % mmap.PAGESIZE :][:total].numpy()
     windows = [slice(offset, offset + 8 * MIB) for offset in range(0, total, 8 * MIB)]
 
     for _ in range(3):
-        start = now()
-        if cuda:
-            target.copy_(on_device)
-        else:
-            machine.on_all_cores(lambda w: there.__setitem__(w, here[w]), windows)
-        seconds = now() - start
+        seconds = timed(
+            lambda: machine.on_all_cores(lambda w: there.__setitem__(w, here[w]), windows)
+        )
         yield from (("limit: memcpy", f, seconds) for f in ("pause (s)", "warm resume (s)"))
+    if job.work.device == "cuda":
+        pinned, on_device = source.pin_memory(), source.cuda()
+        for _ in range(3):
+            yield "limit: link to the host", "pause (s)", timed(lambda: pinned.copy_(on_device))
+            yield (
+                "limit: link to the GPU",
+                "warm resume (s)",
+                timed(lambda: on_device.copy_(pinned)),
+            )
 
     with (job.directory / "raw").open("w+b") as file:
         fd = file.fileno()
@@ -222,8 +285,18 @@ def hardware_limits(job: Job) -> Iterator[Sample]:
             machine.on_all_cores(lambda w: os.pwrite(fd, here[w].data, w.start), windows)
             os.fsync(fd)
             yield "limit: raw disk", figure, now() - start
-        for _ in range(job.repeats):
-            machine.evict(job.directory)
-            start = begin(job.work)
+
+    def read_cold(flags: int) -> float:
+        machine.evict(job.directory)
+        with open(os.open(job.directory / "raw", os.O_RDONLY | flags), "rb", buffering=0) as file:
+            fd, start = file.fileno(), begin(job.work)
             machine.on_all_cores(lambda w: os.preadv(fd, [there[w].data], w.start), windows)
-            yield "limit: raw disk", "cold resume (s)", now() - start
+            return now() - start
+
+    for _ in range(job.repeats):
+        yield "limit: raw disk", "cold resume (s)", read_cold(0)
+        try:
+            yield "limit: direct read", "cold resume (s)", read_cold(os.O_DIRECT)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # From a filesystem that has no direct I/O.
+                raise

@@ -14,27 +14,34 @@ from torch import nn
 from machine import MIB
 
 GPT2_MIB = 1424
+MEDIUM_MIB = 4061
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
 class Workload:
-    kind: str  # gpt, lora, sharded, transposed or small
+    kind: str  # gpt, medium, lora, sharded, transposed or small
     mib: float
     device: str = "cpu"
 
 
 class GPT(nn.Module):
-    """GPT-2's 148 tensors and its tie, made wider or narrower to fill `mib` with AdamW."""
+    """The tensors and tie of GPT-2 or GPT-2 medium, made as wide as fills `mib` with AdamW."""
 
-    def __init__(self, mib: float) -> None:
+    def __init__(self, mib: float, medium: bool = False) -> None:
         super().__init__()
-        width = 12 * max(1, round(64 * math.sqrt(mib / GPT2_MIB)))
-        self.embed = nn.Embedding(50257 * width // 768, width)
+        # Medium's vocabulary is padded to a multiple of 64, as is usual for speed on a GPU.
+        depth, heads, words, full = (
+            (24, 16, 50304, MEDIUM_MIB) if medium else (12, 12, 50257, GPT2_MIB)
+        )
+        width = heads * max(1, round(64 * math.sqrt(mib / full)))
+        self.embed = nn.Embedding(words * width // (64 * heads), width)
         self.position = nn.Embedding(1024, width)
         self.blocks = nn.ModuleList(
-            nn.TransformerEncoderLayer(width, 12, 4 * width, 0, batch_first=True, norm_first=True)
-            for _ in range(12)
+            nn.TransformerEncoderLayer(
+                width, heads, 4 * width, 0, batch_first=True, norm_first=True
+            )
+            for _ in range(depth)
         )
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, self.embed.num_embeddings, bias=False)
@@ -56,7 +63,8 @@ def build_model(work: Workload) -> nn.Module:
         side = math.isqrt(int(work.mib * MIB) // 8)
         return nn.ParameterList([torch.empty(side, 2 * side, device=work.device).T])
     with torch.device("meta"):
-        model = GPT(work.mib * (3 if work.kind == "lora" else 1))  # Frozen weights have no moments.
+        mib = work.mib * (3 if work.kind == "lora" else 1)  # Frozen weights have no moments.
+        model = GPT(mib, medium=work.kind == "medium")
         if work.kind == "lora":
             width = model.requires_grad_(False).embed.embedding_dim
             for block in model.blocks:  # Rank 8 on the attention's input projection.
