@@ -14,7 +14,7 @@ from mmweights.arguments import Models, StrPath
 from mmweights.errors import CheckpointError, NoCheckpointError, warn
 from mmweights.format import contents
 from mmweights.format.records import Node
-from mmweights.state import export, merge
+from mmweights.state import export, merge, overlap
 from mmweights.state.plan import Plan
 from mmweights.state.restore import Live, Rename, Restore, renamer
 from mmweights.state.team import Team, position
@@ -84,6 +84,7 @@ def load_flat(
     def restore() -> tuple[Loaded, list[str]]:
         source, wanted, live, new_name = team.each(check)
         team.settle(source)
+        overlap.wait_for_copies()  # A save to another run may still be reading the model.
         _require_shared(source, team)
 
         def match(reader: Reader) -> Restore:

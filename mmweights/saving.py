@@ -47,6 +47,7 @@ def save_flat(
     keep_best: int = 1,
     overwrite: bool = False,
     blocking: bool = True,
+    overlap: bool = False,
     group: Any = None,
     share: bool = True,
     io: Literal["auto", "mmap", "plain"] = "auto",
@@ -66,6 +67,8 @@ def save_flat(
         keep_best: How many of the best checkpoints stay besides.
         overwrite: Allow a step below the newest, and drop the later checkpoints.
         blocking: If false, return once the bytes are copied, and commit in the background.
+        overlap: With `blocking=False`, return at once, and copy parameters and optimizer state
+            beside the next forward and backward. The optimizer's next step waits for the copy.
         group: A process group whose ranks all make this call.
         share: Hard-link frozen tensors that have not changed since the last checkpoint.
         io: Map the files, write them with plain calls, or choose by filesystem.
@@ -84,10 +87,13 @@ def save_flat(
         )
         options = Options(
             arguments.flag(blocking, "blocking"),
+            arguments.flag(overlap, "overlap"),
             arguments.flag(share, "share"),
             arguments.io_mode(io),
             arguments.reporter(progress),
         )
+        if overlap and blocking:
+            raise ValueError("overlap=True needs blocking=False")
         return arguments.to_path(path), request, options
 
     team = arguments.team_for(model, group)
@@ -96,7 +102,7 @@ def save_flat(
     where = run.absolute()  # A background save must not follow a later chdir.
 
     def gather() -> capture.Snapshot:
-        return capture.of_training(model, opt, extra)
+        return capture.of_training(model, opt, extra, options.overlap)
 
     def claim(snapshot: capture.Snapshot) -> Slot:
         writer = lone_writer(os.path.realpath(where)) if team.size == 1 else None
@@ -104,7 +110,9 @@ def save_flat(
 
     team.settle(where)
     with arguments.collector_paused():
-        name, saved_step, job = write(where, gather, claim, options, team, (request.step, blocking))
+        name, saved_step, job = write(
+            where, gather, claim, options, team, (request.step, blocking, overlap)
+        )
     return Saved(run / name, saved_step or 0, job)
 
 

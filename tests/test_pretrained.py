@@ -1,4 +1,4 @@
-"""A real fine-tune, killed and resumed, is the run that never stopped."""
+"""A real fine-tune, killed in an overlapped save and resumed, is the run that never stopped."""
 
 import signal
 
@@ -21,8 +21,11 @@ for step in range(done + 1, 5):
     tokens = torch.randint(50257, (1, 8))
     model(tokens, labels=tokens).loss.backward()
     opt.step(), sched.step(), opt.zero_grad()
-    if role == "killed" and step == 2:
-        save_flat(model, opt, run, step=step, extra={"sched": sched})
+    if role == "killed":
+        # Each save waits for the one before it, so step 2 is durable and step 3 is in flight.
+        hold = (lambda *_: signal.pause()) if step == 3 else None
+        options = {"blocking": False, "overlap": True, "keep": 1, "progress": hold}
+        save_flat(model, opt, run, step=step, extra={"sched": sched}, **options)
     if role == "killed" and step == 3:
         os.kill(os.getpid(), signal.SIGKILL)
 assert model.lm_head.weight is model.transformer.wte.weight
@@ -40,6 +43,6 @@ def test_distilgpt2_killed_and_resumed_ends_bit_identical(tmp_path):
     resumed_at, digest, _ = python("-c", SCRIPT, folder, run, "resumed").stdout.split()
     assert (start, resumed_at, digest) == ("0", "2", expected)
     # parameters() counts the tied embedding once.
-    assert sum(file.stat().st_size for file in run.glob("*/model-*.bin")) == int(size)
+    assert sum(file.stat().st_size for file in run.glob("step-*/model-*.bin")) == int(size)
     for file in run.glob("*/*.bin"):
         file.unlink()

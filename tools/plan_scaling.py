@@ -22,7 +22,7 @@ from mmweights.format import manifest
 from mmweights.format.records import MANIFEST, WINDOW, Extent, File, Shard, pieces
 from mmweights.state import capture, merge
 from mmweights.store.slot import Request, RunSlot
-from mmweights.tensors.layout import dense_strides
+from mmweights.transfer.views import dense_strides
 
 SCALE = 1024  # Every size of the stand-in model counts this many times.
 
@@ -47,7 +47,7 @@ def one_rank(layers: int) -> merge.Offer:
         parameter.grad = torch.zeros_like(parameter)
     opt.step()
     snapshot = capture.of_training(model, opt, None)
-    offer = merge.offer(snapshot, [], 0, 1)
+    offer = merge.offer(snapshot, [], {}, 0, 1)
     entries = [e._replace(shape=tuple(SCALE * n for n in e.shape)) for e in offer.entries]
     return replace(offer, entries=entries)
 

@@ -30,6 +30,7 @@ STYLES: dict[str, dict[str, Any]] = {
     "keep=2": {"keep": 2},
     "keep=1": {"keep": 1},
     "background": {"keep": 1, "blocking": False},
+    "overlap": {"keep": 1, "blocking": False, "overlap": True},
     "plain": {"keep": 1, "io": "plain"},
     "same step": {"keep": 1},
     "roll back": {"keep": 3, "overwrite": True},
@@ -55,6 +56,7 @@ class Trainee:
             return
         step = {"same step": 1, "roll back": count % 3}.get(style, count)
         saved = save_flat(self.model, self.opt, run, step=step, **STYLES[style])
+        self.opt.step()  # With no gradients, all that it does is wait for an overlapped copy.
         self.weight.data.fill_(-1)
         saved.wait()
 

@@ -11,6 +11,7 @@ from mmweights.convert import scratch
 from mmweights.convert.training import Training
 from mmweights.errors import CheckpointError, some
 from mmweights.tensors import layout
+from mmweights.transfer import views
 
 
 def package() -> Any:
@@ -65,7 +66,7 @@ def prepare(
     awkward = {name: tensors[name] for name in overlapping} | {
         name: t
         for name, t in tensors.items()
-        if not (t.is_contiguous() and layout.is_literal(t) and t.numel()) or 0 in t.stride()
+        if not (t.is_contiguous() and views.is_literal(t) and t.numel()) or 0 in t.stride()
     }
     ties = {name: kept for name, kept in first.items() if name != kept}
     return tensors | scratch.copies(awkward, directory, notes), ties

@@ -14,6 +14,7 @@ from torch import Tensor
 from mmweights.errors import some
 from mmweights.format.records import ALIGNMENT
 from mmweights.tensors import layout
+from mmweights.transfer import views
 
 _ELEMENTS = 1 << 20  # Copied at a time.
 # Eight-bit floats mean nothing without their scales, and are left alone.
@@ -31,9 +32,7 @@ def copies(
             file.write(bytes(-file.tell() % ALIGNMENT))
             offsets[name], count = file.tell(), tensor.numel()
             for first in range(0, count, _ELEMENTS):
-                for part in layout.flat_range(
-                    tensor.detach(), first, min(first + _ELEMENTS, count)
-                ):
+                for part in views.flat_range(tensor.detach(), first, min(first + _ELEMENTS, count)):
                     new = torch.empty(part.shape, dtype=dtype or part.dtype).copy_(part)
                     if dtype and new.isinf().any() and (new.isinf() & part.isfinite()).any():
                         overflowed[name] = None

@@ -17,7 +17,7 @@ from mmweights.fit.ledger import Kind, Ledger
 from mmweights.fit.simulation import Simulation
 from mmweights.format.records import ALIGNMENT
 from mmweights.state import names, optimizers
-from mmweights.tensors import layout
+from mmweights.transfer.views import byte_range
 
 # Allowances for the manifest: its frame with the random number generators, and a tensor's record.
 _FIXED_BYTES = 16 << 10
@@ -153,7 +153,7 @@ def _checkpoint_size(tensors: list[Tensor]) -> int:
     views: dict[torch.UntypedStorage, dict[Any, int]] = {}
     for tensor in tensors:
         if tensor.numel():
-            view = layout.byte_range(tensor), tensor.numel()
+            view = byte_range(tensor), tensor.numel()
             views.setdefault(tensor.untyped_storage(), {})[view] = tensor.nbytes
     sizes = [
         min(sum(of.values()), max(storage.nbytes(), *of.values())) for storage, of in views.items()

@@ -9,7 +9,7 @@ from typing import Any
 from mmweights.format.manifest import checksum, pack
 from mmweights.format.records import Node
 from mmweights.format.values import tensor_index
-from mmweights.state import modules, names, objects, optimizers, rng
+from mmweights.state import modules, names, objects, optimizers, overlap, rng
 from mmweights.tensors import codec
 from mmweights.tensors.table import Table
 
@@ -21,6 +21,7 @@ class Snapshot:
     state: dict[str, Any]
     table: Table
     parameters: set[str] = field(default_factory=set)
+    late: set[int] = field(default_factory=set)  # Rows that may be copied after the call.
 
     def fingerprint(self) -> int:
         """Tells one model from another, by the names and shapes of the weights."""
@@ -48,7 +49,9 @@ def all_models(models: Mapping[str, names.Tree], found: Mapping[str, Any]) -> di
     return {**models, **{f"extra.{key}": names.Tree(module) for key, module in inside.items()}}
 
 
-def of_training(model: Any, opt: Any, extra: Mapping[str, Any] | None) -> Snapshot:
+def of_training(
+    model: Any, opt: Any, extra: Mapping[str, Any] | None, overlapped: bool = False
+) -> Snapshot:
     table, models, opts = Table(), names.trees(model), names.named(opt, "opt")
     plain, found = objects.split(extra)
     every = all_models(models, found)
@@ -85,4 +88,5 @@ def of_training(model: Any, opt: Any, extra: Mapping[str, Any] | None) -> Snapsh
         # Last, because asking a data loader for its state can draw a seed.
         "rng": {k: codec.encode(v, f"rng.{k}", table, "extra") for k, v in rng.capture().items()},
     }
-    return Snapshot(state, table, {name for aliases in known.values() for name in aliases})
+    late = overlap.late_rows(state, models, opts.values()) if overlapped else set()
+    return Snapshot(state, table, {name for aliases in known.values() for name in aliases}, late)

@@ -21,6 +21,7 @@ _BLIND = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()} | {
     Tensor.numel,
     Tensor.is_floating_point,
 }
+_PLACE = {getattr(Tensor, name).__get__ for name in ("device", "is_cpu", "is_cuda")}
 # After these, a tensor's memory can be written without its version counter moving.
 _ESCAPES = {"data", "set_", "numpy", "__array__", "__dlpack__", "data_ptr", "apply_"}
 _ESCAPES |= {"storage", "untyped_storage", "_typed_storage", "share_memory_", "map_"}
@@ -67,16 +68,22 @@ class DeferredCopies(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func in _PLACE:
+            self._loader.to_gpu(args)
         if func in _BLIND:
             return func(*args, **(kwargs or {}))
         if func is Tensor.copy_ and len(args) > 1 and self._absorb(*args[:2]):
             return args[0]
+        stays = func is Tensor.__deepcopy__ and id(args[0]) in self._loader.on_host
+        self._loader.to_gpu(() if stays else tensors_in((args, kwargs)))
         storages = set(map(storage_of, tensors_in((args, kwargs))))
         for storage in storages:
             self._touching(storage)
             if storage in self._pending:
                 self._loader.copy(list(self._pending.pop(storage).values()))
         result = func(*args, **(kwargs or {}))
+        if stays:  # Helpers copy their state first, and drop their old tensors only after.
+            self._loader.on_host[id(result)] = result
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             name = getattr(getattr(func, "__self__", None), "__name__", "data")

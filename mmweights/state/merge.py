@@ -15,8 +15,10 @@ from mmweights.format.records import Entry, File, Header, Manifest, Node, Shape,
 from mmweights.format.validate import SECTIONS, is_grid
 from mmweights.format.values import renumber
 from mmweights.state.capture import Snapshot
-from mmweights.tensors import copy, layout, private
+from mmweights.tensors import layout, private
 from mmweights.tensors.table import Block
+from mmweights.transfer import pieces
+from mmweights.transfer.sums import Sum
 
 Written = tuple[list[File], list[tuple[int, Shard]]]  # A rank's files, and its shards by row.
 
@@ -36,16 +38,20 @@ class Offer:
     )
 
 
-def offer(snapshot: Snapshot, blocks: list[Block], rank: int, size: int) -> Offer:
+def offer(
+    snapshot: Snapshot, blocks: list[Block], sums: dict[int, Sum], rank: int, size: int
+) -> Offer:
     rows = snapshot.table.rows
     mine = Offer(
         rank, snapshot.state, [r.entry for r in rows], snapshot.table.ties(), snapshot.parameters
     )
-    for block in blocks if size > 1 else ():
+    for n, block in enumerate(blocks) if size > 1 else ():
         whole: Any = rows[block.members[0].row].whole
         sharded = layout.is_sharded(whole)
         # Over a mesh of all the ranks, the placements already say which shards are replicas.
-        digest = None if sharded and whole.device_mesh.size() == size else copy.digest(block.source)
+        digest = None
+        if not sharded or whole.device_mesh.size() != size:
+            digest = sums[n].digest() if n in sums else pieces.digest(block.source)
         mine.contents.update({} if sharded else {m.row: (digest, *m[1:]) for m in block.members})
         places = tuple((m.row, rows[m.row].start) for m in block.members)
         mine.blocks.append((places, block.source.nbytes, digest))
@@ -56,7 +62,7 @@ def sample(snapshot: Snapshot) -> int:
     """A hash of the first bytes of a few parameters, which tells a replica from another stage."""
     rows = [r for r in snapshot.table.rows if r.entry.name in snapshot.parameters]
     sums = [
-        copy.with_bytes(row.local, 0, min(row.local.nbytes, 1024), checksum)
+        pieces.with_bytes(row.local, 0, min(row.local.nbytes, 1024), checksum)
         for row in rows[:: len(rows) // 32 + 1]
         if row.local.numel() and not layout.is_sharded(row.whole)
     ]

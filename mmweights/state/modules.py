@@ -23,6 +23,7 @@ from mmweights.state.plan import Plan
 from mmweights.state.undo import Undo
 from mmweights.tensors import codec, layout, private
 from mmweights.tensors.table import Table
+from mmweights.transfer import views
 
 _PLAIN_VERSION = {"version": 1}
 
@@ -178,7 +179,7 @@ class Restore:
         plan, label = self._plan, self._prefix + name
         assign = plan.assign and (live.is_meta or live.is_cpu) and not layout.is_sharded(live)
         problem = difference(plan.loader.entry(index), live, assign and not live.requires_grad)
-        expanded = not assign and 0 in live.stride() and layout.unexpanded(live) != live.shape
+        expanded = not assign and 0 in live.stride() and views.unexpanded(live) != live.shape
         if expanded and not problem and not plan.loader.repeats_like(index, live):
             problem = "the model's tensor is expanded, so it cannot hold the saved values"
         if hooked and (problem or not layout.is_sharded(live)):

@@ -13,8 +13,9 @@ from mmweights.format.records import Entry, Node, Shape
 from mmweights.state.deferred import is_copyable, tensors_in
 from mmweights.tensors import codec, layout
 from mmweights.tensors.loader import CPU, Loader
+from mmweights.transfer import views
 
-# Torch keeps these scalars on the host, unless the group is fused or capturable.
+# Most optimizers keep these scalars on the host, unless the group is fused or capturable.
 _COUNTERS = ("step", "mu_product")
 
 
@@ -88,18 +89,18 @@ class Moments:
 
 def _form(entry: Entry, owner: Owner, key: Any) -> _Form:
     like, dtype = owner.parameter, layout.dtype_of(entry.dtype)
-    strides, device = layout.dense_strides(entry.shape), like.device
+    strides, device = views.dense_strides(entry.shape), like.device
     if key in _COUNTERS and not entry.shape:
-        on_device = owner.group.get("fused") or owner.group.get("capturable")
+        on_device = entry.device != "cpu" or any(map(owner.group.get, ("fused", "capturable")))
         return _Form(entry.shape, strides, dtype, device if on_device else CPU)
     if entry.device == "cpu" != owner.saved_device:
         device = CPU  # This optimizer keeps state off the accelerator.
     if not is_lazy(like) and layout.is_strided(like) and entry.shape == like.shape:
         # Fused kernels walk a parameter and its state in memory order, and check nothing.
-        if like.is_contiguous() or layout.is_dense(like.shape, like.stride()):
+        if like.is_contiguous() or views.is_dense(like.shape, like.stride()):
             strides = like.stride()
         elif 0 not in like.stride():
-            strides = layout.dense_strides(like.shape, layout.memory_order(like.stride()))
+            strides = views.dense_strides(like.shape, views.memory_order(like.stride()))
     # State in its parameter's dtype follows it into another precision. A scalar may have that
     # dtype by chance.
     per_element = entry.shape or (not is_lazy(like) and not like.ndim)
@@ -137,7 +138,7 @@ def _has(tensor: Tensor, form: _Form) -> bool:
         form.shape,
         form.dtype,
         form.device,
-    ) and layout.same_layout(form.shape, tensor.stride(), form.strides)
+    ) and views.same_layout(form.shape, tensor.stride(), form.strides)
 
 
 def _address(tensor: Tensor) -> int:

@@ -23,7 +23,6 @@ from mmweights.state.originals import Originals
 from mmweights.state.plan import Plan
 from mmweights.tensors import layout
 
-_LIVE_SETTINGS = ("capturable", "param_names")  # These describe this process, not the run.
 _FROM_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
 # State that has its parameter's shape in every torch optimizer: the check on a match by position.
 _SHAPED = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "exp_inf", "ax", "prev"}
@@ -94,13 +93,7 @@ class Restore:
                 f"saved {len(saved.groups)} parameter groups, given {len(live)}"
             )
             return [dict(group) for group in live]
-        return [
-            {
-                **{k: v for k, v in theirs.items() if k != "param_names"},
-                **{k: ours[k] for k in _LIVE_SETTINGS if k in ours},
-            }
-            for theirs, ours in zip(saved.groups, live)
-        ]
+        return list(map(_settings, saved.groups, live))
 
     def _match_parameters(
         self, saved: Saved, names: list[list[str]], groups: list[int], rename: Rename
@@ -207,6 +200,16 @@ class Restore:
                 if _alike(value, new) and holds.setdefault(id(value), new) is new:
                     with torch.no_grad():
                         group[key] = value.copy_(new)
+
+
+def _settings(saved: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
+    """A group's saved settings, but for those that describe this process and not the run."""
+    settings = {key: value for key, value in saved.items() if key != "param_names"}
+    settings.update({key: live[key] for key in ("capturable", "param_names") if key in live})
+    # torch.compile turns this on by itself, but only while the optimizer has no state.
+    if saved.get("capturable") and all(p.is_cuda or p.is_xpu for p in live["params"]):
+        settings["capturable"] = True
+    return settings
 
 
 def _given_names(groups: list[dict[str, Any]]) -> list[str]:

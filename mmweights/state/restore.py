@@ -64,6 +64,7 @@ class Restore:
         if with_rng and view.rng:
             states = {name: plan.loader.value(node) for name, node in view.rng.items()}
             plan.last_steps.append(rng.prepare(states, plan.warnings))
+            self._report_cudnn()
         self._report_ranks(with_rng)
         plan.loader.check()
 
@@ -160,6 +161,18 @@ class Restore:
                 "in extra and so starts afresh."
             )
             self._left_out += [f"extra.{key}" for key in forgotten]
+
+    def _report_cudnn(self) -> None:
+        if layers := [
+            (names.prefix_of(part) + name).rstrip(".") or type(place.module).__name__
+            for part, tree in self._live.models.items()
+            for name, place in tree.places.items()
+            if rng.uses_cudnn_dropout(place.module)
+        ]:
+            self.plan.warnings.append(
+                f"The resume is not exact: cuDNN keeps the dropout state of {some(layers)} to "
+                "itself. Stack single layers with nn.Dropout between them instead."
+            )
 
     def _report_ranks(self, with_rng: bool) -> None:
         live = self._live

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from mmweights.errors import DamageError
 
@@ -95,11 +96,21 @@ def prepare(states: dict[str, Any], problems: list[str]) -> Callable[[], None]:
         for generator, state in usable:
             set_state(generator, state)
         if cuda and torch.cuda.is_available():
-            # Torch would queue these until CUDA starts, and then apply an earlier seed over them.
-            torch.cuda.init()
+            try:
+                # Torch would queue these until CUDA starts, and then apply an earlier seed.
+                torch.cuda.init()
+            except RuntimeError:  # As in a forked child, which can then draw nothing from them.
+                return
             for device, state in enumerate(cuda[: torch.cuda.device_count()]):
                 torch.cuda.set_rng_state(_tensor(state), device)
             if saved_device in range(len(cuda)):
                 torch.cuda.set_rng_state(_tensor(cuda[saved_device]))
 
     return restore
+
+
+def uses_cudnn_dropout(module: nn.Module) -> bool:
+    """cuDNN drops out between a recurrent layer's levels with a generator that nobody can read."""
+    if not (isinstance(module, nn.RNNBase) and module.dropout and module.num_layers > 1):
+        return False
+    return bool(torch.backends.cudnn.enabled) and any(p.is_cuda for p in module.parameters())

@@ -11,6 +11,7 @@ from mmweights.errors import some
 from mmweights.format.records import ITEM_SIZES
 from mmweights.state.plan import Plan
 from mmweights.tensors import layout
+from mmweights.transfer import views
 
 
 def check(plan: Plan) -> None:
@@ -43,7 +44,7 @@ def _anchor(plan: Plan, index: int, live: Tensor) -> tuple[int, int] | None:
     if len(entry.shards) != 1:
         return None
     shard = entry.shards[0]
-    if not layout.same_layout(entry.shape, shard.strides, live.stride()):
+    if not views.same_layout(entry.shape, shard.strides, live.stride()):
         return None
     return shard.file, shard.offset - int(live.storage_offset()) * ITEM_SIZES[entry.dtype]
 

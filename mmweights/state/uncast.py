@@ -22,7 +22,7 @@ class _Hidden:
 
 def load_state_dict(optimizer: Any, whole: dict[str, Any]) -> None:
     with ExitStack() as stack:
-        for core in _cores(optimizer, {}).values():
+        for core in torch_optimizers(optimizer):
             # A wrapper often skips Optimizer.__init__, and then has no hooks and casts nothing.
             with suppress(AttributeError):
                 stack.enter_context(core.register_load_state_dict_pre_hook(_hide))
@@ -31,13 +31,15 @@ def load_state_dict(optimizer: Any, whole: dict[str, Any]) -> None:
         optimizer.load_state_dict(whole)
 
 
-def _cores(optimizer: Any, found: dict[int, Optimizer]) -> dict[int, Optimizer]:
+def torch_optimizers(optimizer: Any) -> list[Optimizer]:
     """An optimizer and those inside it, to any of which it may pass the state."""
-    for item in (optimizer, *getattr(optimizer, "__dict__", {}).values()):
+    found: dict[int, Optimizer] = {}
+    pending = [optimizer, *getattr(optimizer, "__dict__", {}).values()]
+    for item in pending:
         if isinstance(item, Optimizer) and id(item) not in found:
             found[id(item)] = item
-            _cores(item, found)
-    return found
+            pending += vars(item).values()
+    return list(found.values())
 
 
 def _hide(core: Optimizer, whole: dict[str, Any]) -> dict[str, Any] | None:

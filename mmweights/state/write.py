@@ -8,22 +8,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mmweights.errors import CheckpointError
+from mmweights.errors import CheckpointError, some
 from mmweights.format import manifest
-from mmweights.state import merge
+from mmweights.state import merge, overlap
 from mmweights.state.capture import Snapshot
 from mmweights.state.team import Team, position, require_replica
 from mmweights.store import background, fs
 from mmweights.store.slot import RunSlot, Slot
 from mmweights.store.windows import Progress
 from mmweights.store.writer import Writer
-from mmweights.tensors import staging
 from mmweights.tensors.files import Files
+from mmweights.tensors.table import Block
+from mmweights.transfer import copies, staging, sums
 
 
 @dataclass(frozen=True)
 class Options:
     blocking: bool = True
+    overlap: bool = False
     share: bool = False
     io: str = "auto"
     progress: Progress | None = None
@@ -63,12 +65,20 @@ def write(
 class _Save:
     def __init__(self, directory: Path, options: Options, team: Team) -> None:
         self.directory, self.options, self.team = directory, options, team
-        self.cleanup = ExitStack()
+        self.cleanup, self.fence = ExitStack(), overlap.Fence()
+        self.cleanup.callback(self.fence.open)
+        self.late: list[tuple[Block, sums.Sum]] = []
 
     def offer(self, snapshot: Snapshot) -> merge.Offer:
         self.snapshot, self.blocks = snapshot, snapshot.table.blocks()
-        staging.settle(block.source for block in self.blocks)
-        return merge.offer(snapshot, self.blocks, position()[0], self.team.size)
+        staging.wait_for_devices(block.source for block in self.blocks)
+        late = {}
+        for n, block in enumerate(self.blocks) if snapshot.late else ():
+            steady = all(member.row in snapshot.late for member in block.members)
+            if steady and (raw := sums.as_bytes(block.source)) is not None:
+                self.blocks[n], late[n] = block._replace(source=raw), raw
+        self.sums = dict(zip(late, sums.take([*late.values()])))
+        return merge.offer(snapshot, self.blocks, self.sums, position()[0], self.team.size)
 
     def plan(
         self, offers: list[tuple[Any, merge.Offer]], claim: Callable[[Snapshot], Slot]
@@ -76,7 +86,7 @@ class _Save:
         """On the first rank: take the lock, make the draft, and deal out the blocks."""
         if len(asked := {agreed for agreed, _ in offers}) > 1:
             raise CheckpointError(
-                f"the ranks called save_flat with different (step, blocking): {asked}"
+                f"the ranks called save_flat with different (step, blocking, overlap): {asked}"
             )
         self.merged = merge.Merged([offer for _, offer in offers], position()[1])
         self.slot = slot = claim(self.snapshot)
@@ -93,7 +103,7 @@ class _Save:
     def copy(
         self, checkpoint_id: str, draft: str, previous: Path | None, duty: set[int] | None
     ) -> None:
-        """Get the live bytes into the page cache, and let go of everything live."""
+        """Get the live bytes into the page cache, but for those that can wait."""
         options = self.options
         if self.team.rank and not fs.wait_for_directory(self.directory / draft):
             raise CheckpointError(
@@ -101,13 +111,32 @@ class _Save:
                 "there. Save to a directory that all ranks share."
             )
         writer = self.cleanup.enter_context(Writer(self.directory / draft, options.io))
-        self.files = Files(writer, checkpoint_id, self.team.rank)
-        blocks = [block for n, block in enumerate(self.blocks) if duty is None or n in duty]
-        self.files.lay_out(
-            self.snapshot.table, blocks, options.share, previous and self.directory / previous
-        )
-        writer.write(hurry=not options.blocking, progress=options.progress)
+        previous = previous and self.directory / previous
+        self.files = Files(writer, checkpoint_id, self.team.rank, options.share, previous)
+        mine = [(n, block) for n, block in enumerate(self.blocks) if duty is None or n in duty]
+        self.late = [(block, self.sums[n]) for n, block in mine if n in self.sums]
+        self.files.lay_out([b for n, b in mine if n not in self.sums], "e" if self.late else "")
+        if self.late:
+            copies.write_overlapped(writer, None)
+            self.fence.close()
+        else:
+            copies.write(writer, options.blocking, options.progress)
         del self.snapshot, self.blocks
+
+    def copy_late(self) -> None:
+        late, self.late = self.late, []
+        try:
+            self.files.lay_out([block for block, _ in late])
+            copies.write_overlapped(self.files.writer, self.options.progress)
+        finally:
+            self.fence.open()
+        if changed := self.files.changed(late):
+            raise CheckpointError(
+                f"the save to {self.directory} was dropped: {some(changed)} changed before it was "
+                "copied. After a save with overlap=True, only an optimizer's step may change "
+                "parameters and optimizer state. Call wait() before any other change, or save "
+                "without overlap."
+            )
 
     def finish(self) -> None:
         def commit(written: list[merge.Written]) -> list[None]:
@@ -115,5 +144,10 @@ class _Save:
             self.slot.close()
             return [None] * len(written)
 
+        def written() -> merge.Written:
+            if self.late:
+                self.copy_late()
+            return self.files.finish(), self.files.shards
+
         with self.cleanup:
-            self.team.exchange(lambda: (self.files.finish(), self.files.shards), commit)
+            self.team.exchange(written, commit)

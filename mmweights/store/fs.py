@@ -88,6 +88,13 @@ def _open(path: Path, flags: int) -> int:
         return os.open(path, flags, 0o666)
 
 
+def duplicate(fd: int) -> int:
+    """Of a file that is open for writing."""
+    with _forking:
+        _writable.add(copy := os.dup(fd))
+        return copy
+
+
 def close(fd: int) -> None:
     with _forking:
         _writable.discard(fd)
@@ -266,6 +273,10 @@ def _kind(fd: int) -> int:
 
 def writes_in_place(fd: int) -> bool:
     return _kind(fd) in _IN_PLACE
+
+
+def is_in_memory(fd: int) -> bool:
+    return _IN_PLACE.get(_kind(fd)) == "tmpfs"
 
 
 def is_local(fd: int) -> bool:

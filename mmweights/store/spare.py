@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mmweights.format.records import DATA_FILE, MANIFEST
-from mmweights.store import fs
+from mmweights.store import fs, pinned
 from mmweights.store.run import is_ours
 
 NAME = ".spare"
@@ -25,6 +25,7 @@ def remove(directory: Path) -> bool:
         return True
     for name in filter(is_ours, fs.list_directory(directory)):
         fs.unlink(directory / name)
+    pinned.release_deleted()
     try:
         fs.remove_directory(directory)
     except OSError as error:
@@ -83,7 +84,8 @@ def take(target: Path) -> int | None:
             try:
                 # First out of every other process's reach, then see whether any got there before.
                 fs.rename(spare / name, target)
-                fd = fs.open_file(target, os.O_RDWR | getattr(os, "O_NOFOLLOW", 0))
+                flags = os.O_RDWR | getattr(os, "O_NOFOLLOW", 0)
+                fd = pinned.reopen(target) or fs.open_file(target, flags)
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP):
                     raise

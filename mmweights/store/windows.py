@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmweights.errors import DamageError
+from mmweights.format.records import WINDOW
 from mmweights.store import fs, memory
 
 # Each thread may hold a window of the file and a window of staging: 6 x 2 x 4 MiB in all.
@@ -32,6 +33,7 @@ class DataFile:
     fd: int
     mapped: bool
     reused: bool = False
+    whole: memory.Mapping | None = None  # A lasting mapping, used in place of windows.
 
 
 class Task(NamedTuple):
@@ -52,6 +54,7 @@ def run(
     writeback: bool = False,
     progress: Progress | None = None,
     steps: int = 0,
+    threads: int = THREADS,
 ) -> None:
     """Run tasks, in their order within each window. To write, they must fill their windows.
 
@@ -80,9 +83,13 @@ def run(
                 done += stop - start
                 progress(done, total)
 
-    # Tiny tasks are bound by the interpreter, where threads only fight over the GIL.
-    worthwhile = total >= window and total > 8192 * (steps or sum(map(len, batches.values())))
-    in_parallel(work, ranges, THREADS if worthwhile else 1)
+    steps = steps or sum(map(len, batches.values()))
+    in_parallel(work, ranges, min(threads, threads_for(total, steps)))
+
+
+def threads_for(size: int, steps: int) -> int:
+    """Tiny steps are bound by the interpreter, where threads only fight over the GIL."""
+    return THREADS if size >= WINDOW and size > 8192 * steps else 1
 
 
 def _visit(
@@ -91,8 +98,11 @@ def _visit(
     size = stop - start
     # A mapping would read a reused file's old bytes back from the disk. A plain write does not.
     only_cached = write and file.reused
-    mapping = memory.map_window(file.fd, start, size, write, only_cached) if file.mapped else None
-    if mapping:
+    windowed = file.mapped and not file.whole
+    mapping = memory.map_window(file.fd, start, size, write, only_cached) if windowed else None
+    if file.whole:
+        data = file.whole.bytes()[start:stop]
+    elif mapping:
         data = mapping.bytes()
     else:
         if len(getattr(scratch, "buffer", b"")) < size:
@@ -105,7 +115,7 @@ def _visit(
         action(data[first - start : last - start], *args)
     if mapping:
         mapping.release()  # Not left to its finalizer, where a Ctrl-C would be dropped.
-    elif write:
+    elif write and not file.whole:
         fs.write(file.fd, data, start)
 
 

@@ -7,59 +7,71 @@ import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmweights.format.manifest import checksum
 from mmweights.format.records import ALIGNMENT, WINDOW, Extent, File, pieces
-from mmweights.store import fs, spare, windows
+from mmweights.store import fs, pinned, spare, windows
 from mmweights.store.windows import DataFile, Progress, Task
 
 _ZEROS = bytes(ALIGNMENT)
 
 
-class Content(NamedTuple):
-    """The bytes of an extent: `fill(buffer, source, first)` gives those from `first` on."""
+class Part(NamedTuple):
+    """`start` to `stop` of a window is to get the bytes of `source` from `first` on."""
 
-    size: int
-    fill: Callable[[memoryview, Any, int], None]
     source: Any
+    first: int
+    start: int
+    stop: int
 
 
-class _Open(NamedTuple):
+Fill = Callable[[memoryview, list[Part]], None]
+
+
+@dataclass
+class _NewFile:
     file: DataFile
     size: int
     offsets: list[int]
     sizes: list[int]
-    checksums: dict[int, list[int]]  # Of the pieces in each window, by the window's offset.
+    sources: list[Any]  # Until they have been written.
+    checksums: dict[int, list[int]] = field(default_factory=dict)  # By the offset of a window.
 
-    def pieces_in(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    def ranges(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """Each extent in a window, by its position, and the range of the window that it fills."""
         for n in range(bisect_right(self.offsets, start) - 1, bisect_left(self.offsets, stop)):
             at = self.offsets[n] - start
             yield n, max(at, 0), min(at + self.sizes[n], stop - start)
 
-    def tasks(self, action: Callable[..., None], *args: Any) -> Iterator[Task]:
-        for start, stop in pieces(0, self.size, WINDOW):
-            yield Task(self.file, start, stop, action, (self, start, *args))
+    def tasks(self, window: int, action: Callable[..., None], *args: Any) -> Iterator[Task]:
+        for start, stop in pieces(0, self.size, window):
+            yield Task(self.file, start, stop, action, (start, *args))
 
+    def hash(self, data: memoryview, start: int) -> None:
+        ranges = self.ranges(start, start + len(data))
+        self.checksums[start] = [checksum(data[first:last]) for _, first, last in ranges]
 
-def _hash(data: memoryview, opened: _Open, start: int) -> None:
-    ranges = opened.pieces_in(start, start + len(data))
-    opened.checksums[start] = [checksum(data[first:last]) for _, first, last in ranges]
+    def fill(self, data: memoryview, start: int, fill: Fill, hash_now: bool) -> None:
+        parts = []
+        for n, first, last in self.ranges(start, start + len(data)):
+            parts.append(Part(self.sources[n], start + first - self.offsets[n], first, last))
+            if last < len(data) and (gap := -last % ALIGNMENT):
+                data[last : last + gap] = _ZEROS[:gap]  # A reused file has old bytes here.
+        fill(data, parts)
+        if hash_now:
+            self.hash(data, start)
 
-
-def _fill(
-    data: memoryview, opened: _Open, start: int, contents: list[Content], hash_now: bool
-) -> None:
-    for n, first, last in opened.pieces_in(start, start + len(data)):
-        _, fill, source = contents[n]
-        fill(data[first:last], source, start + first - opened.offsets[n])
-        if last < len(data) and (gap := -last % ALIGNMENT):
-            data[last : last + gap] = _ZEROS[:gap]  # A reused file has old bytes here.
-    if hash_now:
-        _hash(data, opened, start)
+    def record(self) -> File:
+        sums = chain.from_iterable(self.checksums[start] for start in sorted(self.checksums))
+        extents = tuple(
+            Extent(at, n, tuple(islice(sums, (at + n - 1) // WINDOW - at // WINDOW + 1)))
+            for at, n in zip(self.offsets, self.sizes)
+        )
+        return File(self.file.path.name, self.size, extents)
 
 
 class Writer(ExitStack):
@@ -68,19 +80,16 @@ class Writer(ExitStack):
     def __init__(self, draft: Path, io: str) -> None:
         super().__init__()
         self.draft, self.io = draft, io
-        self._open: list[_Open] = []
-        self._contents: list[list[Content]] = []
-        self._unhashed = False
+        self._files: list[_NewFile] = []
 
-    def add(self, name: str, contents: list[Content]) -> list[int]:
-        """Create a file for these extents, and return their offsets."""
+    def add(self, name: str, sources: list[Any], sizes: list[int]) -> list[int]:
+        """Create a file with an extent for each source, and return their offsets."""
         offsets, end = [], 0
-        for content in contents:
+        for size in sizes:
             offsets.append(end + -end % ALIGNMENT)
-            end = offsets[-1] + content.size
+            end = offsets[-1] + size
         file = self._create(self.draft / name, end)
-        self._open.append(_Open(file, end, offsets, [content.size for content in contents], {}))
-        self._contents.append(contents)
+        self._files.append(_NewFile(file, end, offsets, sizes, sources))
         return offsets
 
     def _create(self, path: Path, size: int) -> DataFile:
@@ -91,6 +100,7 @@ class Writer(ExitStack):
                 fd = fs.open_file(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
             self.callback(fs.close, fd)
             if reused:
+                pinned.before_resize(fd, size)
                 fs.resize(fd, size)
             in_place = fs.writes_in_place(fd)
             reserved = (in_place or self.io == "mmap") and self._reserve(fd, size)
@@ -109,30 +119,52 @@ class Writer(ExitStack):
             spare.remove(self.draft.parent / spare.NAME)
             return fs.reserve(fd, size)
 
-    def write(self, hurry: bool, progress: Progress | None) -> None:
-        """Copy everything. In a hurry, leave hashing and writeback to `finish`."""
-        self._unhashed = hurry
-        contents, self._contents = self._contents, []
-        tasks = (t for o, own in zip(self._open, contents) for t in o.tasks(_fill, own, not hurry))
-        self._run(tasks, write=True, writeback=not hurry, progress=progress)
+    def sources(self) -> Iterator[Any]:
+        """What the next `write` will copy."""
+        return (source for new in self._files for source in new.sources)
 
-    def _run(self, tasks: Iterator[Task], **options: Any) -> None:
-        windows.run(tasks, WINDOW, steps=sum(len(o.sizes) for o in self._open), **options)
+    def pin(self, with_device: pinned.Pin) -> None:
+        """Have the next `write` go through lasting mappings, in those files that can have one."""
+        for new in self._files:
+            if new.sources and new.file.reused and new.file.mapped:
+                new.file = replace(new.file, whole=pinned.pin(new.file.fd, new.size, with_device))
+
+    def write(
+        self,
+        fill: Fill,
+        hash_now: bool,
+        progress: Progress | None,
+        window: int = WINDOW,
+        threads: int = windows.THREADS,
+    ) -> None:
+        """Fill the files added so far. Without `hash_now`, checksums and writeback come later."""
+        files = [new for new in self._files if new.sources]
+        try:
+            windows.run(
+                (task for new in files for task in new.tasks(window, new.fill, fill, hash_now)),
+                window,
+                write=True,
+                writeback=hash_now,
+                progress=progress,
+                steps=sum(len(new.sizes) for new in files),
+                threads=threads,
+            )
+        finally:
+            for new in files:
+                new.sources = []
+
+    def read_back(self, name: str) -> DataFile:
+        """Open any file of the draft, such as one that was linked into it."""
+        fd = fs.open_file(self.draft / name)
+        self.callback(fs.close, fd)
+        return DataFile(self.draft / name, fd, self.io != "plain" and fs.is_local(fd))
 
     def finish(self) -> list[File]:
         """Make the files durable, close them and return their records."""
-        if self._unhashed:
-            self._run(
-                (task for opened in self._open for task in opened.tasks(_hash)), writeback=True
-            )
-        records = []
-        for file, size, offsets, sizes, checksums in self._open:
-            fs.sync_file(file.fd)
-            sums = chain.from_iterable(checksums[start] for start in sorted(checksums))
-            extents = tuple(
-                Extent(at, n, tuple(islice(sums, (at + n - 1) // WINDOW - at // WINDOW + 1)))
-                for at, n in zip(offsets, sizes)
-            )
-            records.append(File(file.path.name, size, extents))
+        files = [new for new in self._files if not new.checksums]
+        tasks = (task for new in files for task in new.tasks(WINDOW, new.hash))
+        windows.run(tasks, WINDOW, writeback=True, steps=sum(len(new.sizes) for new in files))
+        for new in self._files:
+            fs.sync_file(new.file.fd)
         self.close()
-        return records
+        return [new.record() for new in self._files]

@@ -6,18 +6,19 @@ import errno
 import re
 from collections import defaultdict
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from mmweights.errors import DamageError
+from mmweights.format import records
 from mmweights.format.manifest import checksum
-from mmweights.format.records import WINDOW, Extent, File, Shard, pieces
+from mmweights.format.records import WINDOW, Extent, File, Shard
 from mmweights.store import fs, windows
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Task
-from mmweights.store.writer import Content, Writer
-from mmweights.tensors import copy
-from mmweights.tensors.table import Block, Row, Table
+from mmweights.store.writer import Writer
+from mmweights.tensors.table import Block
+from mmweights.transfer import pieces, sums, views
 
 _WORTH_A_FILE = 4096
 _NO_LINKS = fs.UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK, errno.ENOENT}
@@ -29,21 +30,23 @@ Place = tuple[int, Extent]  # In the previous checkpoint: a file's position and 
 class Files:
     """One rank's files in a draft, and where each of its shards went."""
 
-    def __init__(self, writer: Writer, checkpoint_id: str, rank: int) -> None:
-        self._writer = writer
-        self._rows: list[Row] = []
+    def __init__(
+        self, writer: Writer, checkpoint_id: str, rank: int, share: bool, previous: Path | None
+    ) -> None:
+        self.writer, self._share, self._previous = writer, share, previous
         self._id, self._rank = checkpoint_id, rank
         self._names: list[str] = []
         self._linked: list[File] = []
         self.shards: list[tuple[int, Shard]] = []
 
-    def lay_out(
-        self, table: Table, blocks: list[Block], share: bool, previous: Path | None
-    ) -> None:
-        """Blocks that may stay the same get files apart from those that training changes."""
-        self._rows = table.rows
+    def lay_out(self, blocks: list[Block], mark: str = "") -> None:
+        """Blocks that may stay the same get files apart from those that training changes.
+
+        Each call for one draft needs a `mark` of its own, which goes into the files' names.
+        """
         groups: dict[tuple[str, str | None], list[Block]] = defaultdict(list)
-        kinds = {n: block.still for n, block in enumerate(blocks) if share and block.still}
+        kinds = {n: block.still for n, block in enumerate(blocks) if self._share and block.still}
+        previous = self._previous
         linked = self._link_unchanged(blocks, kinds, previous) if kinds and previous else set()
         for n, block in enumerate(blocks):
             if n not in linked:
@@ -52,26 +55,32 @@ class Files:
             if kind and sum(b.source.nbytes for b in groups[role, kind]) < _WORTH_A_FILE:
                 groups[role, None] += groups.pop((role, kind))
         for (role, kind), group in groups.items():
-            contents = [Content(b.source.nbytes, copy.copy_out, b.source) for b in group]
-            name = self._name(role, shareable=kind is not None)
-            self._place(name, group, self._writer.add(name, contents))
-        self._rows = []  # A background save must not keep live tensors alive.
+            name, sources = self._name(role, None if kind else mark), [b.source for b in group]
+            self._place(name, group, self.writer.add(name, sources, [s.nbytes for s in sources]))
+
+    def changed(self, taken: list[tuple[Block, sums.Sum]]) -> list[str]:
+        """The blocks whose bytes in the draft are not those that their sums were taken of."""
+        shards, opened = dict(self.shards), cache(self.writer.read_back)
+        places = []
+        for block, total in taken:
+            shard = shards[block.members[0].row]
+            offset = shard.offset - block.members[0].skip
+            places.append((total, opened(self._names[shard.file]), offset))
+        return [block.name for (block, _), same in zip(taken, sums.check(places)) if not same]
 
     def finish(self) -> list[File]:
-        records = {file.name: file for file in (*self._linked, *self._writer.finish())}
-        return [records[name] for name in self._names]
+        by_name = {file.name: file for file in (*self._linked, *self.writer.finish())}
+        return [by_name[name] for name in self._names]
 
-    def _name(self, role: str, shareable: bool) -> str:
-        return f"{role}-{self._id}-{self._rank}{f's{len(self._names)}' if shareable else ''}.bin"
+    def _name(self, role: str, mark: str | None = None) -> str:
+        """With no mark, the name is that of a file which later checkpoints may link."""
+        part = f"s{len(self._names)}" if mark is None else mark
+        return f"{role}-{self._id}-{self._rank}{part}.bin"
 
     def _place(self, name: str, blocks: list[Block], offsets: list[int]) -> None:
         for block, offset in zip(blocks, offsets):
-            for index, skip, strides in block.members:
-                row = self._rows[index]
-                shape = tuple(row.local.shape)
-                self.shards.append(
-                    (index, Shard(len(self._names), offset + skip, row.start, shape, strides))
-                )
+            for row, skip, *box in block.members:
+                self.shards.append((row, Shard(len(self._names), offset + skip, *box)))
         self._names.append(name)
 
     def _link_unchanged(
@@ -79,7 +88,7 @@ class Files:
     ) -> set[int]:
         """Return the blocks that were linked, and regroup the others by what they did."""
         try:
-            with Reader(previous, self._writer.io) as reader:
+            with Reader(previous, self.writer.io) as reader:
                 places = self._find(reader, blocks, kinds)
                 changed, damaged = _compare(reader, blocks, places)
         except DamageError:
@@ -96,9 +105,9 @@ class Files:
             old, group = reader.manifest.files[position], [blocks[n] for n in held.values()]
             whole = len(held) == len(old.extents) and all(b.role == old.role for b in group)
             if whole and _SHAREABLE.fullmatch(old.name):
-                name = self._name(old.role, shareable=True)
+                name = self._name(old.role)
                 try:
-                    fs.link(reader.path / old.name, self._writer.draft / name)
+                    fs.link(reader.path / old.name, self.writer.draft / name)
                 except OSError as error:
                     if error.errno not in _NO_LINKS:
                         raise
@@ -113,8 +122,7 @@ class Files:
         manifest, places = reader.manifest, {}
         shards = {(e.name, s.start): s for e in manifest.tensors for s in e.shards}
         for n in kinds if manifest.window == WINDOW else ():
-            row = self._rows[blocks[n].members[0].row]
-            if shard := shards.get((row.entry.name, row.start)):
+            if shard := shards.get((blocks[n].name, blocks[n].members[0].start)):
                 extent = manifest.files[shard.file].extent_at(shard.offset)
                 if extent.size == blocks[n].source.nbytes:
                     places[n] = shard.file, extent
@@ -131,21 +139,22 @@ def _compare(
     def compare(data: memoryview, n: int, first: int, expected: int) -> None:
         if checksum(data) != expected:
             damaged.add(n)
-        elif not copy.with_bytes(
-            blocks[n].source, first, len(data), partial(copy.same_bytes, data)
+        elif views.is_freed(blocks[n].source) or not pieces.with_bytes(
+            blocks[n].source, first, len(data), partial(pieces.same_bytes, data)
         ):
             changed.add(n)
 
     tasks: list[Task] = []
-    for n, (file, (offset, size, sums)) in places.items():
-        cuts = list(pieces(offset, size, WINDOW))
+    for n, (file, (offset, size, checksums)) in places.items():
+        cuts = list(records.pieces(offset, size, WINDOW))
         # What training changes, it changes throughout: one piece spares reading the old file.
         if not _SHAREABLE.fullmatch(reader.manifest.files[file].name) and (
-            copy.with_bytes(blocks[n].source, 0, cuts[0][1] - offset, checksum) != sums[0]
+            views.is_freed(blocks[n].source)
+            or pieces.with_bytes(blocks[n].source, 0, cuts[0][1] - offset, checksum) != checksums[0]
         ):
             changed.add(n)
             continue
-        for (start, stop), expected in zip(cuts, sums):
+        for (start, stop), expected in zip(cuts, checksums):
             tasks.append(
                 Task(reader.file(file), start, stop, compare, (n, start - offset, expected))
             )

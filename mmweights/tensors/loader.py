@@ -5,17 +5,19 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mmweights.format.records import ITEM_SIZES, Entry, Extent, Node, Shape, Shard, pieces, span
-from mmweights.store import memory, windows
+from mmweights.format.records import Entry, Extent, Node, Shape, Shard
+from mmweights.store import memory
 from mmweights.store.reader import Reader
-from mmweights.store.windows import Progress, Task
-from mmweights.tensors import codec, copy, layout, staging
+from mmweights.store.windows import Progress
+from mmweights.tensors import codec, layout
+from mmweights.transfer import copies, pieces, views
+from mmweights.transfer.copies import Read
 
 _WORTH_MAPPING = 1 << 14
 _DONTNEED = 4
@@ -34,10 +36,11 @@ class Loader:
         self._window = reader.manifest.window
         self._seen: set[tuple[int, int]] = set()
         self._unchecked: list[tuple[int, Extent]] = []
-        self._fills: list[Task] = []
-        self._filled: list[Tensor] = []
+        self._fills: list[Read] = []
         self._made: dict[tuple[Any, ...], Any] = {}
         self._lent: dict[int, weakref.ref[memory.Mapping]] = {}  # By address.
+        # Lent tensors that belong on the GPU and are still on the host, by id.
+        self.on_host: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def _extent(self, shard: Shard) -> Extent:
         """Open a shard's file, and put its extent down to be checked."""
@@ -60,57 +63,38 @@ class Loader:
             self._extent(shard)
 
     def check(self) -> None:
-        """Check what is needed and fill what is new, each window while it is in the cache."""
+        """Check what is needed and fill what is new, in one pass."""
         bad: set[tuple[int, int]] = set()
-        tasks = [*self.reader.checks(self._unchecked, bad), *self._fills]
-        staging.settle(self._filled)
-        self._unchecked, self._fills, self._filled = [], [], []
-        windows.run(tasks, self._window, progress=self.progress)
+        checks, fills = list(self.reader.checks(self._unchecked, bad)), self._fills
+        self._unchecked, self._fills = [], []
+        if checks or fills:
+            copies.read(fills, self._window, checks, self.progress)
         if bad:
             raise self.reader.damage(bad)
 
     def copy(self, pairs: list[tuple[int, Tensor]]) -> None:
         """Overwrite live tensors with rows that have been checked."""
-        parts = [(index, *layout.local_part(target)) for index, target in pairs]
-        staging.settle(local for _, local, _ in parts)
-        tasks = [task for part in parts for task in self._tasks(*part)]
-        windows.run(tasks, self._window, progress=self.progress)
+        reads = [r for index, t in pairs for r in self._reads(index, *layout.local_part(t))]
+        copies.read(reads, self._window, progress=self.progress)
         # As copy_ would: autograd must notice if a pending backward pass saved the old values.
         torch.autograd.graph.increment_version([t for _, t in pairs if not t.is_inference()])
 
-    def _tasks(self, index: int, target: Tensor, start: Shape) -> Iterator[Task]:
+    def _reads(self, index: int, target: Tensor, start: Shape) -> Iterator[Read]:
         """Read the box of a row that begins at `start` and has the shape of `target`."""
         entry = self.entry(index)
-        dtype, item = layout.dtype_of(entry.dtype), ITEM_SIZES[entry.dtype]
+        dtype = layout.dtype_of(entry.dtype)
         if 0 in target.stride():  # An expanded tensor has one element for the whole dimension.
-            target = layout.narrow(target.detach(), [0] * target.ndim, layout.unexpanded(target))
+            target = views.narrow(target.detach(), [0] * target.ndim, views.unexpanded(target))
         for shard, inside, at, shape in _crossings(entry, start, tuple(target.shape)):
-            file, strides = self.reader.file(shard.file), shard.strides
             self._extent(shard)
-            offset = shard.offset + _distance(inside, strides) * item
-            part = target if shape == target.shape else layout.narrow(target.detach(), at, shape)
-            if dtype == part.dtype and _is_copy_of_bytes(part, strides):
-                for first, last in pieces(offset, part.nbytes, self._window):
-                    yield Task(file, first, last, copy.copy_in, (part, first - offset))
-                continue
-            # Half a window each, as two may be mapped together; and counted in the wider dtype,
-            # as a copy to a device casts into a temporary.
-            most = self._window // 2 // max(item, part.element_size())
-            for corner, box in layout.boxes(shape, strides, most):
-                first = offset + _distance(corner, strides) * item
-                args = (layout.narrow(part.detach(), corner, box), dtype, strides)
-                yield Task(file, first, first + span(box, strides) * item, copy.copy_box_in, args)
+            offset = shard.offset + views.distance(inside, shard.strides) * dtype.itemsize
+            part = target if shape == target.shape else views.narrow(target.detach(), at, shape)
+            yield Read(self.reader.file(shard.file), offset, shard.strides, dtype, part)
 
     def fill(self, index: int, tensor: Tensor) -> Tensor:
         """Have `check` fill a tensor that nothing live refers to yet."""
         local, start = layout.local_part(tensor)
-        self._fills += self._tasks(index, self._prepared(local), start)
-        return tensor
-
-    def _prepared(self, tensor: Tensor) -> Tensor:
-        if tensor.is_cpu:
-            memory.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
-        self._filled.append(tensor)
+        self._fills += self._reads(index, _prepared(local), start)
         return tensor
 
     def new(self, index: int, device: torch.device = CPU) -> Tensor:
@@ -118,8 +102,8 @@ class Loader:
         entry = self.entry(index)
         self.need(index)  # The files must have their sizes before those sizes are allocated.
         strides = entry.shards[0].strides if entry.shards else ()
-        if len(entry.shards) != 1 or not layout.is_dense(entry.shape, strides):
-            strides = layout.dense_strides(entry.shape)
+        if len(entry.shards) != 1 or not views.is_dense(entry.shape, strides):
+            strides = views.dense_strides(entry.shape)
         dtype = layout.dtype_of(entry.dtype)
         return self.fill(
             index, torch.empty_strided(entry.shape, strides, dtype=dtype, device=device)
@@ -147,12 +131,9 @@ class Loader:
 
     def _raw(self, shard: Shard, extent: Extent, device: torch.device) -> Tensor:
         if (key := ("raw", shard.file, extent.offset, device)) not in self._made:
-            raw = self._prepared(torch.empty(extent.size, dtype=torch.uint8, device=device))
-            for first, last in pieces(extent.offset, extent.size, self._window):
-                args = (raw, first - extent.offset)
-                self._fills.append(
-                    Task(self.reader.file(shard.file), first, last, copy.copy_in, args)
-                )
+            raw = _prepared(torch.empty(extent.size, dtype=torch.uint8, device=device))
+            file = self.reader.file(shard.file)
+            self._fills.append(Read(file, extent.offset, (1,), torch.uint8, raw))
             self._made[key] = raw
         return self._made[key]  # type: ignore[no-any-return]
 
@@ -181,15 +162,29 @@ class Loader:
         self._made[key] = _view(torch.frombuffer(data, dtype=torch.uint8), entry, extent)
         return self._made[key]  # type: ignore[no-any-return]
 
-    def lent(self, index: int) -> Tensor:
+    def lent(self, index: int, lazily: bool = False) -> Tensor:
         """A tensor for somebody's load_state_dict, which costs no memory unless they keep it.
 
         One that was saved from a GPU goes back there, as they may use it just as it comes.
+        `lazily`, it stays on the host until `to_gpu` or `recall`, by when its owner has dropped
+        the tensor that it replaces, or has only copied from it.
         """
-        kind = self.entry(index).device
-        if kind == "cuda" and torch.cuda.is_initialized():
-            return self.owned(index, torch.device(kind, torch.cuda.current_device()))
-        return self.mapped(index, lend=True)
+        entry = self.entry(index)
+        if entry.device != "cuda" or not torch.cuda.is_initialized():
+            return self.mapped(index, lend=True)
+        shared = any(shard[:2] in self._overlapping for shard in entry.shards)
+        if not lazily or shared or entry.nbytes < _WORTH_MAPPING:
+            return self.owned(index, torch.device("cuda", torch.cuda.current_device()))
+        tensor = self.mapped(index, lend=True)
+        self.on_host[id(tensor)] = tensor
+        return tensor
+
+    def to_gpu(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if self.on_host.pop(id(tensor), None) is not None:
+                address = tensor.untyped_storage().data_ptr()
+                tensor.data = tensor.cuda()
+                self.shed(address)
 
     def sources(self) -> list[tuple[int, Tensor]]:
         """The tensors handed out so far, with their rows."""
@@ -203,13 +198,17 @@ class Loader:
     def recall(self) -> None:
         """Move whatever was lent and kept out of the file."""
         self._made.clear()
+        self.to_gpu(list(self.on_host.values()))
         for reference in self._lent.values():
             if mapping := reference():
                 mapping.detach()
         self._lent.clear()
 
     def value(self, node: Node, lend: bool = False, more: codec.Builders | None = None) -> Any:
-        return codec.decode(node, self.lent if lend else self.owned, self.check, more)
+        if not lend:
+            return codec.decode(node, self.owned, self.check, more)
+        lazily = not codec.tags_in(node) & {"parameter", *codec.READING}  # These are built on it.
+        return codec.decode(node, partial(self.lent, lazily=lazily), self.check, more)
 
     def parts(self, index: int) -> Iterator[Tensor]:
         """A row's values a few MiB at a time, in boxes that depend on its shape alone."""
@@ -219,43 +218,37 @@ class Loader:
             for start, shape in _part_boxes(entry):
                 part = torch.empty(shape, dtype=layout.dtype_of(entry.dtype), device=CPU)
                 self.check()
-                windows.run(self._tasks(index, part, start), self._window)
+                copies.read([*self._reads(index, part, start)], self._window)
                 yield part
 
     def same_values(self, first: int, second: int) -> bool:
         if self.entry(first)[1:3] != self.entry(second)[1:3]:
             return False
         pairs = zip(self.parts(first), self.parts(second))
-        return all(copy.digest(a) == copy.digest(b) for a, b in pairs)
+        return all(pieces.digest(a) == pieces.digest(b) for a, b in pairs)
 
     def repeats_like(self, index: int, expanded: Tensor) -> bool:
         """Whether a row's values repeat along each dimension that a tensor is expanded in."""
         entry = self.entry(index)
         self.need(index)
         once = torch.empty(
-            layout.unexpanded(expanded), dtype=layout.dtype_of(entry.dtype), device=CPU
+            views.unexpanded(expanded), dtype=layout.dtype_of(entry.dtype), device=CPU
         )
-        windows.run(self._tasks(index, once, (0,) * once.ndim), self._window)
+        copies.read([*self._reads(index, once, (0,) * once.ndim)], self._window)
         return all(
-            copy.digest(part) == copy.digest(layout.narrow(once.expand(entry.shape), *box))
+            pieces.digest(part) == pieces.digest(views.narrow(once.expand(entry.shape), *box))
             for part, box in zip(self.parts(index), _part_boxes(entry))
         )
 
 
+def _prepared(tensor: Tensor) -> Tensor:
+    if tensor.is_cpu:
+        memory.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
 def _part_boxes(entry: Entry) -> Iterator[tuple[Shape, Shape]]:
-    return layout.boxes(entry.shape, layout.dense_strides(entry.shape), 1 << 19)
-
-
-def _distance(start: Iterable[int], strides: Shape) -> int:
-    return sum(at * stride for at, stride in zip(start, strides)) if any(start) else 0
-
-
-def _is_copy_of_bytes(target: Tensor, strides: Shape) -> bool:
-    return (
-        layout.same_layout(target.shape, target.stride(), strides)
-        and (target.is_contiguous() or layout.is_dense(target.shape, strides))
-        and layout.is_literal(target)
-    )
+    return views.boxes(entry.shape, views.dense_strides(entry.shape), 1 << 19)
 
 
 def _view(raw: Tensor, entry: Entry, extent: Extent) -> Tensor:

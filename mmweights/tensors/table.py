@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mmweights.format.records import MAX_DIMENSIONS, MAX_TENSORS, Entry, Shape
 from mmweights.format.values import refuse, type_name
 from mmweights.tensors import layout, private
+from mmweights.transfer import views
 
 # A tensor with two roles goes in the earlier one's file, so that weights load without the rest.
 ROLES = ("model", "extra", "optimizer")
@@ -30,12 +31,15 @@ class Row:
 class Member(NamedTuple):
     row: int
     skip: int
+    start: Shape
+    shape: Shape
     strides: Shape
 
 
 class Block(NamedTuple):
     """What becomes an extent: the row-major bytes of `source`, and the rows found in them."""
 
+    name: str
     source: Tensor
     members: list[Member]
     role: str
@@ -77,24 +81,26 @@ class Table:
             elif row.local.numel():
                 source, strides = row.local, row.local.stride()
                 if not source.is_contiguous():
-                    order = layout.memory_order(strides) if 0 not in strides else range(source.ndim)
-                    strides = layout.dense_strides(source.shape, order)
+                    order = views.memory_order(strides) if 0 not in strides else range(source.ndim)
+                    strides = views.dense_strides(source.shape, order)
                     source = source.detach().permute(*order)
-                blocks.append(Block(source, [Member(index, 0, strides)], row.role, row.still))
+                member = Member(index, 0, row.start, tuple(row.local.shape), strides)
+                blocks.append(Block(row.entry.name, source, [member], row.role, row.still))
         return blocks
 
     def _shared(self, group: list[int]) -> Block:
         rows = [self.rows[index] for index in group]
-        ranges = [layout.byte_range(row.local) for row in rows]
+        ranges = [views.byte_range(row.local) for row in rows]
         first, last = min(ranges)[0], max(end for _, end in ranges)
         first -= first % max(row.local.element_size() for row in rows)
         members = [
-            Member(index, at - first, row.local.stride())
+            Member(index, at - first, row.start, tuple(row.local.shape), row.local.stride())
             for index, row, (at, _) in zip(group, rows, ranges)
         ]
         role = min((row.role for row in rows), key=ROLES.index)
         still = rows[0].still if all(row.still for row in rows) else None
-        return Block(layout.storage_bytes(rows[0].local, first, last), members, role, still)
+        source = views.storage_bytes(rows[0].local, first, last)
+        return Block(rows[0].entry.name, source, members, role, still)
 
 
 def _checked(tensor: Any, name: str) -> tuple[Tensor, Shape]:
@@ -117,6 +123,6 @@ def _checked(tensor: Any, name: str) -> tuple[Tensor, Shape]:
         raise refuse(name, "nested and MKL-DNN tensors are not supported")
     if local.dtype not in layout.DTYPE_NAMES or local.ndim > MAX_DIMENSIONS:
         raise refuse(name, f"a {local.ndim}-dimensional tensor of {local.dtype} is not supported")
-    if local.numel() and layout.byte_range(local)[1] > local.untyped_storage().nbytes():
+    if views.is_freed(local):
         raise refuse(name, "its storage has been freed")
     return local, start

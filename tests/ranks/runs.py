@@ -1,5 +1,7 @@
 """One small model under each kind of parallelism."""
 
+import re
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -76,6 +78,6 @@ def manifest_of(checkpoint):
 def bytes_by_rank(checkpoint):
     written = {}
     for file in manifest_of(checkpoint).files:
-        rank = int(file.name.split("-")[2].removesuffix(".bin").partition("s")[0])
+        rank = int(re.match("[0-9]+", file.name.split("-")[2])[0])
         written[rank] = written.get(rank, 0) + sum(extent.size for extent in file.extents)
     return written

@@ -75,6 +75,9 @@ def main(root):
     for parameter in model.parameters():
         opt.state[parameter]["momentum_buffer"] = torch.ones_like(parameter)
     found["save"] = measure(lambda: save_flat(model, opt, run))
+    found["overlap"] = measure(
+        lambda: save_flat(model, opt, run, blocking=False, overlap=True).wait()
+    )
     load("warm optimizer", opt=opt)
     load("fresh optimizer", opt=torch.optim.SGD(model.parameters()))
     for name, hook in [("idle", lambda *args: None), ("reads", inspects), ("views", transposes)]:

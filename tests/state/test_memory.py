@@ -21,7 +21,7 @@ def test_no_call_needs_a_second_copy_or_leaves_one(tmp_path, monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
     found = json.loads(python("-m", "tests.state.peaks", tmp_path).stdout)
     print(found)
-    assert len(found) == 12
+    assert len(found) == 13
     assert {name: peak for name, (peak, _) in found.items() if peak > 64}.keys() == {
         "fresh optimizer"
     }
@@ -53,6 +53,9 @@ def test_a_thousand_saves_leave_no_descriptor_mapping_thread_or_object(run, monk
     model = torch.nn.Linear(2, 2)
     opt = torch.optim.SGD(model.parameters())
 
+    # Python 3.12.3 never frees an interned string, and pathlib interns each file's name.
+    interned = sys.getunicodeinternedsize if sys.version_info[:2] == (3, 12) else int
+
     def after(saves):
         for step in range(saves):
             save_flat(model, opt, run, blocking=step % 10 > 0).wait()
@@ -60,7 +63,7 @@ def test_a_thousand_saves_leave_no_descriptor_mapping_thread_or_object(run, monk
                 load_flat(model, opt, run)
         gc.collect()
         maps = Path("/proc/self/maps").read_text().count("\n")
-        return len(os.listdir("/proc/self/fd")), maps, sys.getallocatedblocks()
+        return len(os.listdir("/proc/self/fd")), maps, sys.getallocatedblocks() - interned()
 
     threads, (descriptors, maps, blocks) = threading.active_count(), after(20)
     now = after(1000)

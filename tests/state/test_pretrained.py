@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mmweights import load_flat, save_flat
-from mmweights.tensors.copy import digest
+from mmweights.transfer.pieces import digest
 from tests.support import pretrained
 
 transformers = pytest.importorskip("transformers")

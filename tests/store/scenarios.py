@@ -97,6 +97,10 @@ def steps(*numbers, **options):
     return lambda run: [put(run, step, **options) for step in numbers]
 
 
+def overlapped(run, step):
+    put(run, step, keep=1, blocking=False, overlap=True).wait()
+
+
 def with_notes(run):
     (put(run, 1).path / "notes.txt").write_text("mine")
 
@@ -121,6 +125,12 @@ SCENARIOS = {
     "reuse and share": Scenario(steps(1, 2, keep=1), steps(3, keep=1), {2: 2}, {3: 3}),
     "background": Scenario(
         steps(1, 2, keep=1), lambda run: put(run, 3, keep=1, blocking=False).wait(), {2: 2}, {3: 3}
+    ),
+    "overlap": Scenario(
+        lambda run: [overlapped(run, step) for step in (1, 2)],
+        lambda run: overlapped(run, 3),
+        {2: 2},
+        {3: 3},
     ),
     "plain": Scenario(steps(1, 2, keep=1), steps(3, keep=1, io="plain"), {2: 2}, {3: 3}),
     "same step": Scenario(steps(1), steps(1, value=7, keep=1), {1: 1}, {1: 7}),

@@ -99,7 +99,7 @@ def test_a_failed_call_loses_nothing_and_the_next_save_works(tmp_path, covered, 
 
     dry = Fault()
     assert attempt(dry)
-    if name in ("reuse and share", "background", "plain"):
+    if name in ("reuse and share", "background", "overlap", "plain"):
         assert {"link", "resize"} <= {call for call, _ in dry.calls}
     gc.collect()
     before = descriptors()

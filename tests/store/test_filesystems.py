@@ -41,7 +41,14 @@ def fill(path, leave):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"blocking": False}, {"io": "plain"}, {"step": 2}, {"step": 1, "overwrite": True}],
+    [
+        {},
+        {"blocking": False},
+        {"blocking": False, "overlap": True},
+        {"io": "plain"},
+        {"step": 2},
+        {"step": 1, "overwrite": True},
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("reserving", ["works", "is missing", "reserves nothing"])
@@ -117,7 +124,7 @@ LACKS = {
 @pytest.mark.parametrize("lack", LACKS)
 def test_every_kind_of_save_works_without(tmp_path, monkeypatch, lack):
     LACKS[lack](monkeypatch)
-    for name in ("reuse and share", "background", "same step", "overwrite", "tree"):
+    for name in ("reuse and share", "background", "overlap", "same step", "overwrite", "tree"):
         scenario, run = SCENARIOS[name], tmp_path / name
         scenario.prepare(run)
         scenario.act(run)

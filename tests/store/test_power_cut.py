@@ -113,7 +113,7 @@ def trials(tmp_path_factory):
 
 
 def every_sync():
-    layers = (ROOT / "mmweights" / layer for layer in ("store", "tensors", "state"))
+    layers = (ROOT / "mmweights" / layer for layer in ("store", "transfer", "tensors", "state"))
     for path in sorted(path for layer in layers for path in layer.glob("*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Call) and ast.unparse(node.func).startswith("fs.sync_"):

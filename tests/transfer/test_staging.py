@@ -1,6 +1,7 @@
 """The staged copy, driven with CPU tensors that pass for remote ones, and on CUDA if present."""
 
-from collections import defaultdict
+import copy
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -11,33 +12,12 @@ from mmweights import load, load_flat, open_flat, save, save_flat
 from mmweights.format.records import WINDOW
 from mmweights.state import rng
 from mmweights.store import windows
-from mmweights.tensors import staging, table
+from mmweights.tensors import table
+from mmweights.transfer import staging
 from tests.support import frozen, python, state_of, tiny_model, tiny_run, train
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-
-
-@pytest.fixture
-def staged(monkeypatch):
-    """Send every tensor through the staging buffers, and list what happens there."""
-    events, lend, make = [], staging.buffer, staging.new_slot
-
-    def noting(name, call):
-        return lambda device, size: (events.append((name, size)), call(device, size))[1]
-
-    monkeypatch.setattr(staging, "_ring", defaultdict(list))
-    monkeypatch.setattr(staging, "is_remote", lambda tensor: True)
-    monkeypatch.setattr(staging, "synchronize", lambda device: events.append(("wait", 0)))
-    monkeypatch.setattr(staging, "buffer", noting("copy", lend))
-    monkeypatch.setattr(staging, "new_slot", noting("allocate", make))
-    return events
-
-
-@pytest.fixture(params=["staged", pytest.param("cuda", marks=cuda)])
-def device(request):
-    if request.param == "staged":
-        request.getfixturevalue("staged")
-    return "cpu" if request.param == "staged" else "cuda"
+devices = pytest.mark.parametrize("device", ["staged", "cuda"], indirect=True)
 
 
 def holding(tensor):
@@ -55,6 +35,7 @@ LAYOUTS = {
 }
 
 
+@devices
 @pytest.mark.parametrize("into", LAYOUTS)
 @pytest.mark.parametrize("saved", LAYOUTS)
 def test_any_layout_goes_out_and_into_any_other_across_windows(run, device, saved, into):
@@ -67,6 +48,7 @@ def test_any_layout_goes_out_and_into_any_other_across_windows(run, device, save
     assert (target.data_ptr(), target.stride()) == place
 
 
+@devices
 def test_small_odd_and_overlapping_tensors_go_out_whole(run, device):
     flat, wave = torch.randn(12, device=device), torch.randn(3, device=device, dtype=torch.cfloat)
     tree = [flat[:8], flat[4:], flat.sum(), flat > 0, flat[:0], wave.conj(), wave.expand(2, 3)]
@@ -128,6 +110,62 @@ def test_cuda_starts_before_its_generators_are_set(monkeypatch):
     monkeypatch.setattr(torch, "cuda", stand_in)
     restore()
     assert calls == ["init", (b"a", 0), (b"b", None)]
+
+
+def test_a_gpu_runs_generators_are_passed_over_where_cuda_cannot_start(monkeypatch):
+    def init():
+        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+
+    restore = rng.prepare({**rng.capture(), "cuda": [b"a"]}, [])
+    expected = torch.rand(3)
+    monkeypatch.setattr(torch, "cuda", SimpleNamespace(is_available=lambda: True, init=init))
+    restore()
+    assert torch.equal(torch.rand(3), expected)
+
+
+def test_every_gpu_in_use_is_waited_for_even_for_host_tensors(monkeypatch):
+    waited = []
+    monkeypatch.setattr(staging, "synchronize", waited.append)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: 512 * (index == 1))
+    staging.wait_for_devices([torch.ones(1)])
+    assert waited == [torch.device("cuda", 1)]
+
+
+class Average:
+    def __init__(self, style):
+        self.style, self.shadow = style, [torch.randn(5000)]
+
+    def state_dict(self):
+        return {"shadow": self.shadow}
+
+    def load_state_dict(self, state):
+        if self.style == "copies in":
+            self.shadow[0].copy_(state["shadow"][0])
+        elif self.style == "keeps":
+            self.shadow = state["shadow"]
+        else:
+            self.shadow = copy.deepcopy(state)["shadow"]
+            self.shadow = [tensor.to(torch.float32) for tensor in self.shadow]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="tests/test_gpu.py does this for real")
+@pytest.mark.parametrize(("style", "moves"), [("copies in", 0), ("keeps", 1), ("deep-copies", 1)])
+def test_a_helpers_saved_tensor_goes_to_the_gpu_once_its_old_one_is_gone(
+    run, monkeypatch, style, moves
+):
+    saved, live, entry, old_was_gone = Average(style), Average(style), table.Entry, []
+    with monkeypatch.context() as patch:
+        patch.setattr(table, "Entry", lambda *fields: entry(*fields)._replace(device="cuda"))
+        save_flat(nn.ReLU(), None, run, extra={"ema": saved})
+    old = weakref.ref(live.shadow[0])
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda t: old_was_gone.append(not old()) or t.clone())
+    load_flat(nn.ReLU(), None, run, extra={"ema": live})
+    assert torch.equal(live.shadow[0], saved.shadow[0])
+    assert old_was_gone == [True] * moves
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the next test does this for real")

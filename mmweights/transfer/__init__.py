@@ -1,0 +1,1 @@
+"""Bytes between tensors and files, on any device. Start at copies.py."""
