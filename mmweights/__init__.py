@@ -1,7 +1,5 @@
 """Fast, atomic and exact PyTorch checkpoints in memory-mapped files."""
 
-from __future__ import annotations
-
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 

@@ -1,27 +1,17 @@
-"""Check the arguments that the public calls have in common."""
-
-from __future__ import annotations
+"""Check the arguments that the public calls and the commands have in common."""
 
 import gc
 import operator
 import os
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-from torch import nn
-
 from mmweights.format.records import MAX_STEP
-from mmweights.state import names
-from mmweights.state.team import Team
 from mmweights.store.windows import Progress
-from mmweights.tensors import layout
 
 StrPath = str | os.PathLike[str]
-Models = nn.Module | Mapping[Any, nn.Module] | list[Any] | tuple[nn.Module, ...]
 
 
 def to_path(path: StrPath) -> Path:
@@ -53,10 +43,11 @@ def one_of(value: str, name: str, *choices: str) -> str:
     return value
 
 
-def flag(value: Any, name: str) -> bool:
-    if isinstance(value, str):  # From a command line or a config file, where "False" is true.
-        raise TypeError(f"{name} must be True or False; found the string {value!r}")
-    return bool(value)
+def flags(**given: Any) -> list[bool]:
+    for name, value in given.items():
+        if isinstance(value, str):  # From a command line or a config file, where "False" is true.
+            raise TypeError(f"{name} must be True or False; found the string {value!r}")
+    return list(map(bool, given.values()))
 
 
 def reporter(progress: Progress | None) -> Progress | None:
@@ -67,23 +58,6 @@ def reporter(progress: Progress | None) -> Progress | None:
 
 def io_mode(io: str) -> str:
     return one_of(io, "io", "auto", "mmap", "plain")
-
-
-def team_for(model: Any, group: Any) -> Team:
-    """Sharded state makes a call collective by itself."""
-    if group is None and dist.is_available() and dist.is_initialized():
-        parts = [m for m in names.named(model, "model").values() if isinstance(m, nn.Module)]
-        if any(map(_is_sharded, parts)):
-            group = dist.group.WORLD
-    return Team(group)
-
-
-def _is_sharded(model: nn.Module) -> bool:
-    # After a forward pass, FSDP2 may be showing whole copies in place of its DTensors.
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp and any(isinstance(module, fsdp.FSDPModule) for module in model.modules()):
-        return True
-    return any(map(layout.is_sharded, (*model.parameters(), *model.buffers())))
 
 
 @contextmanager

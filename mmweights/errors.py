@@ -1,6 +1,4 @@
-"""The errors and the warning of every layer."""
-
-from __future__ import annotations
+"""The errors and the warning of every layer, and how their messages show things."""
 
 import os
 import sys
@@ -18,6 +16,10 @@ class NoCheckpointError(CheckpointError):
 
 class DamageError(CheckpointError):
     """A checkpoint is not as it was written: the only error that falls back to an older one."""
+
+
+class ManifestError(DamageError):
+    """Damage in a manifest's contents, found by code that does not know the manifest's path."""
 
 
 class CheckpointWarning(UserWarning):
@@ -38,6 +40,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def size(count: float) -> str:
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:,.1f} {'KMGT'[power - 1]}iB" if power else f"{count:.0f} B"
 
 
 def some(items: Iterable[str], separator: str = ", ", most: int = 8) -> str:

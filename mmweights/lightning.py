@@ -1,12 +1,8 @@
 """Lightning's checkpoints in mmweights' format: Trainer(plugins=FlatCheckpointIO())."""
 
-from __future__ import annotations
-
 import errno
 import os
-import re
 from collections.abc import Mapping, MutableSequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,19 +10,18 @@ from lightning.pytorch.plugins.io import CheckpointIO
 
 from mmweights import arguments
 from mmweights.arguments import StrPath
-from mmweights.convert import native, training
 from mmweights.errors import CheckpointError, some, warn
+from mmweights.export.torch_file import as_tree
 from mmweights.format.records import MANIFEST
-from mmweights.loading import load
-from mmweights.saving import save
-from mmweights.store import fs, run, spare
-from mmweights.store.commit import new_id
+from mmweights.saving import save_tree
+from mmweights.sources import native
+from mmweights.sources.keys import LIGHTNING
+from mmweights.store import commit
 from mmweights.tensors import codec
 from mmweights.tensors.table import Table
+from mmweights.tensors.writer import Options
 
 __all__ = ["FlatCheckpointIO"]
-
-_REMOVED = ".removed-"
 
 
 class FlatCheckpointIO(CheckpointIO):
@@ -40,16 +35,9 @@ class FlatCheckpointIO(CheckpointIO):
     ) -> None:
         if storage_options is not None:
             raise TypeError("FlatCheckpointIO takes no storage_options")
-        target, tree = arguments.to_path(path), _with_plain_hyperparameters(checkpoint)
-        if not os.path.lexists(target) or fs.is_directory(target, follow=False):
-            save(tree, target)
-            return
-        # A file from before the plugin, or the link of save_last="link". Saving through the link
-        # would overwrite one of the top k, and no rename puts a directory in the place of either.
-        save(tree, draft := target.with_name(f".{target.name}.next"))
-        fs.unlink(target)
-        fs.rename(draft, target)
-        fs.sync_directory(target.parent)
+        # Saving through the link of save_last="link" would overwrite one of the top k.
+        tree, target = _with_plain_hyperparameters(checkpoint), arguments.to_path(path).absolute()
+        save_tree(tree, target, Options(), over_file=True)
 
     def load_checkpoint(
         self, path: StrPath, map_location: Any = None, weights_only: bool | None = None
@@ -63,35 +51,18 @@ class FlatCheckpointIO(CheckpointIO):
         if source.is_file() and source.name != MANIFEST:
             tree = torch.load(source, map_location="cpu", weights_only=weights_only is not False)
         else:
-            tree = load(source)
-            if _was_converted(tree):
-                tree = training.join(native.training_of(tree))
-            elif run.locate(source)[0].step:
+            contents = native.read(source, None, mapped=False)[1]
+            # One that has a step may be what `mmweights convert` made of a file of Lightning's.
+            if not contents.is_tree and LIGHTNING not in contents.extra:
                 raise CheckpointError(
                     f"{source} was written by save_flat, not by a Trainer; read it with load_flat"
                 )
+            tree = as_tree(contents)
         return tree  # type: ignore[no-any-return]
 
     def remove_checkpoint(self, path: StrPath) -> None:
         """Remove a checkpoint all at once. What a link points to stays, as do others' files."""
-        target = arguments.to_path(path)
-        if not fs.is_directory(target, follow=False):
-            fs.unlink(target)
-            return
-        fs.rename(target, hidden := target.with_name(_REMOVED + new_id()))
-        fs.sync_directory(target.parent)
-        if not spare.remove(hidden):
-            fs.rename(hidden, target)
-        for name in fs.list_directory(target.parent):  # With any that a crash left half deleted.
-            if re.fullmatch(re.escape(_REMOVED) + "[0-9a-f]{8}", name):
-                with suppress(OSError):
-                    spare.remove(target.with_name(name))
-
-
-def _was_converted(tree: Any) -> bool:
-    """Whether `mmweights convert` made this from a file of Lightning's."""
-    extra = tree.get("extra") if isinstance(tree, dict) and "state_dict" not in tree else None
-    return isinstance(extra, dict) and training.LIGHTNING in extra
+        commit.remove(arguments.to_path(path))
 
 
 def _with_plain_hyperparameters(checkpoint: dict[str, Any]) -> dict[str, Any]:

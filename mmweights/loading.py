@@ -1,28 +1,33 @@
 """load_flat, open_flat and load."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor
 
-from mmweights import arguments
-from mmweights.arguments import Models, StrPath
+from mmweights import arguments, collective
+from mmweights.arguments import StrPath
 from mmweights.errors import CheckpointError, NoCheckpointError, warn
 from mmweights.format import contents
 from mmweights.format.records import Node
-from mmweights.state import export, merge, overlap
-from mmweights.state.plan import Plan
-from mmweights.state.restore import Live, Rename, Restore, renamer
-from mmweights.state.team import Team, position
-from mmweights.store import background, run
+from mmweights.ranks.channel import connect, position, together
+from mmweights.sources import native
+from mmweights.state import decode
+from mmweights.state.live import Live, Models, modules_in
+from mmweights.state.names import Rename, renamer
+from mmweights.state.plan import Load
+from mmweights.state.restore import Restore
+from mmweights.store import listing
+from mmweights.store.opening import open_first
 from mmweights.store.reader import Reader
+from mmweights.store.run import wait_for_saves
 from mmweights.store.windows import Progress
 from mmweights.tensors import codec
 from mmweights.tensors.loader import Loader
+from mmweights.transfer.fence import wait_for_copies
 
 
 @dataclass(frozen=True)
@@ -71,71 +76,49 @@ def load_flat(
         io: Map the files, read them with plain calls, or choose by filesystem.
         progress: Called with the bytes done and the bytes in all of each pass, from any thread.
     """
+    channel = connect(modules_in(model), group)
+    with together(channel, first=True):
+        source, wanted = arguments.to_path(path), arguments.wanted_step(step)
+        arguments.flags(strict=strict, missing_ok=missing_ok, verify=verify, assign=assign, rng=rng)
+        io_mode, progress = arguments.io_mode(io), arguments.reporter(progress)
+        wait_for_saves(source)
+        wait_for_copies()  # A save to another run may still be reading the model.
+        with arguments.collector_paused():
+            live, new_name = Live(model, opt, extra), renamer(rename)
 
-    def check() -> tuple[Path, int | str | None, Live, Rename]:
-        arguments.io_mode(io)
-        arguments.reporter(progress)
-        flags = {"strict": strict, "missing_ok": missing_ok, "verify": verify, "assign": assign}
-        for name, value in {**flags, "rng": rng}.items():
-            arguments.flag(value, name)
-        live = Live.of(model, opt, extra)
-        return arguments.to_path(path), arguments.wanted_step(step), live, renamer(rename)
+    def check(reader: Reader) -> Restore:
+        if reader.manifest.contents.is_tree:
+            raise CheckpointError(f"{reader.path} was written by save(); read it with load()")
+        own, others = contents.for_rank(reader.manifest.contents, *position())
+        loader = Loader(reader, verify, progress)
+        restore = Restore(live, own, others, Load(loader, live.names, new_name, strict, assign))
+        restore.match(with_rng=bool(live.optimizers) if rng is None else rng)
+        loader.check()
+        return restore
 
-    def restore() -> tuple[Loaded, list[str]]:
-        source, wanted, live, new_name = team.each(check)
-        team.settle(source)
-        overlap.wait_for_copies()  # A save to another run may still be reading the model.
-        _require_shared(source, team)
-
-        def match(reader: Reader) -> Restore:
-            view = merge.view(_training_state(reader), *position())
-            plan = Plan(Loader(reader, verify, progress), strict, assign)
-            return Restore(
-                live, view, plan, new_name, bool(live.optimizers) if rng is None else rng
-            )
-
+    find = partial(collective.locate, channel) if channel else listing.locate
+    with arguments.collector_paused():
         try:
-            reader, matched = run.open_first(source, wanted, match, io, team.lead, team.each)
+            reader, restore = open_first(
+                source, wanted, check, io_mode, find, partial(together, channel)
+            )
         except NoCheckpointError as error:
             if not missing_ok:
                 raise
-            return Loaded(), [f"Starting at step 0: {error}"] if run.foreign_files(source) else []
-        with reader:
-            team.each(matched.apply)
-        plan, done = matched.plan, reader.manifest.header.step or 0
-        return Loaded(
-            reader.path, done, matched.extra, plan.missing, plan.unexpected
-        ), plan.warnings
-
-    team = arguments.team_for(model, group)
-    team.settle(None)
-    with arguments.collector_paused():
-        loaded, warnings = restore()
-    for message in warnings:
+            if listing.foreign_files(source):
+                warn(f"Starting at step 0: {error}")
+            return Loaded()
+        with reader, together(channel):
+            restore.apply()
+        report, done = restore.report, reader.manifest.header.step or 0
+        loaded = Loaded(reader.path, done, restore.extra, report.missing, report.unexpected)
+        del reader, restore  # Before the collector resumes and walks their records.
+    for message in report.warnings:
         warn(message)
     return loaded
 
 
-def _training_state(reader: Reader) -> dict[str, Any]:
-    if "tree" in reader.manifest.state:
-        raise CheckpointError(f"{reader.path} was written by save(); read it with load()")
-    return reader.manifest.state
-
-
-def _require_shared(path: Path, team: Team) -> None:
-    def compare(seen: list[bool]) -> list[bool]:
-        if len(set(seen)) > 1:
-            raise CheckpointError(
-                f"{path} is not shared: rank {seen.index(True)} finds checkpoints there and rank "
-                f"{seen.index(False)} finds none. Load from a directory that all ranks share."
-            )
-        return seen
-
-    if team.size > 1:
-        team.exchange(lambda: bool(run.locate(path)), compare)
-
-
-class _Weights(Mapping[str, Tensor]):
+class _MappedWeights(Mapping[str, Tensor]):
     """A checkpoint's weights by name. One in shards is put together when it is asked for."""
 
     def __init__(self, reader: Reader, nodes: dict[str, Node]) -> None:
@@ -169,18 +152,18 @@ def open_flat(
     checkpoint. They stay valid after it has been retired.
     """
     source = arguments.to_path(path)
-    background.settle(source)
+    wait_for_saves(source)
 
     def attempt(reader: Reader) -> dict[str, Node]:
-        nodes = contents.weights(reader.manifest)
+        nodes = contents.weights(reader.manifest.contents)
         loader = Loader(reader, verify)
-        for index in contents.rows(nodes):
-            loader.need(index)
+        for row in contents.rows(nodes):
+            loader.need(row)
         loader.check()
         return nodes
 
-    reader, nodes = run.open_first(source, arguments.wanted_step(step), attempt)
-    return _Weights(reader, nodes)
+    reader, nodes = open_first(source, arguments.wanted_step(step), attempt)
+    return _MappedWeights(reader, nodes)
 
 
 def load(
@@ -195,16 +178,14 @@ def load(
     A checkpoint from `save_flat` comes back as a dict of "step", "model", "optimizer" and "extra".
     """
     source = arguments.to_path(path)
-    background.settle(source)
-
-    def attempt(reader: Reader) -> Any:
-        loader = Loader(reader, verify, arguments.reporter(progress))
-        tree = export.tree(reader.manifest, loader.value)
-        loader.check()
-        return tree
+    wait_for_saves(source)
 
     with arguments.collector_paused():
-        reader, tree = run.open_first(source, None, attempt, arguments.io_mode(io))
-        reader.close()
-        del reader  # Before the collector resumes and walks its records.
-    return tree
+        options = arguments.reporter(progress), verify, arguments.io_mode(io)
+        found = native.read(source, None, True, False, *options)[1]
+    if found.is_tree:
+        return found.tree
+    whole = {"step": found.step, "model": decode.state_dict(found)}
+    if found.optimizers:
+        whole["optimizer"] = found.optimizers.get("", found.optimizers)
+    return {**whole, "extra": found.extra}

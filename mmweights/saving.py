@@ -1,23 +1,25 @@
 """save_flat and save."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat
 
 from torch import Tensor
 
-from mmweights import arguments
-from mmweights.arguments import Models, StrPath
+from mmweights import arguments, collective
+from mmweights.arguments import StrPath
+from mmweights.format import contents, manifest
+from mmweights.ranks import solo
+from mmweights.ranks.channel import connect, position, together
 from mmweights.state import capture
-from mmweights.state.team import lone_writer
-from mmweights.state.write import Options, write
-from mmweights.store import background
-from mmweights.store.slot import Request, RunSlot, Slot
+from mmweights.state.live import Live, Models, modules_in
+from mmweights.store.draft import Draft, Request, StepDraft, TreeDraft
+from mmweights.store.run import Job, wait_for_saves
 from mmweights.store.windows import Progress
+from mmweights.tensors.writer import Options, TensorWriter
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Saved:
 
     path: Path
     step: int
-    _job: background.Job | None = field(default=None, repr=False, compare=False)
+    _job: Job | None = field(default=None, repr=False, compare=False)
 
     def wait(self) -> None:
         """Wait for a background save, and raise its error if it failed."""
@@ -74,46 +76,60 @@ def save_flat(
         io: Map the files, write them with plain calls, or choose by filesystem.
         progress: Called with the bytes done and the bytes in all, from any thread.
     """
-
-    def check() -> tuple[Path, Request, Options]:
-        request = Request(
-            step=None if step is None else arguments.whole_number(step, "step", 0),
-            metric=_score(metric),
-            mode=arguments.one_of(mode, "mode", "min", "max"),
-            keep=None if keep is None else arguments.whole_number(keep, "keep", 1),
-            keep_best=arguments.whole_number(keep_best, "keep_best", 0),
-            overwrite=arguments.flag(overwrite, "overwrite"),
-            with_optimizer=opt is not None,
-        )
-        options = Options(
-            arguments.flag(blocking, "blocking"),
-            arguments.flag(overlap, "overlap"),
-            arguments.flag(share, "share"),
-            arguments.io_mode(io),
-            arguments.reporter(progress),
-        )
-        if overlap and blocking:
-            raise ValueError("overlap=True needs blocking=False")
-        return arguments.to_path(path), request, options
-
-    team = arguments.team_for(model, group)
-    team.settle(None)
-    run, request, options = team.each(check)  # One rank's mistake must not leave the rest waiting.
-    where = run.absolute()  # A background save must not follow a later chdir.
-
-    def gather() -> capture.Snapshot:
-        return capture.of_training(model, opt, extra, options.overlap)
-
-    def claim(snapshot: capture.Snapshot) -> Slot:
-        writer = lone_writer(os.path.realpath(where)) if team.size == 1 else None
-        return RunSlot(where, replace(request, model=snapshot.fingerprint(), writer=writer))
-
-    team.settle(where)
+    channel = connect(modules_in(model), group)
     with arguments.collector_paused():
-        name, saved_step, job = write(
-            where, gather, claim, options, team, (request.step, blocking, overlap)
-        )
-    return Saved(run / name, saved_step or 0, job)
+        with together(channel, first=True):  # One rank's mistake must not leave the rest waiting.
+            run = arguments.to_path(path)
+            request = Request(
+                step=None if step is None else arguments.whole_number(step, "step", 0),
+                metric=_score(metric),
+                mode=arguments.one_of(mode, "mode", "min", "max"),
+                keep=None if keep is None else arguments.whole_number(keep, "keep", 1),
+                keep_best=arguments.whole_number(keep_best, "keep_best", 0),
+                overwrite=arguments.flags(overwrite=overwrite)[0],
+                with_optimizer=opt is not None,
+            )
+            options = _options(io, progress, blocking, overlap, share)
+            wait_for_saves(run)
+            snapshot = capture.of_training(Live(model, opt, extra), options.overlap)
+            request = replace(request, model=snapshot.fingerprint())
+        if channel:
+            name, saved_step, job = collective.save(
+                channel, run.absolute(), snapshot, request, options
+            )
+            return Saved(run / name, saved_step, job)
+        if writer := solo.writer(run):
+            solo.require_replica(run, writer, step, snapshot.sample())
+        return add_step(run, snapshot, replace(request, writer=writer), options)
+
+
+def add_step(run: Path, snapshot: capture.Snapshot, request: Request, options: Options) -> Saved:
+    """The steps of a save in one process."""
+    with ExitStack() as cleanup:
+        # Absolute, since a background save must not follow a later chdir.
+        draft = cleanup.enter_context(StepDraft(run.absolute()))
+        found = draft.look()
+        if request.writer:
+            if other := solo.saved_already(request, found):
+                return Saved(run / other.path.name, other.step)
+            request = replace(request, step=solo.step_for(request, found))
+        draft.begin(request, found)
+        job = _write(draft, snapshot, options)
+        cleanup.pop_all()
+    return Saved(run / draft.target.name, draft.header.step or 0, job)
+
+
+def _write(draft: Draft, snapshot: capture.Snapshot, options: Options) -> Job | None:
+    """Copy the tensors, then commit and close the draft, now or in the background."""
+    outline = snapshot.table.outline(contents.saved_by(snapshot.contents, *position()))
+    tensors = draft.enter_context(TensorWriter(snapshot.table, options))
+    tensors.start(draft.path, draft.header.id, draft.previous)
+
+    def commit() -> None:
+        with draft:
+            draft.commit(manifest.encode(outline.manifest(draft.header, [tensors.finish()])))
+
+    return draft.run.do(commit, options.blocking)
 
 
 def save(
@@ -124,11 +140,25 @@ def save(
     progress: Progress | None = None,
 ) -> None:
     """Save nested tensors and plain values as the directory `path`, replacing it atomically."""
-    target = Path(os.path.realpath(arguments.to_path(path)))
-    options = Options(io=arguments.io_mode(io), progress=arguments.reporter(progress))
-    background.settle(target)
-    with arguments.collector_paused():
-        write(target.parent, lambda: capture.of_tree(tree), lambda _: Slot(target), options)
+    save_tree(tree, Path(os.path.realpath(arguments.to_path(path))), _options(io, progress))
+
+
+def save_tree(tree: Any, target: Path, options: Options, over_file: bool = False) -> None:
+    """`over_file` replaces a file or a link, which unlike a checkpoint is gone for a moment."""
+    wait_for_saves(target)
+    with arguments.collector_paused(), TreeDraft(target) as draft:
+        snapshot = capture.of_tree(tree)
+        draft.begin(over_file)
+        _write(draft, snapshot, options)
+
+
+def _options(
+    io: str, progress: Any, blocking: Any = True, overlap: Any = False, share: Any = False
+) -> Options:
+    flags = arguments.flags(blocking=blocking, overlap=overlap, share=share)
+    if overlap and blocking:
+        raise ValueError("overlap=True needs blocking=False")
+    return Options(arguments.io_mode(io), arguments.reporter(progress), *flags)
 
 
 def _score(metric: Any) -> float | None:

@@ -89,12 +89,12 @@ def python(*args, cwd=ROOT, check=True, **options):
 
 
 def pretrained(name):
-    """The folder of a model from the Hugging Face hub; skips the test if it cannot be had."""
+    """The folder of a model from the Hugging Face hub. Skips the test if there is no network."""
     import pytest
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, snapshot_download
 
     try:
         patterns = ["config.json", "model.safetensors"]
         return snapshot_download(name, allow_patterns=patterns)
-    except Exception as error:
+    except errors.LocalEntryNotFoundError as error:  # No connection, and no copy in the cache.
         pytest.skip(f"cannot download {name}: {error}")

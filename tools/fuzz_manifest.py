@@ -28,8 +28,8 @@ TENSORS = dict.fromkeys(("tensor", "parameter", "ndarray"), lambda *fields: fiel
 def read(data: bytes) -> None:
     with suppress(CheckpointError):
         found = manifest.decode(data, "input")
-        list(contents.rows(contents.weights(found)))
-        for node in found.state.get("extra", {}).values():
+        list(contents.rows(contents.weights(found.contents)))
+        for node in found.contents.extra.values():
             with suppress(CheckpointError):
                 values.describe(node, str)
                 values.decode(node, TENSORS)

@@ -10,7 +10,7 @@ import argparse
 import pickle
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
@@ -19,9 +19,12 @@ from torch import nn
 
 from mmweights.arguments import collector_paused
 from mmweights.format import manifest
+from mmweights.format.outline import Written
 from mmweights.format.records import MANIFEST, WINDOW, Extent, File, Shard, pieces
-from mmweights.state import capture, merge
-from mmweights.store.slot import Request, RunSlot
+from mmweights.ranks import merge
+from mmweights.state import capture
+from mmweights.state.live import Live
+from mmweights.store.draft import Request, StepDraft
 from mmweights.transfer.views import dense_strides
 
 SCALE = 1024  # Every size of the stand-in model counts this many times.
@@ -46,17 +49,17 @@ def one_rank(layers: int) -> merge.Offer:
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
     opt.step()
-    snapshot = capture.of_training(model, opt, None)
-    offer = merge.offer(snapshot, [], {}, 0, 1)
-    entries = [e._replace(shape=tuple(SCALE * n for n in e.shape)) for e in offer.entries]
-    return replace(offer, entries=entries)
+    snapshot = capture.of_training(Live(model, opt, None))
+    outline = snapshot.table.outline(snapshot.contents)
+    infos = [e._replace(shape=tuple(SCALE * n for n in e.shape)) for e in outline.tensors]
+    return merge.Offer(0, outline._replace(tensors=infos), snapshot.parameters, {}, [])
 
 
 def _shards(base: merge.Offer, rank: int, ranks: int) -> list[tuple[int, Shard]]:
     """Cut as FSDP2 does: along the first dimension, leaving the last ranks less or nothing."""
     shards = []
-    for row, entry in enumerate(base.entries):
-        start, box = (0,) * len(entry.shape), entry.shape
+    for row, info in enumerate(base.outline.tensors):
+        start, box = (0,) * len(info.shape), info.shape
         if box:
             most = -(-box[0] // ranks)
             start, box = (rank * most, *start[1:]), (min(most, box[0] - rank * most), *box[1:])
@@ -67,48 +70,51 @@ def _shards(base: merge.Offer, rank: int, ranks: int) -> list[tuple[int, Shard]]
 
 def _offer(base: merge.Offer, rank: int, ranks: int) -> merge.Offer:
     shards = _shards(base, rank, ranks)
-    return replace(
-        base,
+    return base._replace(
         rank=rank,
-        contents={row: 0 for row, shard in shards if not shard.shape},
+        digests={row: 0 for row, shard in shards if not shard.shape},
         blocks=[(((row, shard.start),), 4 * prod(shard.shape), None) for row, shard in shards],
     )
 
 
-def _written(base: merge.Offer, rank: int, ranks: int, duty: set[int] | None) -> merge.Written:
+def _written(base: merge.Offer, rank: int, ranks: int, assigned: set[int]) -> Written:
     extents: list[list[Extent]] = [[], []]
     ends, shards = [0, 0], []
     for position, (row, shard) in enumerate(_shards(base, rank, ranks)):
-        if duty is None or position in duty:
-            file, size = int(base.entries[row].name.startswith("optimizer")), 4 * prod(shard.shape)
+        if position in assigned:
+            file, size = (
+                int(base.outline.tensors[row].name.startswith("optimizer")),
+                4 * prod(shard.shape),
+            )
             offset = ends[file] + -ends[file] % 64
             checksums = tuple(2**63 for _ in pieces(offset, size, WINDOW))
             extents[file].append(Extent(offset, size, checksums))
             shards.append((row, shard._replace(file=file, offset=offset)))
             ends[file] = offset + size
     names = (f"{role}-00000000-{rank}.bin" for role in ("model", "optimizer"))
-    return [File(name, end, tuple(e)) for name, end, e in zip(names, ends, extents)], shards
+    return Written(
+        [File(name, end, tuple(e)) for name, end, e in zip(names, ends, extents)], shards
+    )
 
 
 def measure(base: merge.Offer, ranks: int, run: Path) -> Cost:
     offers = [pickle.dumps(_offer(base, rank, ranks)) for rank in range(ranks)]
     began = time.perf_counter()
     merged = merge.Merged([pickle.loads(offer) for offer in offers], ranks)
-    slot = RunSlot(run, Request(step=1))
-    try:
-        slot.begin()
+    with StepDraft(run) as draft:
+        draft.begin(Request(step=1), draft.look())
         plan = time.perf_counter() - began
-        reports = [pickle.dumps(_written(base, r, ranks, d)) for r, d in enumerate(merged.duties)]
+        reports = [
+            pickle.dumps(_written(base, r, ranks, d)) for r, d in enumerate(merged.assignments)
+        ]
         began = time.perf_counter()
-        whole = merged.manifest(slot.header, [pickle.loads(report) for report in reports])
-        slot.commit(manifest.encode(whole))
-    finally:
-        slot.close()
+        whole = merged.manifest(draft.header, [pickle.loads(report) for report in reports])
+        draft.commit(manifest.encode(whole))
     commit = time.perf_counter() - began
     del merged, whole
     began = time.perf_counter()
-    data = (slot.target / MANIFEST).read_bytes()
-    shards = sum(len(entry.shards) for entry in manifest.decode(data, str(run)).tensors)
+    data = (draft.target / MANIFEST).read_bytes()
+    shards = sum(len(info.shards) for info in manifest.decode(data, str(run)).tensors)
     read = time.perf_counter() - began
     return Cost(ranks, shards, sum(map(len, offers + reports)), len(data), plan, commit, read)
 
@@ -119,8 +125,10 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=32)
     args = parser.parse_args()
     base = one_rank(args.layers)
-    weights = sum(prod(e.shape) for e in base.entries if e.name in base.parameters)
-    print(f"{weights / 1e9:.1f} billion parameters with AdamW, {len(base.entries)} tensors\n")
+    weights = sum(prod(e.shape) for e in base.outline.tensors if e.name in base.parameters)
+    print(
+        f"{weights / 1e9:.1f} billion parameters with AdamW, {len(base.outline.tensors)} tensors\n"
+    )
     print("| Ranks | Shards | Received, MiB | Manifest, MiB | Plan, s | Commit, s | Read, s |")
     print("|--:|--:|--:|--:|--:|--:|--:|")
     for ranks in args.ranks:

@@ -1,36 +1,40 @@
 """The arguments and the text layout that the commands share."""
 
-from __future__ import annotations
-
 import argparse
-import os
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from math import isfinite
 from pathlib import Path
+from typing import TypeVar
 
-from mmweights.errors import CheckpointError, NoCheckpointError, printable
+from mmweights import arguments
+from mmweights.errors import NoCheckpointError, printable
 from mmweights.format import contents
 from mmweights.format.records import Manifest
-from mmweights.format.values import tensor_index
-from mmweights.store import run
+from mmweights.format.values import tensor_row
+from mmweights.store import listing
+
+T = TypeVar("T")
 
 
-def path(text: str) -> Path:
-    return Path(os.path.expanduser(text))
+def checked(check: Callable[[str], T]) -> Callable[[str], T]:
+    """An argument type that shows the check's own message."""
+
+    def parse(text: str) -> T:
+        try:
+            return check(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parse
 
 
 def at_least(least: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}")
-        return int(text)
-
-    return number
+    return checked(lambda text: arguments.whole_number(int(text), "it", least))
 
 
-def step(text: str) -> int | str:
-    return text if text == "best" else at_least(0)(text)
+path = checked(lambda text: arguments.to_path(text or "."))
+step = checked(lambda text: arguments.wanted_step(text if text.isalpha() else int(text)))
 
 
 def add_filter(parser: argparse.ArgumentParser) -> None:
@@ -42,31 +46,26 @@ def matches(name: str, pattern: str) -> bool:
     return pattern in name or fnmatchcase(name, pattern)
 
 
-def checkpoints(where: Path) -> list[run.Checkpoint]:
+def checkpoints(where: Path) -> list[listing.Checkpoint]:
     """Oldest first, and at least one."""
-    if not (found := run.locate(where)):
+    if not (found := listing.locate(where)):
         raise NoCheckpointError(f"there is no mmweights checkpoint in {where}")
     return found[::-1]
-
-
-def require_run(where: Path) -> None:
-    if any(where in (c.path, c.manifest) for c in checkpoints(where)):
-        raise CheckpointError(f"{where} is one checkpoint; pass the run directory")
 
 
 def rows_by_name(manifest: Manifest) -> dict[str, int]:
     """Every name of every tensor. Rows that share a name (parts, ranks) are numbered."""
     named: dict[str, int] = {}
     seen: dict[str, int] = {}
-    for index, entry in enumerate(manifest.tensors):
-        seen[entry.name] = count = seen.get(entry.name, 0) + 1
-        named[entry.name if count == 1 else f"{entry.name}#{count}"] = index
+    for row, info in enumerate(manifest.tensors):
+        seen[info.name] = count = seen.get(info.name, 0) + 1
+        named[info.name if count == 1 else f"{info.name}#{count}"] = row
     for first, *others in filter(None, manifest.ties):
         if first in named:
             named.update({name: named[first] for name in others if name not in named})
-    if "tree" in manifest.state:  # Under the names that open_flat gives them.
-        named = {name.removeprefix("tree."): index for name, index in named.items()}
-    weights = {name: tensor_index(node) for name, node in contents.weights(manifest).items()}
+    if manifest.contents.is_tree:  # Under the names that open_flat gives them.
+        named = {name.removeprefix("tree."): row for name, row in named.items()}
+    weights = {name: tensor_row(node) for name, node in contents.weights(manifest.contents).items()}
     known = range(len(manifest.tensors))
     return named | {name: row for name, row in weights.items() if row is not None and row in known}
 
@@ -74,14 +73,6 @@ def rows_by_name(manifest: Manifest) -> dict[str, int]:
 def number(value: float | None) -> float | str | None:
     """JSON has no infinity and no NaN."""
     return value if value is None or isfinite(value) else str(value)
-
-
-def size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
 
 
 def cell(value: object) -> str:

@@ -1,84 +1,30 @@
 """mmweights convert. Torch is imported only when the command runs."""
 
-from __future__ import annotations
-
 import argparse
-import os
 import re
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import fields
 from typing import Any
 
+from mmweights import arguments
+from mmweights.cli import common
 from mmweights.errors import printable
-from mmweights.format.records import MAX_STEP
 from mmweights.store.windows import Progress
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "source",
-        metavar="SRC",
-        type=_path,
-        help="a run, a checkpoint, a file from torch.save, safetensors, an index or a model folder",
-    )
-    add(
-        "target",
-        metavar="DST",
-        type=_path,
-        help="a .safetensors, .pt, .pth, .bin or .ckpt file; any other name is a run directory",
-    )
-    add(
-        "--model-key",
-        metavar="KEY",
-        action="append",
-        default=[],
-        help="where in SRC the weights are, as a dotted path; repeat for several models",
-    )
-    add(
-        "--optimizer-key",
-        metavar="KEY",
-        action="append",
-        default=[],
-        help="where in SRC the optimizer is; repeat for several",
-    )
-    add(
-        "--step",
-        type=_step,
-        help="from a run, the step to read, or 'best'; from anything else, the step to record",
-    )
+    add, path = parser.add_argument, common.checked(arguments.to_path)
+    add("source", metavar="SRC", type=path, help="anything that mmweights can read")
+    add("target", metavar="DST", type=path, help="a .safetensors, .pt or .ckpt file, or a run")
+    keys: dict[str, Any] = {"metavar": "KEY", "action": "append", "default": []}
+    add("--model-key", dest="model_keys", **keys, help="where in SRC a model is, as a dotted path")
+    add("--optimizer-key", dest="optimizer_keys", **keys, help="where in SRC an optimizer is")
+    add("--step", type=common.step, help="of a run, the one to read; else the one to record")
     add("--weights-only", action="store_true", help="leave out the optimizer and the loop's state")
-    add(
-        "--dtype",
-        type=lambda name: _DTYPES.get(name, name),
-        choices=list(_DTYPES.values()),
-        help="cast the model's floating-point tensors",
-    )
-    add(
-        "--shard-size",
-        metavar="SIZE",
-        type=_size,
-        help="split safetensors into files of at most this size, such as 2GB, with an index",
-    )
-    add(
-        "--force",
-        action="store_true",
-        help="replace DST; in a run, replace this step and drop the later ones",
-    )
-
-
-def _path(text: str) -> Path:
-    if not text or "://" in text:
-        raise argparse.ArgumentTypeError(f"expected a path on a mounted filesystem; found {text!r}")
-    return Path(os.path.expanduser(text))
-
-
-def _step(text: str) -> int | str:
-    if text != "best" and not (text.isdecimal() and int(text) <= MAX_STEP):
-        raise argparse.ArgumentTypeError(f"expected a step number or 'best'; found {text!r}")
-    return text if text == "best" else int(text)
+    add("--dtype", type=lambda n: _DTYPES.get(n, n), choices=[*_DTYPES.values()], help="cast to it")
+    add("--shard-size", metavar="SIZE", type=_size, help="split safetensors into files, as of 2GB")
+    add("--force", action="store_true", help="replace DST; in a run, drop the later steps too")
 
 
 def _size(text: str) -> int:
@@ -90,20 +36,9 @@ def _size(text: str) -> int:
 
 
 def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
-    from mmweights.convert.job import Job, convert
+    from mmweights.convert import Conversion, convert
 
-    job = Job(
-        source=args.source,
-        target=args.target,
-        model_keys=tuple(args.model_key),
-        optimizer_keys=tuple(args.optimizer_key),
-        step=args.step,
-        weights_only=args.weights_only,
-        dtype=args.dtype,
-        shard_size=args.shard_size,
-        force=args.force,
-    )
-    return asdict(convert(job, progress))
+    return convert(Conversion(**{f.name: vars(args)[f.name] for f in fields(Conversion)}), progress)
 
 
 def show(result: dict[str, Any]) -> str:

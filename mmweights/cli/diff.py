@@ -1,12 +1,10 @@
 """mmweights diff"""
 
-from __future__ import annotations
-
 import argparse
 from typing import Any
 
 from mmweights.cli import common
-from mmweights.store import run as runs
+from mmweights.store.opening import open_first
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Progress
 
@@ -22,18 +20,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _rows(reader: Reader, args: argparse.Namespace) -> dict[str, int]:
     files = reader.manifest.files
     return {
-        name: index
-        for name, index in common.rows_by_name(reader.manifest).items()
+        name: row
+        for name, row in common.rows_by_name(reader.manifest).items()
         if common.matches(name, args.filter)
-        if not args.weights
-        or all(files[s.file].role == "model" for s in reader.entry(index).shards)
+        if not args.weights or all(files[s.file].role == "model" for s in reader.info(row).shards)
     }
 
 
 def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
     with (
-        runs.open_first(args.a, None, lambda _: None)[0] as a,
-        runs.open_first(args.b, None, lambda _: None)[0] as b,
+        open_first(args.a, None, lambda _: None)[0] as a,
+        open_first(args.b, None, lambda _: None)[0] as b,
     ):
         from mmweights.tensors import statistics
 
@@ -43,7 +40,7 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
         pairs = [(old[name], new[name]) for name in shared]
         for name, change in zip(shared, statistics.changes(a, b, pairs, progress)):
             if change is not None:
-                before, after = a.entry(old[name]), b.entry(new[name])
+                before, after = a.info(old[name]), b.info(new[name])
                 changed.append(
                     {"name": name, "dtype": [before.dtype, after.dtype]}
                     | {"shape": [list(before.shape), list(after.shape)]}

@@ -1,16 +1,15 @@
 """mmweights inspect"""
 
-from __future__ import annotations
-
 import argparse
 import time
 from collections import Counter
 from typing import Any
 
 from mmweights.cli import common
+from mmweights.errors import size
 from mmweights.format.manifest import VERSION
 from mmweights.format.values import describe
-from mmweights.store import run as runs
+from mmweights.store.opening import open_first
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Progress
 
@@ -26,26 +25,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
-    reader, result = runs.open_first(args.path, args.step, lambda r: _report(r, args, progress))
+    reader, result = open_first(args.path, args.step, lambda r: _report(r, args, progress))
     reader.close()
     return result
 
 
 def _report(reader: Reader, args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
     manifest = reader.manifest
-    header, state, files = manifest.header, manifest.state, manifest.files
+    header, saved, files = manifest.header, manifest.contents, manifest.files
     names: dict[int, list[str]] = {}
-    for name, index in common.rows_by_name(manifest).items():
-        names.setdefault(index, []).append(name)
+    for name, row in common.rows_by_name(manifest).items():
+        names.setdefault(row, []).append(name)
     chosen = [i for i, own in names.items() if any(common.matches(n, args.filter) for n in own)]
     tensors = []
-    for index in chosen:
-        entry = manifest.tensors[index]
-        shards = [{**s._asdict(), "file": files[s.file].name} for s in entry.shards]
+    for row in chosen:
+        info = manifest.tensors[row]
+        shards = [{**s._asdict(), "file": files[s.file].name} for s in info.shards]
         first = shards[0] if len(shards) == 1 else {}
         tensors.append(
-            {"name": names[index][0], "dtype": entry.dtype, "shape": entry.shape}
-            | {"bytes": entry.nbytes, "file": first.get("file"), "offset": first.get("offset")}
+            {"name": names[row][0], "dtype": info.dtype, "shape": info.shape}
+            | {"bytes": info.nbytes, "file": first.get("file"), "offset": first.get("offset")}
             | {"shards": shards}
         )
     if args.stats:
@@ -55,7 +54,7 @@ def _report(reader: Reader, args: argparse.Namespace, progress: Progress | None)
             tensor["stats"] = {key: common.number(value) for key, value in found.items()}
 
     def shown(node: Any) -> Any:
-        return describe(node, lambda index: f"<tensor {reader.entry(index).name}>")
+        return describe(node, lambda row: f"<tensor {reader.info(row).name}>")
 
     sizes: Counter[str] = Counter()
     for file in files:
@@ -67,26 +66,26 @@ def _report(reader: Reader, args: argparse.Namespace, progress: Progress | None)
         "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(header.time)),
         "metric": common.number(header.metric),
         "mode": header.mode,
-        "world_size": state.get("world", 1),
+        "world_size": saved.world,
         "bytes": dict(sizes),
         "optimizers": [
             {"name": name, "class": record["class"], "groups": shown(record.get("groups"))}
-            for name, record in state.get("optimizers", {}).items()
+            for name, record in saved.optimizers.items()
         ],
-        "objects": {key: record["class"] for key, record in state.get("objects", {}).items()},
-        "extra": list(state.get("extra", ())),
+        "objects": {key: record["class"] for key, record in saved.objects.items()},
+        "extra": list(saved.extra),
         "tensors": tensors,
-        "ties": [names[index] for index in chosen if len(names[index]) > 1],
+        "ties": [names[row] for row in chosen if len(names[row]) > 1],
     }
 
 
 def show(result: dict[str, Any]) -> str:
-    sizes = ", ".join(f"{role} {common.size(count)}" for role, count in result["bytes"].items())
+    sizes = ", ".join(f"{role} {size(count)}" for role, count in result["bytes"].items())
     facts = [
         ("checkpoint", result["path"]),
         ("step", result["step"]),
         ("saved", result["time"]),
-        ("size", f"{common.size(sum(result['bytes'].values()))} ({sizes or 'no tensors'})"),
+        ("size", f"{size(sum(result['bytes'].values()))} ({sizes or 'no tensors'})"),
     ]
     if result["metric"] is not None:
         facts.append(("metric", f"{common.cell(result['metric'])} ({result['mode']})"))

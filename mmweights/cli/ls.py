@@ -1,16 +1,13 @@
 """mmweights ls"""
 
-from __future__ import annotations
-
 import argparse
 import time
 from pathlib import Path
 from typing import Any
 
 from mmweights.cli import common
-from mmweights.errors import DamageError
-from mmweights.store import fs, spare
-from mmweights.store import run as runs
+from mmweights.errors import DamageError, size
+from mmweights.store import fs, listing, spare
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Progress
 
@@ -21,17 +18,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _usage(directory: Path, counted: set[tuple[int, int]]) -> tuple[int, int]:
     """A directory's size, and the disk that it takes beyond the files counted before."""
-    size = disk = 0
+    length = disk = 0
     for name in fs.list_directory(directory):
-        if runs.is_ours(name) and (found := fs.stat(directory / name)):
-            size += found.st_size
+        if listing.is_ours(name) and (found := fs.stat(directory / name)):
+            length += found.st_size
             if (found.st_dev, found.st_ino) not in counted:
                 counted.add((found.st_dev, found.st_ino))
                 disk += found.st_blocks * 512 if hasattr(found, "st_blocks") else found.st_size
-    return size, disk
+    return length, disk
 
 
-def _is_complete(checkpoint: runs.Checkpoint) -> bool:
+def _is_complete(checkpoint: listing.Checkpoint) -> bool:
     """Whether the manifest reads and the files have their sizes. `verify` reads their bytes."""
     try:
         with Reader(checkpoint.manifest) as reader:
@@ -45,17 +42,17 @@ def _is_complete(checkpoint: runs.Checkpoint) -> bool:
 def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
     found, counted = common.checkpoints(args.run), set[tuple[int, int]]()
     complete = [c for c in reversed(found) if _is_complete(c)]
-    best = [c for c in runs.best_first(found[::-1]) if c in complete]
+    best = [c for c in listing.best_first(found[::-1]) if c in complete]
     rows: list[dict[str, Any]] = []
     for checkpoint in found:
-        header, (size, disk) = checkpoint.header, _usage(checkpoint.path, counted)
+        header, (length, disk) = checkpoint.header, _usage(checkpoint.path, counted)
         rows.append(
             {
                 "path": str(checkpoint.path),
                 "step": checkpoint.step,
                 "time": header and time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(header.time)),
                 "metric": header and common.number(header.metric),
-                "bytes": size,
+                "bytes": length,
                 "disk_bytes": disk,
                 "newest": checkpoint in complete[:1],
                 "best": checkpoint in best[:1],
@@ -71,7 +68,7 @@ def show(result: dict[str, Any]) -> str:
     rows: list[list[Any]] = [["step", "time", "metric", "size", "disk", ""]]
     for c in result["checkpoints"]:
         marks = ", ".join(mark for mark in ("newest", "best", "damaged") if c[mark])
-        sizes = common.size(c["bytes"]), common.size(c["disk_bytes"])
+        sizes = size(c["bytes"]), size(c["disk_bytes"])
         rows.append([c["step"], c["time"], c["metric"], *sizes, marks])
-    spared = f", {common.size(result['spare_bytes'])} of it spare" if result["spare_bytes"] else ""
-    return f"{common.table(rows)}\n{common.size(result['disk_bytes'])} on disk{spared}"
+    spared = f", {size(result['spare_bytes'])} of it spare" if result["spare_bytes"] else ""
+    return f"{common.table(rows)}\n{size(result['disk_bytes'])} on disk{spared}"

@@ -4,8 +4,6 @@ A command is a module with `add_arguments(parser)`, `run(args, progress)`, which
 and `show(result)`. None imports torch until it has to look at values.
 """
 
-from __future__ import annotations
-
 import argparse
 import io
 import json
@@ -14,7 +12,6 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from mmweights import __version__
 from mmweights.cli import convert, diff, inspect, ls, prune, verify
@@ -47,21 +44,14 @@ def _progress_bar() -> Iterator[Progress | None]:
     if not sys.stderr.isatty():
         yield None
         return
-    bars: list[Any] = []
+    from tqdm import tqdm
 
     def update(done: int, total: int) -> None:
-        if not bars:
-            from tqdm import tqdm
+        bar.total = total
+        bar.update(done - bar.n)
 
-            bars.append(tqdm(unit="B", unit_scale=True, unit_divisor=1024, delay=0.5, leave=False))
-        bars[0].total = total
-        bars[0].update(done - bars[0].n)
-
-    try:
+    with tqdm(unit="B", unit_scale=True, unit_divisor=1024, delay=0.5, leave=False) as bar:
         yield update
-    finally:
-        for bar in bars:
-            bar.close()
 
 
 def _say(kind: str, message: object, *_: object) -> None:

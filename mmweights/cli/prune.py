@@ -1,15 +1,11 @@
 """mmweights prune"""
 
-from __future__ import annotations
-
 import argparse
 from typing import Any
 
 from mmweights.cli import common
-from mmweights.errors import printable
-from mmweights.store import retention, spare
-from mmweights.store import run as runs
-from mmweights.store.commit import Desk
+from mmweights.errors import CheckpointError, printable
+from mmweights.store import commit, listing
 from mmweights.store.windows import Progress
 
 
@@ -22,23 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
-    common.require_run(args.run)
-    desk = None if args.dry_run else Desk(args.run)
-    try:
-        found = runs.scan(args.run)
-        expired = retention.expired(found, args.keep, args.keep_best)
-        if desk:
-            desk.clear_leftovers(found)
-            for checkpoint in expired:
-                desk.retire(checkpoint.path)
-            spare.remove(args.run / spare.NAME)
-    finally:
-        if desk:
-            desk.lock.release()
+    if any(args.run in (c.path, c.manifest) for c in common.checkpoints(args.run)):
+        raise CheckpointError(f"{args.run} is one checkpoint; pass the run directory")
+    removed = [c.path for c in commit.prune(args.run, args.keep, args.keep_best, args.dry_run)]
     return {
         "dry_run": args.dry_run,
-        "removed": [str(c.path) for c in expired],
-        "kept": [str(c.path) for c in reversed(found) if c not in expired],
+        "removed": list(map(str, removed)),
+        "kept": [str(c.path) for c in reversed(listing.scan(args.run)) if c.path not in removed],
     }
 
 

@@ -1,13 +1,11 @@
 """mmweights verify"""
 
-from __future__ import annotations
-
 import argparse
 from typing import Any
 
 from mmweights.cli import common
 from mmweights.errors import DamageError, printable
-from mmweights.store import run as runs
+from mmweights.store import listing
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Progress
 
@@ -16,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=common.path, help="a run, a checkpoint or a manifest")
 
 
-def _check(checkpoint: runs.Checkpoint, progress: Progress | None) -> dict[str, Any]:
+def _check(checkpoint: listing.Checkpoint, progress: Progress | None) -> dict[str, Any]:
     problems: list[str] = []
     tensors: list[str] = []
     try:
@@ -45,7 +43,7 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
     for checkpoint in common.checkpoints(args.path):
         result = _check(checkpoint, progress)
         # One that the trainer retired or replaced meanwhile is gone, not damaged.
-        if result["intact"] or any(map(checkpoint.is_same, runs.locate(args.path))):
+        if result["intact"] or any(map(checkpoint.is_same, listing.locate(args.path))):
             results.append(result)
     return {"checkpoints": results, "exit_code": 0 if all(r["intact"] for r in results) else 3}
 

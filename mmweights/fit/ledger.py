@@ -1,7 +1,5 @@
 """When each storage was allocated and freed, and from that the peak."""
 
-from __future__ import annotations
-
 import weakref
 from collections import Counter
 from collections.abc import Iterable

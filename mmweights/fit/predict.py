@@ -1,20 +1,19 @@
 """will_it_fit, and its search for the largest batch."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, get_args
 
 from torch import Tensor, nn
 
 from mmweights import arguments
 from mmweights.arguments import StrPath
 from mmweights.fit import trial
+from mmweights.fit.ledger import Kind
 from mmweights.fit.report import Fit
-from mmweights.state import rng
+from mmweights.state.handlers import generators
 from mmweights.store import fs
 
 _MOST_BATCH = 1 << 24
@@ -60,7 +59,7 @@ def will_it_fit(
     free = None if path is None else _free_space(path)
 
     def attempt(size: int | None) -> trial.Trial:
-        restore_generators = rng.prepare(rng.capture(), [])
+        restore_generators = generators.plan_globals(generators.capture_globals(), [])
         try:
             batches = [size] if samples is None else _batches(samples, size)
             with arguments.collector_paused():  # When it runs must not decide the peak.
@@ -77,10 +76,7 @@ def will_it_fit(
         device=str(found.device),
         batch_size=batch_size,
         peak=found.peak,
-        weights=found.split["weights"],
-        gradients=found.split["gradients"],
-        optimizer=found.split["optimizer"],
-        activations=found.split["activations"],
+        **{part: found.split[part] for part in get_args(Kind)},
         worst_sample=None if samples is None else found.worst,
         caveats=found.caveats,
         budget=total,

@@ -1,4 +1,4 @@
-"""The interfaces that are not public and that fake tensors need. tests/test_fit.py guards them."""
+"""The interfaces that are not public and that fake tensors need. Each use has a test."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_types
 from torch.utils._mode_utils import no_dispatch as for_real
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
+
+from mmweights.tensors.layout import tensors_in
 
 __all__ = [
     "DispatchMode",
@@ -47,10 +49,6 @@ def call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if op.__name__ == "_grouped_mm.default" and (dtype := args[0].dtype) is not torch.bfloat16:
         return op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(dtype)
     return op(*args, **kwargs)
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -4,8 +4,6 @@ Torch hands cuDNN the addresses of the weights and has no fake kernel for its ba
 for the fused GRU cell. It would also keep a fake dropout state for the real steps that follow.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mmweights.fit import private
+from mmweights.tensors.layout import tensors_in
 
 CAVEAT = "The peak is too low: a fused RNN keeps a workspace of unknown size."
 
@@ -44,11 +43,11 @@ def _run(real: Callable[..., Any], caveats: set[str], inputs: Tensor, *args: Any
     is_cell = real.__name__.endswith("_cell")
     if not is_cell and isinstance(args[1], Tensor | tuple):
         args = args[1:]  # A packed sequence's batch sizes come before the hidden state.
-    shapes = [state.shape for state in private.tensors_in(args[0])]
+    shapes = [state.shape for state in tensors_in(args[0])]
     if not is_cell:
         directions = shapes[0][0] // args[3]  # There is a state for each layer and direction.
         shapes.insert(0, torch.Size([*inputs.shape[:-1], directions * shapes[0][-1]]))
-    tensors, kind = private.tensors_in((inputs, args)), inputs.device.type
+    tensors, kind = tensors_in((inputs, args)), inputs.device.type
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         lower = torch.get_autocast_dtype(kind)
         tensors = [t if t.dtype is torch.float64 else t.to(lower) for t in tensors]

@@ -1,7 +1,5 @@
 """Run torch code on fake tensors, which have shapes and devices but no memory."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from mmweights.fit import private, recurrent
 from mmweights.fit.ledger import Ledger
 from mmweights.fit.values import Values
+from mmweights.tensors.layout import tensors_in
 
 aten = torch.ops.aten
 
@@ -49,7 +48,7 @@ class Simulation(private.DispatchMode):
             result = self._shaped_by_values(op, args, kwargs)
         else:
             self.values.follow(op, args, kwargs, result)
-        for tensor in private.tensors_in(result):
+        for tensor in tensors_in(result):
             if tensor.layout is not torch.strided:
                 raise ValueError(f"will_it_fit cannot size sparse tensors, and {op} makes one")
             if not self.values.is_borrowed(tensor):
@@ -74,7 +73,7 @@ class Simulation(private.DispatchMode):
         return fake
 
     def _shaped_by_values(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        inputs = private.tensors_in((args, kwargs))
+        inputs = tensors_in((args, kwargs))
         if op is aten.index.Tensor:
             indices: list[Tensor | None] = []
             for index in args[1]:
@@ -121,9 +120,8 @@ class _Exits(TorchFunctionMode):
                 copy = nn.Parameter(copy, requires_grad=False)
             return copy.requires_grad_(args[0].requires_grad)
         if func in (Tensor.numpy, Tensor.__array__, Tensor.__format__, Tensor.tolist):
-            real = (
-                self._values.read(args[0]) if isinstance(args[0], private.FakeTensor) else args[0]
-            )
+            is_fake = isinstance(args[0], private.FakeTensor)
+            real = self._values.read(args[0]) if is_fake else args[0]
             with private.for_real():
                 return func(real, *args[1:], **kwargs or {})
         return func(*args, **kwargs or {})

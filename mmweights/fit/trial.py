@@ -1,7 +1,5 @@
 """Build a model and train it on fake tensors, for its peak memory and its checkpoint's size."""
 
-from __future__ import annotations
-
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +14,9 @@ from mmweights.fit import private
 from mmweights.fit.ledger import Kind, Ledger
 from mmweights.fit.simulation import Simulation
 from mmweights.format.records import ALIGNMENT
-from mmweights.state import names, optimizers
+from mmweights.state import names, wrappers
+from mmweights.state.handlers.optimizer_record import parameters
+from mmweights.tensors.layout import tensors_in
 from mmweights.transfer.views import byte_range
 
 # Allowances for the manifest: its frame with the random number generators, and a tensor's record.
@@ -46,7 +46,8 @@ def run(build: Callable[[], Any], step: Callable[..., Any], batches: Sequence[An
         opts = [*names.named(built[1], "opt").values()]
         extra = [*built[2].values()] if len(built) == 3 else []
         modules = [item for item in models + extra if isinstance(item, nn.Module)]
-        stepping = [*map(optimizers.inner, opts), *(o for o in extra if isinstance(o, Optimizer))]
+        stepping = [o for o in extra if isinstance(o, Optimizer)]
+        stepping[:0] = map(wrappers.inner_optimizer, opts)
         _drop_values(modules, simulation)
         idle = _watch(stepping, ledger)
 
@@ -55,7 +56,7 @@ def run(build: Callable[[], Any], step: Callable[..., Any], batches: Sequence[An
             step(*built, copy.deepcopy(batch))
             ledger.label(_weights(modules), "weights")
             ledger.label(_gradients(_weights(modules)), "gradients")
-            ledger.label(_tensors([o.state_dict() for o in stepping]), "optimizer")
+            ledger.label(tensors_in([o.state_dict() for o in stepping]), "optimizer")
 
         with private.usual_paths():
             ledger.start()
@@ -69,7 +70,7 @@ def run(build: Callable[[], Any], step: Callable[..., Any], batches: Sequence[An
                 f"step never called {type(idle[0]).__name__}.step(). It must do one whole update, "
                 "with all the micro-batches if gradients are accumulated."
             )
-        checkpoint = _checkpoint_size(list(_tensors([models, opts, extra])))
+        checkpoint = _checkpoint_size(tensors_in([models, opts, extra], _saved_of))
     caveats = tuple(sorted({*simulation.caveats, *_unseen(modules, stepping)}))
     worst = max(range(len(peaks)), key=lambda n: peaks[n][1].total())
     return Trial(*peaks[worst], worst, checkpoint, caveats)
@@ -119,7 +120,7 @@ def _watch(stepping: list[Any], ledger: Ledger) -> list[Optimizer]:
     idle = [optimizer for optimizer in stepping if isinstance(optimizer, Optimizer)]
 
     def before_step(optimizer: Optimizer, *_: Any) -> None:
-        ledger.label(_gradients(optimizers.parameters(optimizer)), "gradients")
+        ledger.label(_gradients(parameters(optimizer)), "gradients")
         idle[:] = [other for other in idle if other is not optimizer]
 
     for optimizer in idle:
@@ -135,17 +136,11 @@ def _gradients(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    """The tensors that a save would find in a value."""
-    if isinstance(value, Tensor):
-        yield value
-    elif hasattr(value, "state_dict"):
-        yield from _tensors(value.state_dict())
-        if hasattr(value, "param_groups"):  # It may train tensors that are in no model.
-            yield from optimizers.parameters(value)
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
+def _saved_of(value: Any) -> list[Any]:
+    """An object's state, and the tensors that an optimizer may train outside any model."""
+    if not hasattr(value, "state_dict"):
+        return []
+    return [value.state_dict(), parameters(value) if hasattr(value, "param_groups") else ()]
 
 
 def _checkpoint_size(tensors: list[Tensor]) -> int:

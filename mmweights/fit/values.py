@@ -4,8 +4,6 @@ Masks, lengths, indices and counters are small and do not depend on the weights,
 computed for real, on the side. Values belong to storages, which makes views cost nothing.
 """
 
-from __future__ import annotations
-
 from typing import Any
 from weakref import WeakKeyDictionary, finalize
 
@@ -13,6 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from mmweights.fit import private
+from mmweights.tensors.layout import tensors_in
 
 _MOST_INTEGER_BYTES = 16 << 20
 _MOST_FLOAT_BYTES = 256 << 10
@@ -76,7 +75,7 @@ class Values:
 
     def follow(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Do for real what an operation has just done to fake tensors, where that is cheap."""
-        inputs, outputs = private.tensors_in((args, kwargs)), private.tensors_in(result)
+        inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
         if any(tensor.layout is not torch.strided for tensor in inputs + outputs):
             return
         old = {tensor.untyped_storage() for tensor in inputs}
@@ -92,7 +91,7 @@ class Values:
             and not any(map(self.is_borrowed, written))
         ):
             try:
-                real = private.tensors_in(self.compute(op, args, kwargs))
+                real = tensors_in(self.compute(op, args, kwargs))
             except (RuntimeError, IndexError):
                 pass  # The CPU has no such kernel, or a stand-in was out of range.
             else:

@@ -1,17 +1,17 @@
-"""Find tensors in a state tree without decoding it."""
-
-from __future__ import annotations
+"""Look into a checkpoint's contents without decoding them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from mmweights.format.records import Manifest, Node
-from mmweights.format.values import tensor_index, unwrapped
+from mmweights.errors import some
+from mmweights.format.records import Contents, Node, RankContents
+from mmweights.format.values import KEYED, tensor_row, unwrapped
 
 _TENSOR_TAGS = ("tensor", "parameter", "coo", "compressed", "quantized")
-_BEFORE_KEYS = {"dict": 1, "OrderedDict": 2, "defaultdict": 2}
 
 
-def _walk(node: Node) -> Iterator[tuple[str, Node]]:
+def _by_path(node: Node) -> Iterator[tuple[str, Node]]:
     """The tensors in a tree of dicts and lists, by dotted key path, in order."""
     pending: list[tuple[str, Node]] = [("", node)]
     while pending:
@@ -23,8 +23,8 @@ def _walk(node: Node) -> Iterator[tuple[str, Node]]:
             continue
         if type(node) is dict:
             children = list(node.items())
-        elif tag in _BEFORE_KEYS:
-            children = list(zip(node[_BEFORE_KEYS[tag] :: 2], node[_BEFORE_KEYS[tag] + 1 :: 2]))
+        elif tag in KEYED:
+            children = list(zip(node[KEYED[tag] + 1 :: 2], node[KEYED[tag] + 2 :: 2]))
         else:
             children = list(enumerate(node[1:])) if tag in ("list", "tuple") else []
         plain = ((unwrapped(key), child) for key, child in children)
@@ -32,16 +32,72 @@ def _walk(node: Node) -> Iterator[tuple[str, Node]]:
         pending += [(f"{path}.{key}", child) for key, child in reversed(simple)]
 
 
-def weights(manifest: Manifest) -> dict[str, Node]:
+def weights(contents: Contents) -> dict[str, Node]:
     """A run's weights by name, or every tensor of a tree by key path."""
-    return dict(_walk(manifest.state.get("weights", manifest.state.get("tree"))))
+    return dict(_by_path(contents.tree if contents.is_tree else contents.weights))
+
+
+def _tagged(node: Node) -> Iterator[tuple[Any, ...]]:
+    pending = [node]
+    while pending:
+        if type(node := pending.pop()) is dict:
+            pending += node.values()
+        elif type(node) is tuple and node and type(node[0]) is str:
+            yield node
+            pending += node[1:]
 
 
 def rows(node: Node) -> Iterator[int]:
-    """Every row of the tensor table that a node refers to."""
-    pending = [node]
-    while pending:
-        if (index := tensor_index(node := pending.pop())) is not None:
-            yield index
-        elif type(node) in (dict, tuple):
-            pending += node.values() if type(node) is dict else node
+    """Every row of the tensor table that a node refers to, at any depth."""
+    return (row for row in map(tensor_row, _tagged(node)) if row is not None)
+
+
+def tags(node: Node) -> set[str]:
+    return {inner[0] for inner in _tagged(node)}
+
+
+def saved_by(contents: Contents, rank: int, world: int) -> Contents:
+    """What one process captured, as a checkpoint of its own: its generators are only its."""
+    own = RankContents(rank, {"rng": contents.rng}, {})
+    return replace(contents, rng={}, world=world, ranks=(own,))
+
+
+class OtherRanks(NamedTuple):
+    """What a process does not get of a checkpoint that other ranks saved."""
+
+    withheld: list[tuple[str, str]]  # By section and name.
+    differed: list[str]  # Buffers, of which it gets the first rank's.
+    reason: str
+
+
+def for_rank(contents: Contents, rank: int, world: int) -> tuple[Contents, OtherRanks]:
+    """The contents that belong to one process."""
+    sections: dict[str, Any] = {name: dict(found) for name, found in contents.sections.items()}
+    ranks, resized = contents.ranks, contents.world != world
+    withheld: dict[tuple[str, str], None] = {}
+    differed: dict[str, Node] = {}
+    if mine := next((r for r in ranks if r.rank == rank and not resized), None):
+        for section, names in sections.items():
+            names.update(mine.own[section])
+            for name in mine.absent[section]:
+                names.pop(name, None)
+    else:
+        for _, own, _ in ranks:
+            differed.update(own["weights"])
+            withheld.update({("rng", ""): None} if own["rng"] else {})
+            for section in ("optimizers", "objects", "extra"):
+                withheld.update({(section, name): None for name in own[section]})
+        for name, record in contents.objects.items():
+            # One rank's generator may not be the others'. Several that agreed can be trusted.
+            if record.get("kind") == "generator" and len(ranks) == 1 and rank != ranks[0].rank:
+                withheld["objects", name] = None
+            # Even where all ranks agreed on it, a position counts in batches of the old world.
+            if record.get("iterable") and resized and ranks:
+                withheld["objects", name] = None
+        for section, name in withheld:
+            sections[section].pop(name, None)
+    reason = f"That state belongs to rank {some(str(r.rank) for r in ranks)} of {contents.world}, "
+    reason += f"and this is rank {rank} of {world}."
+    if len(ranks) < contents.world:
+        reason += " To keep every rank's, call save_flat on all of them with group=."
+    return replace(contents, **sections), OtherRanks([*withheld], [*differed], reason)

@@ -1,7 +1,5 @@
 """A manifest to bytes and back."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from typing import Any
 
@@ -9,14 +7,14 @@ import msgpack
 from xxhash import xxh3_64_intdigest
 
 from mmweights.errors import CheckpointError, DamageError
-from mmweights.format import validate
-from mmweights.format.records import MAX_HEADER_BYTES, MAX_MANIFEST_BYTES, Header, Manifest
+from mmweights.format import magic, records, validate
+from mmweights.format.magic import MAGIC
+from mmweights.format.records import Contents, Header, Manifest
 
 checksum = xxh3_64_intdigest
 
 VERSION = 1
-MAGIC = b"\x95\xa9mmweights"  # A msgpack array of five, and its first item.
-HEAD_BYTES = MAX_HEADER_BYTES + 96  # This much of the file always holds the header.
+HEAD_BYTES = records.MAX_HEADER_BYTES + 96  # This much of the file always holds the header.
 
 # What msgpack and the checks raise for bytes that are not what they should be.
 _MALFORMED = (ValueError, TypeError, LookupError, OverflowError, msgpack.UnpackException)
@@ -44,20 +42,25 @@ def encode(manifest: Manifest) -> bytes:
             row["device"] = device
         tensors.append(row)
     files = [{"name": f.name, "size": f.size, "extents": f.extents} for f in manifest.files]
-    body = {
-        "window": manifest.window,
-        "files": files,
-        "tensors": tensors,
-        "ties": manifest.ties,
-        "state": manifest.state,
-    }
-    data = seal(asdict(manifest.header), pack(body))
-    if len(data) > MAX_MANIFEST_BYTES:
+    body = {"window": manifest.window, "files": files, "tensors": tensors, "ties": manifest.ties}
+    data = seal(asdict(manifest.header), pack({**body, "state": _state(manifest.contents)}))
+    if len(data) > records.MAX_MANIFEST_BYTES:
         raise CheckpointError(
             f"the manifest would take {len(data):,} bytes, over the limit of "
-            f"{MAX_MANIFEST_BYTES:,}. Keep bulk data in tensors or NumPy arrays."
+            f"{records.MAX_MANIFEST_BYTES:,}. Keep bulk data in tensors or NumPy arrays."
         )
     return data
+
+
+def _state(contents: Contents) -> dict[str, Any]:
+    if contents.is_tree:
+        return {"tree": contents.tree}
+    ranks = [
+        {"rank": rank, **own, **({"absent": absent} if absent else {})}
+        for rank, own, absent in contents.ranks
+    ]
+    state = {"parts": contents.parts, **contents.sections, "world": contents.world, "ranks": ranks}
+    return {"converted": True, **state} if contents.converted else state
 
 
 def seal(header: dict[str, Any], body: bytes, version: int = VERSION) -> bytes:
@@ -68,7 +71,7 @@ def seal(header: dict[str, Any], body: bytes, version: int = VERSION) -> bytes:
 def _open_envelope(data: bytes, where: str) -> tuple[dict[str, Any], int]:
     """Return the header's fields and the offset of the body."""
     if not data.startswith(MAGIC):
-        raise DamageError(f"{where} is not an mmweights manifest: {identify(data)}")
+        raise DamageError(f"{where} is not an mmweights manifest: {magic.describe(data)}")
     reader = msgpack.Unpacker(max_buffer_size=HEAD_BYTES, max_array_len=0, max_map_len=0)
     reader.feed(data[len(MAGIC) : HEAD_BYTES])
     version, head, expected = reader.unpack(), reader.unpack(), reader.unpack()
@@ -109,17 +112,3 @@ def _damaged(where: str, error: Exception) -> DamageError:
     if isinstance(error, KeyError):
         return DamageError(f"{where} is damaged: the field {error} is missing")
     return DamageError(f"{where} is damaged: {str(error)[:300] or type(error).__name__}")
-
-
-def identify(head: bytes) -> str:
-    """Say what a file that is not ours looks like, and what to do about it."""
-    convert = "Convert it first: mmweights convert SRC DST"
-    if head.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer. Fetch the real files with `git lfs pull`"
-    if head.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")):
-        return f"it looks like a torch.save (.pt) file. {convert}"
-    if head[4:9] == b"\0\0\0\0{":
-        return f"it looks like a .safetensors file. {convert}"
-    if MAGIC.startswith(head):
-        return "it is cut short" if head else "it is empty"
-    return f"it starts with {head[: len(MAGIC)]!r}, expected {MAGIC!r}"

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
 
@@ -60,8 +60,8 @@ class Shard(NamedTuple):
     strides: Shape
 
 
-class Entry(NamedTuple):
-    """A row of the tensor table."""
+class TensorInfo(NamedTuple):
+    """What the tensor table says of one tensor. Its number there is its row."""
 
     name: str
     dtype: str
@@ -102,13 +102,52 @@ class Header:
     writer: tuple[str, int, int] | None = None
 
 
+SECTIONS = ("weights", "metadata", "optimizers", "objects", "extra", "rng")
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a checkpoint holds, in whatever format it came.
+
+    In a manifest the values are nodes. Decoded, they are as torch has them: `metadata` is a
+    state_dict's `_metadata`, each optimizer is its state_dict, and the objects are in `extra`.
+    """
+
+    weights: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    optimizers: dict[str, Any] = field(default_factory=dict)  # A lone one has the empty name.
+    objects: dict[str, Any] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)
+    rng: dict[str, Any] = field(default_factory=dict)
+    parts: list[str] = field(default_factory=list)  # The models' names, if there are several.
+    step: int | None = None
+    converted: bool = False
+    labels: dict[str, str] = field(default_factory=dict)  # A safetensors file's own metadata.
+    world: int = 1
+    ranks: tuple[RankContents, ...] = ()
+    is_tree: bool = False  # Then `tree` is all that there is: what `save` or torch.save was given.
+    tree: Any = None
+
+    @property
+    def sections(self) -> dict[str, dict[str, Any]]:
+        return {name: getattr(self, name) for name in SECTIONS}
+
+
+class RankContents(NamedTuple):
+    """What one rank has in place of the common sections, and the names in them that it lacks."""
+
+    rank: int
+    own: dict[str, dict[str, Any]]
+    absent: dict[str, list[str]]
+
+
 @dataclass(frozen=True)
 class Manifest:
     header: Header
     files: tuple[File, ...]
-    tensors: tuple[Entry, ...]
+    tensors: tuple[TensorInfo, ...]
     ties: list[list[str]]
-    state: dict[str, Any]
+    contents: Contents
     window: int = WINDOW
 
 

@@ -3,17 +3,14 @@
 Whatever passes can be mapped and indexed with no further bounds checks.
 """
 
-from __future__ import annotations
-
 import re
 import reprlib
 from math import isnan, prod
 from typing import Any
 
 from mmweights.format import records as r
-from mmweights.format.records import Entry, Extent, File, Header, Manifest, Shape, Shard
+from mmweights.format.records import Contents, File, Header, Manifest, Shape, Shard, TensorInfo
 
-SECTIONS = ("weights", "metadata", "optimizers", "objects", "extra", "rng")
 _LARGEST = 2**63 - 1
 
 
@@ -79,9 +76,9 @@ def manifest(head: Header, body: Any) -> Manifest:
     files = tuple(_file(f, window) for f in array(body["files"], "files"))
     if len({f.name for f in files}) != len(files):
         raise ValueError("a file is listed twice")
-    tensors = tuple(_entry(t, files) for t in array(body["tensors"], "tensors", r.MAX_TENSORS))
+    tensors = tuple(_tensor(t, files) for t in array(body["tensors"], "tensors", r.MAX_TENSORS))
     ties = [[text(n, "a tie") for n in array(tie, "a tie")] for tie in array(body["ties"], "ties")]
-    return Manifest(head, files, tensors, ties, _state(body["state"], head), window)
+    return Manifest(head, files, tensors, ties, _contents(body["state"], head), window)
 
 
 def _file(fields: Any, window: int) -> File:
@@ -99,13 +96,13 @@ def _file(fields: Any, window: int) -> File:
         count = (end - 1) // window - offset // window + 1
         if len(array(sums, what)) != count or set(map(type, sums)) != {int}:
             raise _wrong(what, f"{count} checksums", sums)
-        extents.append(Extent(offset, length, sums))
+        extents.append(r.Extent(offset, length, sums))
     if end != size or not extents:
         raise _wrong(f"size of {name}", f"{end}, the end of its last extent", size)
     return File(name, size, tuple(extents))
 
 
-def _entry(fields: Any, files: tuple[File, ...]) -> Entry:
+def _tensor(fields: Any, files: tuple[File, ...]) -> TensorInfo:
     if type(fields) is not dict:
         raise _wrong("a tensor", "a map", fields)
     name = text(fields["name"], "a tensor's name")
@@ -125,7 +122,7 @@ def _entry(fields: Any, files: tuple[File, ...]) -> Entry:
             raise _wrong(name, f"a shard within one extent of {file.name}", row)
         shards.append(Shard(index, offset, start, box, strides))
     _check_cover(name, shape, shards, files)
-    return Entry(name, dtype, shape, tuple(shards), text(fields.get("device", "cpu"), name))
+    return TensorInfo(name, dtype, shape, tuple(shards), text(fields.get("device", "cpu"), name))
 
 
 def _check_cover(name: str, shape: Shape, shards: list[Shard], files: tuple[File, ...]) -> None:
@@ -155,26 +152,29 @@ def is_grid(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
     return cells == len(boxes) == len({start for start, _ in boxes})
 
 
-def _state(state: Any, head: Header) -> dict[str, Any]:
-    """Check the frame of the state tree. Its values are checked as they are decoded."""
+def _contents(state: Any, head: Header) -> Contents:
+    """Check the frame of the contents. The values are checked as they are decoded."""
     mapping(state, "state")
     if head.step is None:
-        return {"tree": state["tree"]}
-    checked: dict[str, Any] = _sections(state)
-    checked["parts"] = [text(part, "parts") for part in array(state.get("parts", ()), "parts")]
-    checked["world"] = integer(state.get("world", 1), "world", least=1)
-    checked["converted"] = state.get("converted") is True
-    checked["ranks"] = []
-    for own in array(state.get("ranks", ()), "ranks"):
-        absent = mapping(mapping(own, "a rank").get("absent", {}), "absent")
-        absent = {s: [text(n, "absent") for n in array(absent.get(s, ()), s)] for s in SECTIONS}
-        rank = integer(own["rank"], "rank")
-        checked["ranks"].append({**_sections(own), "rank": rank, "absent": absent})
-    return checked
+        return Contents(is_tree=True, tree=state["tree"])
+    return Contents(
+        **_sections(state),
+        parts=[text(part, "parts") for part in array(state.get("parts", ()), "parts")],
+        step=head.step,
+        converted=state.get("converted") is True,
+        world=integer(state.get("world", 1), "world", least=1),
+        ranks=tuple(map(_rank, array(state.get("ranks", ()), "ranks"))),
+    )
+
+
+def _rank(fields: Any) -> r.RankContents:
+    absent = mapping(mapping(fields, "a rank").get("absent", {}), "absent")
+    absent = {s: [text(n, "absent") for n in array(absent.get(s, ()), s)] for s in r.SECTIONS}
+    return r.RankContents(integer(fields["rank"], "rank"), _sections(fields), absent)
 
 
 def _sections(fields: dict[str, Any]) -> dict[str, Any]:
-    sections = {name: mapping(fields.get(name, {}), name) for name in SECTIONS}
+    sections = {name: mapping(fields.get(name, {}), name) for name in r.SECTIONS}
     for name in ("optimizers", "objects"):
         for key, record in sections[name].items():
             text(mapping(record, key)["class"], key)

@@ -5,8 +5,6 @@ Anything else is an array `[tag, *fields]`. Decoding builds only the types in th
 whatever a manifest names. Layers above add tags of their own, such as "tensor".
 """
 
-from __future__ import annotations
-
 import dataclasses
 import datetime as dt
 import enum
@@ -21,7 +19,7 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from mmweights.errors import CheckpointError, DamageError, printable
+from mmweights.errors import CheckpointError, ManifestError, printable
 from mmweights.format.records import MAX_NESTING, Node
 
 _NATIVE = {type(None), bool, float, str, bytes}
@@ -102,7 +100,7 @@ _TYPES: dict[str, tuple[type, Callable[[Any], Iterable[Any]], Callable[..., Any]
 _TAGS = {kind: tag for tag, (kind, _, _) in _TYPES.items()}
 # Whoever has the class at hand decodes these with a builder of their own.
 _WRAPPERS = ("plain", "object")
-_KEYED = {"dict": 0, "Counter": 0, "OrderedDict": 1, "defaultdict": 1}  # Fields before the keys.
+KEYED = {"dict": 0, "Counter": 0, "OrderedDict": 1, "defaultdict": 1}  # Fields before the keys.
 
 # (value, key path) -> (tag, *fields), or None for a value that the hook does not know either.
 Hook = Callable[[Any, str], tuple[Any, ...] | None]
@@ -143,7 +141,7 @@ def encode(value: Any, path: str, hook: Hook, depth: int = 0) -> Node:
         return (tag, *fields)
     names = _field_paths(tag, fields, path)
     nodes = [encode(field, name, hook, depth) for field, name in zip(fields, names)]
-    keys = nodes[_KEYED[tag] :: 2] if tag in _KEYED else nodes if kind in (set, frozenset) else ()
+    keys = nodes[KEYED[tag] :: 2] if tag in KEYED else nodes if kind in (set, frozenset) else ()
     if not all(map(_is_hashable, keys)):
         raise refuse(path, "a key or a member of it would come back as a dict or a list")
     return (tag, *nodes)
@@ -181,8 +179,8 @@ def _is_hashable(node: Node) -> bool:
 
 
 def _field_paths(tag: Any, fields: list[Any], path: str) -> list[str]:
-    if tag in _KEYED:
-        first = _KEYED[tag]
+    if tag in KEYED:
+        first = KEYED[tag]
         return [path] * first + [p for key in fields[first::2] for p in (path, f"{path}.{key}")]
     if tag in ("list", "tuple"):
         return [f"{path}.{index}" for index in range(len(fields))]
@@ -200,21 +198,21 @@ def decode(node: Node, builders: Mapping[str, Callable[..., Any]], depth: int = 
     if tag in _WRAPPERS and tag not in builders:
         return decode(node[-1], builders, depth)
     if tag not in builders and tag not in _TYPES:
-        raise DamageError(f"the manifest holds a value of unknown kind {tag[:50]!r}")
+        raise ManifestError(f"the manifest holds a value of unknown kind {tag[:50]!r}")
     fields = [f if type(f) in _SCALARS else decode(f, builders, depth) for f in node[1:]]
     try:
         return (builders.get(tag) or _TYPES[tag][2])(*fields)
     except (CheckpointError, OSError, MemoryError):
         raise
     except Exception as error:
-        raise DamageError(f"the manifest holds a malformed {tag}: {str(error)[:200]}") from None
+        raise ManifestError(f"the manifest holds a malformed {tag}: {str(error)[:200]}") from None
 
 
 def _descend(node: Node, depth: int) -> int:
     if depth >= MAX_NESTING:
-        raise DamageError(f"the manifest is nested over the limit of {MAX_NESTING} levels")
+        raise ManifestError(f"the manifest is nested over the limit of {MAX_NESTING} levels")
     if type(node) is not dict and (type(node) is not tuple or not node or type(node[0]) is not str):
-        raise DamageError("the manifest holds a value with no tag")
+        raise ManifestError("the manifest holds a value with no tag")
     return depth + 1
 
 
@@ -233,16 +231,16 @@ def describe(node: Node, tensor: Callable[[Any], Any], depth: int = 0) -> Any:
     if tag == "tensor" and fields:
         return tensor(fields[0])
     shown = [describe(field, tensor, depth) for field in fields]
-    if tag in _KEYED:
-        return {str(k): v for k, v in zip(shown[_KEYED[tag] :: 2], shown[_KEYED[tag] + 1 :: 2])}
+    if tag in KEYED:
+        return {str(k): v for k, v in zip(shown[KEYED[tag] :: 2], shown[KEYED[tag] + 1 :: 2])}
     return shown if tag in ("list", "tuple") else {tag: shown}
 
 
 def is_dict(node: Node) -> bool:
-    return type(node) is dict or (type(node) is tuple and node[:1] in [(tag,) for tag in _KEYED])
+    return type(node) is dict or (type(node) is tuple and node[:1] in [(tag,) for tag in KEYED])
 
 
-def tensor_index(node: Node) -> int | None:
+def tensor_row(node: Node) -> int | None:
     """The row of the tensor table that a node stands for, if it is just a tensor."""
     if type(node) is tuple and len(node) == 2 and node[0] == "tensor" and type(node[1]) is int:
         return node[1]
@@ -251,7 +249,7 @@ def tensor_index(node: Node) -> int | None:
 
 def renumber(node: Node, rows: list[int]) -> Node:
     """A node of our own making, with its tensors pointing into another table."""
-    if (index := tensor_index(node)) is not None:
+    if (index := tensor_row(node)) is not None:
         return ("tensor", rows[index])
     if type(node) is dict:
         return {k: renumber(v, rows) for k, v in node.items()}

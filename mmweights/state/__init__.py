@@ -1,1 +1,1 @@
-"""Live modules, optimizers and generators to a state tree and back."""
+"""Live objects to a checkpoint's contents (capture.py) and back (restore.py)."""

@@ -1,92 +1,132 @@
 """Gather everything that a run needs to continue, without copying or changing any of it."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
+from mmweights.errors import CheckpointError
+from mmweights.format import contents
 from mmweights.format.manifest import checksum, pack
-from mmweights.format.records import Node
-from mmweights.format.values import tensor_index
-from mmweights.state import modules, names, objects, optimizers, overlap, rng
+from mmweights.format.records import Contents, Node
+from mmweights.format.values import tensor_row
+from mmweights.ranks import shards
+from mmweights.state import handlers, wrappers
+from mmweights.state.handlers import generators, modules, optimizers
+from mmweights.state.handlers.optimizer_record import parameters
+from mmweights.state.live import Live, optimizer_label
+from mmweights.state.names import prefix_of
 from mmweights.tensors import codec
 from mmweights.tensors.table import Table
+from mmweights.transfer import pieces
+
+LABELS = "safetensors_metadata"  # The key in `extra` of a converted file's labels.
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A state tree, which shares nothing with live values, and the live tensors that it names."""
+    """Contents, which share nothing with live values, and the live tensors that they name."""
 
-    state: dict[str, Any]
+    contents: Contents
     table: Table
     parameters: set[str] = field(default_factory=set)
-    late: set[int] = field(default_factory=set)  # Rows that may be copied after the call.
 
     def fingerprint(self) -> int:
         """Tells one model from another, by the names and shapes of the weights."""
-        rows = self.table.rows
         shapes = {
-            name: None if (index := tensor_index(node)) is None else rows[index].entry.shape
-            for name, node in self.state["weights"].items()
+            name: None if (row := tensor_row(node)) is None else self.table.tensors[row].info.shape
+            for name, node in self.contents.weights.items()
             if name in self.parameters or not self.parameters
         }
         return checksum(pack(sorted(shapes.items())))
 
+    def sample(self) -> int:
+        """A hash of the start of a few parameters, which tells a replica from another stage."""
+        tensors = [live for live in self.table.tensors if live.info.name in self.parameters]
+        sums = [
+            pieces.with_bytes(live.local, 0, min(live.local.nbytes, 1024), checksum)
+            for live in tensors[:: len(tensors) // 32 + 1]
+            if live.local.numel() and not shards.is_sharded(live.whole)
+        ]
+        return checksum(pack([self.fingerprint(), sums]))
+
 
 def of_tree(tree: Any) -> Snapshot:
-    table = Table()
-    return Snapshot({"tree": codec.encode(tree, "tree", table, "model")}, table)
+    node = codec.encode(tree, "tree", table := Table(), "model")
+    return Snapshot(Contents(is_tree=True, tree=node), table)
 
 
-def optimizer_label(name: str) -> str:
-    return f"optimizer.{name}" if name else "optimizer"
-
-
-def all_models(models: Mapping[str, names.Tree], found: Mapping[str, Any]) -> dict[str, names.Tree]:
-    """The models, then the modules in `extra`, each under the prefix that names its tensors."""
-    inside = {key: value for key, value in found.items() if objects.kind_of(value) == "module"}
-    return {**models, **{f"extra.{key}": names.Tree(module) for key, module in inside.items()}}
-
-
-def of_training(
-    model: Any, opt: Any, extra: Mapping[str, Any] | None, overlapped: bool = False
-) -> Snapshot:
-    table, models, opts = Table(), names.trees(model), names.named(opt, "opt")
-    plain, found = objects.split(extra)
-    every = all_models(models, found)
-    stepping = [*opts.values(), *(o for o in found.values() if objects.kind_of(o) == "optimizer")]
-    trained = {id(p) for o in stepping for p in optimizers.parameters(optimizers.inner(o))}
-    known = names.parameter_names(every)
-
-    weights: dict[str, Node] = {}
-    metadata: dict[str, Node] = {}
-    for part, tree in models.items():
-        own, versions = modules.capture(
-            tree, names.prefix_of(part), table, "model", trained or None
+def of_training(live: Live, overlap: bool = False) -> Snapshot:
+    table, names = Table(), live.names
+    stepping = [*live.optimizers.values(), *filter(optimizers.matches, live.objects.values())]
+    trained = {id(p) for o in stepping for p in parameters(wrappers.inner_optimizer(o))}
+    found = Contents(parts=[part for part in live.models if part])
+    for part, tree in live.models.items():
+        weights, metadata = modules.capture_weights(
+            tree, prefix_of(part), table, "model", trained or None
         )
-        weights.update(own)
-        metadata.update(versions)
+        found.weights.update(weights)
+        found.metadata.update(metadata)
+    for name, optimizer in live.optimizers.items():
+        found.optimizers[name] = optimizers.capture(optimizer, optimizer_label(name), names, table)
+    for key, value in live.objects.items():
+        if handler := handlers.for_value(value):
+            found.objects[key] = handler.capture(value, f"extra.{key}", names, table)
+    for key, value in live.plain.items():
+        found.extra[key] = codec.encode(value, f"extra.{key}", table, "extra")
+    # Last, because asking a data loader for its state can draw a seed.
+    for key, value in generators.capture_globals().items():
+        found.rng[key] = codec.encode(value, f"rng.{key}", table, "extra")
+    for row in _late_rows(found, live) if overlap else ():
+        table.tensors[row].late = True
+    return Snapshot(found, table, {name for own in names.parameters.values() for name in own})
 
-    def capture_object(value: Any, label: str) -> Node:
-        if (kind := objects.kind_of(value)) == "optimizer":
-            return {**optimizers.capture(value, label, known, table), "kind": kind}
-        if kind != "module":
-            return objects.capture(value, label, table)
-        own, versions = modules.capture(every[label], f"{label}.", table, "extra", None)
-        return {"class": type(value).__name__, "kind": kind, "state": own, "metadata": versions}
 
-    state = {
-        "parts": [part for part in models if part],
-        "weights": weights,
-        "metadata": metadata,
-        "optimizers": {
-            n: optimizers.capture(o, optimizer_label(n), known, table) for n, o in opts.items()
-        },
-        "objects": {key: capture_object(value, f"extra.{key}") for key, value in found.items()},
-        "extra": {k: codec.encode(v, f"extra.{k}", table, "extra") for k, v in plain.items()},
-        # Last, because asking a data loader for its state can draw a seed.
-        "rng": {k: codec.encode(v, f"rng.{k}", table, "extra") for k, v in rng.capture().items()},
+def _late_rows(found: Contents, live: Live) -> set[int]:
+    """The rows that nothing should change before an optimizer's next step."""
+    if not all(map(wrappers.torch_optimizers, live.optimizers.values())):
+        return set()  # Its step would not wait.
+    named = {n: found.weights.get(n) for own in live.names.parameters.values() for n in own}
+    # These are torch's only layers whose forward pass writes to a parameter.
+    renormalised = {
+        prefix: named.get(f"{prefix}weight")
+        for prefix, module in live.names.modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
     }
-    late = overlap.late_rows(state, models, opts.values()) if overlapped else set()
-    return Snapshot(state, table, {name for aliases in known.values() for name in aliases}, late)
+    state = {name: record["state"] for name, record in found.optimizers.items()}
+    return {*contents.rows(named), *contents.rows(state)} - {*contents.rows(renormalised)}
+
+
+def of_decoded(given: Contents) -> Snapshot:
+    """From state_dicts, with no live objects, as another format has them."""
+    table, bare = Table(), wrappers.bare_name
+
+    def weight(name: str, value: Any) -> Node:
+        return codec.encode(
+            value.detach() if type(value) is nn.Parameter else value, name, table, "model"
+        )
+
+    def optimizer(name: str, whole: dict[str, Any]) -> Node:
+        def encode(value: Any, path: str) -> Node:
+            return codec.encode(value, f"{optimizer_label(name)}.{path}", table, "optimizer")
+
+        rest = {key: value for key, value in whole.items() if key not in ("state", "param_groups")}
+        return optimizers.describe(
+            "", None, [], whole["param_groups"], whole["state"], rest, encode, ()
+        )
+
+    weights = {bare(name): weight(bare(name), value) for name, value in given.weights.items()}
+    if len(weights) < len(given.weights):
+        raise CheckpointError("some weights have the same name but for torch.compile's prefix")
+    # Every version is kept, even 1: in a converted checkpoint, none at all means unknown.
+    versions = {f"{bare(name)}.".lstrip("."): v for name, v in given.metadata.items()}
+    extra = {**given.extra, **({LABELS: given.labels} if given.labels else {})}
+    found = Contents(
+        weights,
+        {name: weight(f"{name}_metadata", v) for name, v in versions.items()},
+        {name: optimizer(name, whole) for name, whole in given.optimizers.items()},
+        extra={key: codec.encode(v, f"extra.{key}", table, "extra") for key, v in extra.items()},
+        parts=given.parts,
+        converted=True,
+    )
+    return Snapshot(found, table)

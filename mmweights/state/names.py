@@ -1,34 +1,16 @@
 """Name a model's tensors the same way whatever it is wrapped in."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
 
-from mmweights.errors import CheckpointError
-from mmweights.tensors import private
+from mmweights.ranks import shards
+from mmweights.state import private, wrappers
 
 Rename = Callable[[str], str | None]
-
-# These keep part of their state on other ranks, in forms that only they can put together.
-_UNSUPPORTED = {
-    "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel); use fully_shard (FSDP2)",
-    "ZeroRedundancyOptimizer": "ZeroRedundancyOptimizer; use fully_shard (FSDP2)",
-    "OSS": "FairScale's ZeRO optimizer (OSS)",
-    "DeepSpeedEngine": "DeepSpeed's ZeRO engine",
-    "DeepSpeedZeroOptimizer": "DeepSpeed's ZeRO optimizer",
-    "DeepSpeedZeroOptimizer_Stage3": "DeepSpeed's ZeRO optimizer",
-}
-
-
-def refuse_unsupported(kind: type) -> None:
-    for base in kind.__mro__:
-        if base.__name__ in _UNSUPPORTED:
-            raise CheckpointError(f"mmweights does not support {_UNSUPPORTED[base.__name__]}")
 
 
 def named(given: Any, what: str) -> dict[str, Any]:
@@ -63,12 +45,12 @@ class Tree:
     """A model's places by plain name: the prefix that each would have with no wrappers."""
 
     def __init__(self, model: nn.Module) -> None:
-        kind_of: Callable[[Any], tuple[str, bool] | None] = cache(_wrapper_attribute)
-        gathers: Callable[[Any], bool] = cache(_is_fully_sharded)
+        kind_of: Callable[[Any], tuple[str, bool] | None] = cache(wrappers.module_attribute)
+        gathers: Callable[[Any], bool] = cache(shards.gathers)
 
         def look_at(module: Any) -> tuple[str, bool] | None:
             if gathers(type(module)):
-                module.reshard()  # After a forward pass it shows temporaries as its parameters.
+                module.reshard()
             return kind_of(type(module))
 
         while wrapped := look_at(model):
@@ -104,13 +86,11 @@ class Tree:
         return place.key + rest
 
     def to_name(self, key: str) -> str:
-        prefix = _longest(key, self._by_key)
-        return self._by_key[prefix] + key[len(prefix) :]
+        return _replace_prefix(key, self._by_key)
 
     def from_report(self, key: str) -> str:
         """The plain name for a key as load_state_dict reports it, with every wrapper showing."""
-        prefix = _longest(key, self._by_path)
-        return self._by_path[prefix] + key[len(prefix) :]
+        return _replace_prefix(key, self._by_path)
 
     def parameters(self) -> dict[str, Tensor]:
         return {
@@ -120,13 +100,8 @@ class Tree:
         }
 
 
-def _wrapper_attribute(kind: type) -> tuple[str, bool] | None:
-    refuse_unsupported(kind)
-    return private.wrapper_attribute(kind)
-
-
-def _is_fully_sharded(kind: type) -> bool:
-    return any(base.__name__ == "FSDPModule" for base in kind.__mro__)
+def _replace_prefix(name: str, prefixes: Mapping[str, str]) -> str:
+    return prefixes[prefix := _longest(name, prefixes)] + name[len(prefix) :]
 
 
 def _longest(name: str, prefixes: Mapping[str, Any]) -> str:
@@ -136,9 +111,13 @@ def _longest(name: str, prefixes: Mapping[str, Any]) -> str:
     return name[: end + 1]
 
 
+def several(given: Any) -> list[Any]:
+    items = given.values() if isinstance(given, Mapping) else given
+    return [*items] if isinstance(given, Mapping | list | tuple) and given else [given]
+
+
 def trees(model: Any) -> dict[str, Tree]:
-    several = model.values() if isinstance(model, Mapping) else model
-    for part in (several if isinstance(model, Mapping | list | tuple) else ()) or [model]:
+    for part in several(model):
         if not isinstance(part, nn.Module):
             raise TypeError(
                 "model must be an nn.Module, or a dict or list of them; found "
@@ -147,13 +126,22 @@ def trees(model: Any) -> dict[str, Tree]:
     return {name: Tree(part) for name, part in named(model, "model").items()}
 
 
-def parameter_names(models: Mapping[str, Tree]) -> dict[int, list[str]]:
-    """All the names of each parameter, by its id."""
-    names: dict[int, list[str]] = {}
-    for part, tree in models.items():
-        for name, parameter in tree.parameters().items():
-            names.setdefault(id(parameter), []).append(prefix_of(part) + name)
-    return names
+class Names:
+    """The modules of a call, by the prefix that names their tensors, and each parameter's names."""
+
+    def __init__(self, trees: dict[str, Tree]) -> None:
+        self.trees, self.parameters = trees, dict[int, list[str]]()  # The last by id.
+        for part, tree in trees.items():
+            for name, parameter in tree.parameters().items():
+                self.parameters.setdefault(id(parameter), []).append(prefix_of(part) + name)
+
+    def modules(self) -> Iterator[tuple[str, nn.Module]]:
+        for part, tree in self.trees.items():
+            yield from ((prefix_of(part) + p, place.module) for p, place in tree.places.items())
+
+
+def under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    return {name[len(prefix) :]: item for name, item in named.items() if name.startswith(prefix)}
 
 
 def renamer(rename: Mapping[str, str | None] | Rename | None) -> Rename:

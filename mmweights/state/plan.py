@@ -1,33 +1,42 @@
-"""What a load has found out so far, before anything live has changed."""
-
-from __future__ import annotations
+"""What a load has found out and means to do, before anything live has changed."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
 
 from torch import Tensor
 
+from mmweights.state.hooks.undo import Undo
+from mmweights.state.names import Names, Rename
 from mmweights.tensors.loader import Loader
 
 
+class Phase(IntEnum):
+    """The order in which live objects change."""
+
+    REMEMBER = 0  # Note what load hooks may change.
+    HOOKS = 1  # After these, the checkpoint may still be refused.
+    WEIGHTS = 2
+    STATE = 3
+    CLOSED = 4  # After the files are closed, which a data loader's forked workers would inherit.
+    GENERATORS = 5  # Last, as restoring a data loader draws from them.
+
+
+class Step(NamedTuple):
+    phase: Phase
+    run: Callable[[], object]
+
+
 @dataclass
-class Plan:
-    loader: Loader
-    strict: bool
-    assign: bool
+class Report:
+    """What does not fit, and what the caller is to be told."""
+
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     mismatched: dict[str, str] = field(default_factory=dict)  # strict=False leaves these out.
     conflicts: list[str] = field(default_factory=list)  # Errors even with strict=False.
     warnings: list[str] = field(default_factory=list)
-    targets: list[tuple[str, int, Tensor]] = field(default_factory=list)  # Weights by name and row.
-    replacements: dict[int, Tensor] = field(default_factory=dict)  # For assign, by a weight's id.
-    assigned: dict[Hashable, Tensor] = field(default_factory=dict)  # The same, by its identity.
-    given_out: set[int] = field(default_factory=set)  # The rows that assign has mapped.
-    doubtful: bool = False  # Something does not fit, unless a load hook makes it.
-    steps: list[Callable[[], object]] = field(default_factory=list)  # For after the weights.
-    # For after the files are closed, which a data loader's forked workers would inherit.
-    last_steps: list[Callable[[], object]] = field(default_factory=list)
 
     def problems(self) -> list[str]:
         return [
@@ -35,3 +44,27 @@ class Plan:
             *(f"{name}: not in the checkpoint" for name in self.missing),
             *(f"{name}: saved, but there is nothing to load it into" for name in self.unexpected),
         ]
+
+
+@dataclass
+class Weights:
+    """Where the modules' tensors get their values. Only the module handler writes to this."""
+
+    matched: list[tuple[str, int, Tensor]] = field(default_factory=list)  # Name, row and tensor.
+    assigned: dict[Hashable, Tensor] = field(default_factory=dict)  # New memory, by identity.
+    mapped_rows: set[int] = field(default_factory=set)
+    needs_hooks: bool = False  # Something does not fit, unless a load hook makes it.
+    undo: Undo = field(default_factory=Undo)
+
+
+@dataclass(frozen=True)
+class Load:
+    """One call, as its handlers see it."""
+
+    loader: Loader
+    names: Names
+    rename: Rename
+    strict: bool
+    assign: bool
+    report: Report = field(default_factory=Report)
+    weights: Weights = field(default_factory=Weights)

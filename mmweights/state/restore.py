@@ -1,253 +1,198 @@
 """Match a checkpoint against live objects, check it, and only then load it."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from mmweights.errors import CheckpointError, some
 from mmweights.format import values
-from mmweights.format.records import Node
-from mmweights.state import modules, names, objects, optimizer_load, optimizers, rng, ties
-from mmweights.state.capture import all_models, optimizer_label
-from mmweights.state.merge import View
-from mmweights.state.names import Rename, renamer
-from mmweights.state.plan import Plan
-from mmweights.state.undo import Undo
+from mmweights.format.contents import OtherRanks
+from mmweights.format.records import Contents, Node
+from mmweights.state import handlers, ties
+from mmweights.state.handlers import generators, modules, optimizers
+from mmweights.state.handlers.module_load import ModuleLoad
+from mmweights.state.hooks.undo import Undo
+from mmweights.state.live import Live, optimizer_label
+from mmweights.state.names import prefix_of, under
+from mmweights.state.plan import Load, Phase, Step
+from mmweights.state.wrappers import DDP_PREFIX
 from mmweights.tensors import layout
-
-__all__ = ["Live", "Rename", "Restore", "renamer"]
 
 _HOOKS_RAN = "found by its load hooks, so the load was partial: they have run"
 
 
-@dataclass(frozen=True)
-class Live:
-    """What the caller passed."""
-
-    models: dict[str, names.Tree]
-    optimizers: dict[str, Any]
-    objects: dict[str, Any]
-
-    @classmethod
-    def of(cls, model: Any, opt: Any, extra: Mapping[str, Any] | None) -> Live:
-        live = cls(names.trees(model), names.named(opt, "opt"), objects.split(extra)[1])
-        for optimizer in live.optimizers.values():
-            optimizers.inner(optimizer)
-        return live
-
-
 class Restore:
-    """Making one changes nothing live, and raises if the checkpoint is damaged or does not fit."""
+    """`match` changes nothing live, and raises if the checkpoint does not fit. `apply` loads it."""
 
-    def __init__(self, live: Live, view: View, plan: Plan, rename: Rename, with_rng: bool) -> None:
-        self.plan, self._live, self._view, self._rename = plan, live, view, rename
-        self._path = plan.loader.reader.path
-        self._modules: list[modules.Restore] = []
-        self._trees = all_models(live.models, live.objects)
-        self._known = names.parameter_names(self._trees)
-        self._left_out: list[str] = []
-        self._match_weights()
-        self._match_objects(modules_only=True)
-        ties.check(plan)
-        self._refuse_misfit()
+    def __init__(self, live: Live, saved: Contents, others: OtherRanks, load: Load) -> None:
+        self._live, self._saved, self._others, self._load = live, saved, others, load
+        self.report, self._path = load.report, load.loader.reader.path
+        self._steps: list[Step] = []
+        self._left_out: list[str] = []  # Saved and not loaded, by the caller's choice.
+        self._withheld: list[str] = []
+
+    def match(self, with_rng: bool) -> None:
+        live, loader = self._live, self._load.loader
+        self._match_models()
+        self._match_objects({k: v for k, v in live.objects.items() if modules.matches(v)})
+        ties.check(self._load)
+        self._refuse_misfit()  # Before memory is allocated for the optimizers.
         self._match_optimizers()
-        self._match_objects(modules_only=False)
+        self._match_objects({k: v for k, v in live.objects.items() if not modules.matches(v)})
         self._refuse_misfit()
         self.extra = {
-            key: plan.loader.value(node)
-            for key, node in view.extra.items()
-            if key not in live.objects
+            k: loader.value(v) for k, v in self._saved.extra.items() if k not in live.objects
         }
-        if with_rng and view.rng:
-            states = {name: plan.loader.value(node) for name, node in view.rng.items()}
-            plan.last_steps.append(rng.prepare(states, plan.warnings))
-            self._report_cudnn()
+        if with_rng and self._saved.rng:
+            self._match_generators()
         self._report_ranks(with_rng)
-        plan.loader.check()
 
-    def _match_weights(self) -> None:
-        view, plan, models = self._view, self.plan, self._live.models
+    def _match_models(self) -> None:
+        saved, load, models = self._saved, self._load, self._live.models
+        # A converted file may have come from DDP.
+        from_ddp = saved.converted and all(name.startswith(DDP_PREFIX) for name in saved.weights)
+        from_ddp &= not any(DDP_PREFIX in tree.places for tree in models.values())
+
+        def rename(name: str) -> str | None:
+            return load.rename(name.removeprefix(DDP_PREFIX) if from_ddp else name)
+
         weights: dict[str, Node] = {}
-        rename = self._rename
-        if view.converted and self._is_under_module(view.weights):
-            rename = lambda name: self._rename(name.removeprefix("module."))  # noqa: E731
-        for name, node in view.weights.items():
+        for name, node in saved.weights.items():
             if (new := rename(name)) is not None:
                 if new in weights:
-                    plan.conflicts.append(f"{new}: rename gives this name to two saved tensors")
+                    self.report.conflicts.append(f"{new}: renamed from two saved tensors")
                 weights[new] = node
-        metadata = {
-            rename(name) or "": node
-            for name, node in view.metadata.items()
-            if rename(name) is not None
-        }
+        metadata = {new: v for n, v in saved.metadata.items() if (new := rename(n)) is not None}
         for part, tree in models.items():
-            prefix = names.prefix_of(part)
-            own = {n[len(prefix) :]: weights.pop(n) for n in list(weights) if n.startswith(prefix)}
-            versions = _under(prefix, metadata) if metadata or not view.converted else None
-            self._modules.append(modules.Restore(tree, prefix, own, versions, plan))
+            prefix = prefix_of(part)
+            versions = under(prefix, metadata) if metadata or not saved.converted else None
+            self._steps += ModuleLoad(tree, prefix, under(prefix, weights), versions, load).steps()
         # Asking for some of several models by name is no mistake, unless training is to resume.
-        for name in weights:
-            by_choice = not self._live.optimizers and name.partition(".")[0] in view.parts
-            (self._left_out if by_choice else plan.unexpected).append(name)
-
-    def _is_under_module(self, weights: Mapping[str, Node]) -> bool:
-        """Whether a converted file came from DDP, whose prefix only the model can tell apart."""
-        own = any("module." in tree.places for tree in self._live.models.values())
-        return not own and bool(weights) and all(name.startswith("module.") for name in weights)
+        for name in () if "" in models else weights:
+            if (part := name.partition(".")[0]) not in models or part == name:
+                by_choice = not self._live.optimizers and part in saved.parts
+                (self._left_out if by_choice else self.report.unexpected).append(name)
 
     def _match_optimizers(self) -> None:
-        given, saved = self._live.optimizers, self._view.optimizers
+        given, saved, load = self._live.optimizers, self._saved.optimizers, self._load
+        if not given:
+            return
         for name, optimizer in given.items():
-            label = optimizer_label(name)
             if name in saved:
-                self._add_optimizer(optimizer, label, saved[name])
-            elif ("optimizers", name) not in self._view.stranded:
-                self.plan.missing.append(label)
-        if given:
-            self.plan.unexpected += [optimizer_label(name) for name in saved if name not in given]
-            cast = [
-                name
-                for name, index, tensor in self.plan.targets
-                if not self.plan.assign
-                and layout.DTYPE_NAMES.get(tensor.dtype) != self.plan.loader.entry(index).dtype
-            ]
-            if cast:
-                self.plan.warnings.append(
-                    f"The resume is not exact, as these changed dtype: {some(cast)}"
-                )
-
-    def _add_optimizer(self, optimizer: Any, label: str, record: dict[str, Node]) -> None:
-        restore = optimizer_load.Restore(
-            optimizer, label, record, self._known, self._rename, self.plan
-        )
-        self.plan.steps.append(restore.apply)
-
-    def _match_objects(self, modules_only: bool) -> None:
-        view, plan = self._view, self.plan
-        # Generators last: restoring a data loader draws from the one that it was given.
-        ordered = sorted(
-            self._live.objects.items(), key=lambda p: objects.kind_of(p[1]) == "generator"
-        )
-        for key, value in ordered:
-            label, kind, record = f"extra.{key}", objects.kind_of(value), view.objects.get(key)
-            if (kind == "module") != modules_only or ("objects", key) in view.stranded:
-                continue
-            as_dict = values.is_dict(view.extra.get(key))
-            if record is None and as_dict and kind in ("scheduler", "object"):
-                record = {"class": "", "state": view.extra[key]}  # Saved as its state_dict().
-            if record is None:
-                plan.missing.append(label)
-            elif kind not in ("module", "optimizer"):
-                objects.prepare(value, label, record, plan)
-            elif record.get("kind") != kind:
-                plan.mismatched[label] = f"saved {record['class']}, given {type(value).__name__}"
-            elif kind == "optimizer":
-                self._add_optimizer(value, label, record)
-            else:
-                weights, metadata = objects.module_record(record)
-                prefix = f"{label}."
-                own, versions = _under(prefix, weights), _under(prefix, metadata or {})
-                self._modules.append(
-                    modules.Restore(self._trees[label], prefix, own, versions, plan)
-                )
-        forgotten = [key for key in view.objects if key not in self._live.objects]
-        if forgotten and self._live.optimizers and not modules_only:
-            plan.warnings.append(
+                self._steps += optimizers.plan(optimizer, optimizer_label(name), saved[name], load)
+            elif ("optimizers", name) not in self._others.withheld:
+                self.report.missing.append(optimizer_label(name))
+        self.report.unexpected += [optimizer_label(name) for name in saved if name not in given]
+        if cast := [
+            name
+            for name, row, tensor in load.weights.matched
+            if not load.assign
+            and layout.DTYPE_NAMES.get(tensor.dtype) != load.loader.info(row).dtype
+        ]:
+            self._warn(f"The resume is not exact, as these changed dtype: {some(cast)}")
+        if forgotten := [key for key in self._saved.objects if key not in self._live.objects]:
+            self._warn(
                 f"{self._path} holds state for {some(map(repr, forgotten))}, which was not passed "
                 "in extra and so starts afresh."
             )
             self._left_out += [f"extra.{key}" for key in forgotten]
 
-    def _report_cudnn(self) -> None:
+    def _match_objects(self, objects: dict[str, Any]) -> None:
+        for key, value in objects.items():
+            label, record = f"extra.{key}", self._saved.objects.get(key)
+            handler, plain = handlers.for_value(value), self._saved.extra.get(key)
+            if not handler or ("objects", key) in self._others.withheld:
+                continue
+            if not record and "object" in handler.KINDS and values.is_dict(plain):
+                record = {"class": "", "state": plain}  # Saved as its state_dict().
+            if record is None:
+                self.report.missing.append(label)
+            elif record.get("kind", "object") not in handler.KINDS:
+                given = type(value).__name__
+                self.report.mismatched[label] = f"saved {record['class']}, given {given}"
+            else:
+                self._steps += handler.plan(value, label, record, self._load)
+
+    def _match_generators(self) -> None:
+        states = {name: self._load.loader.value(node) for name, node in self._saved.rng.items()}
+        restore = generators.plan_globals(states, self.report.warnings)
+        self._steps.append(Step(Phase.GENERATORS, restore))
         if layers := [
-            (names.prefix_of(part) + name).rstrip(".") or type(place.module).__name__
-            for part, tree in self._live.models.items()
-            for name, place in tree.places.items()
-            if rng.uses_cudnn_dropout(place.module)
+            prefix.rstrip(".") or type(module).__name__
+            for prefix, module in self._live.names.modules()
+            if generators.uses_cudnn_dropout(module)
         ]:
-            self.plan.warnings.append(
+            self._warn(
                 f"The resume is not exact: cuDNN keeps the dropout state of {some(layers)} to "
                 "itself. Stack single layers with nn.Dropout between them instead."
             )
 
     def _report_ranks(self, with_rng: bool) -> None:
-        live = self._live
-        self._stranded: list[str] = []
-        for section, name in self._view.stranded:
+        live, (withheld, differed, reason) = self._live, self._others
+        for section, name in withheld:
             wanted, label = {
                 "rng": (with_rng, "rng"),
                 "optimizers": (name in live.optimizers, optimizer_label(name)),
                 "objects": (name in live.objects, f"extra.{name}"),
                 "extra": (bool(live.optimizers), f"extra.{name}"),
             }[section]
-            self._stranded += [label] if wanted else []
-        if self._stranded:
-            self.plan.warnings.append(f"Not restored: {some(self._stranded)}. {self._view.reason}")
-        if self._view.borrowed and live.optimizers:
-            self.plan.warnings.append(
-                f"The ranks had different values for {some(self._view.borrowed)}; "
-                f"the first rank's were loaded. {self._view.reason}"
+            self._withheld += [label] if wanted else []
+        if self._withheld:
+            self._warn(f"Not restored: {some(self._withheld)}. {reason}")
+        if differed and live.optimizers:
+            self._warn(
+                f"The ranks had different values for {some(differed)}; "
+                f"the first rank's were loaded. {reason}"
             )
 
+    def _warn(self, message: str) -> None:
+        self.report.warnings.append(message)
+
     def _refuse_misfit(self, state: str = "nothing was changed") -> None:
-        plan = self.plan
-        problems = plan.conflicts + (plan.problems() if plan.strict else [])
-        if not problems:
+        report, matched = self.report, self._load.weights.matched
+        if not (problems := report.conflicts + (report.problems() if self._load.strict else [])):
             return
         text = f"{self._path} does not fit this model ({state}):\n  " + some(problems, "\n  ", 12)
-        if not plan.conflicts and plan.targets:
-            others = sum(name not in plan.mismatched for name, *_ in plan.targets)
+        if not report.conflicts and matched:
+            others = sum(name not in report.mismatched for name, *_ in matched)
             text += f"\nPass strict=False to load the other {others} tensors."
-        elif not plan.conflicts:
+        elif not report.conflicts:
             text += "\nIf only the names differ, pass rename={'old prefix': 'new prefix'}."
         raise CheckpointError(text)
 
     def apply(self) -> None:
-        plan = self.plan
+        load, report = self._load, self.report
         try:
             self._run_hooks()
-            self._change()
+            self._run(Phase.WEIGHTS, Phase.STATE)
         finally:
             # Whatever still refers to a lent tensor after this is taken to have kept it.
-            for held in (self._modules, plan.steps, plan.replacements, plan.assigned):
-                held.clear()
-            plan.loader.recall()
-        plan.loader.reader.close()
-        with self._partial():
-            for step in plan.last_steps:
-                step()
-        still_meta = self._still_meta() if plan.assign else []
-        if still_meta:
-            plan.warnings.append(f"Still on the meta device, with no values: {some(still_meta)}")
-        plan.missing = list(
-            dict.fromkeys([*plan.missing, *plan.mismatched, *still_meta, *self._stranded])
-        )
-        plan.unexpected += [*plan.mismatched, *self._left_out]
+            self._steps = [step for step in self._steps if step.phase >= Phase.CLOSED]
+            load.weights.assigned.clear()
+            load.weights.undo = Undo()
+            load.loader.recall()
+        load.loader.reader.close()
+        self._run(Phase.CLOSED, Phase.GENERATORS)
+        if still_meta := self._still_meta() if load.assign else []:
+            self._warn(f"Still on the meta device, with no values: {some(still_meta)}")
+        missing = [*report.missing, *report.mismatched, *still_meta, *self._withheld]
+        report.missing = list(dict.fromkeys(missing))
+        report.unexpected += [*report.mismatched, *self._left_out]
 
     def _run_hooks(self) -> None:
-        plan = self.plan
-        guarded = plan.strict and plan.doubtful
-        undo = Undo(m for module in self._modules if guarded for m in module.hooked_modules)
-        with self._partial():
-            for module in self._modules:
-                module.prepare(undo)
-            if not (plan.strict and plan.problems()):
-                return
-            self._modules.clear()
-            whole = guarded and undo.run()
-        del undo, module  # The error's traceback would keep the lent tensors.
-        self._refuse_misfit("nothing was changed" if whole else _HOOKS_RAN)
+        load = self._load
+        self._run(Phase.REMEMBER, Phase.HOOKS)
+        if load.strict and self.report.problems():
+            self._steps.clear()
+            with self._partial():
+                whole = load.weights.needs_hooks and load.weights.undo.run()
+            self._refuse_misfit("nothing was changed" if whole else _HOOKS_RAN)
+        load.weights.undo = Undo()
 
-    def _change(self) -> None:
+    def _run(self, *phases: Phase) -> None:
         with self._partial():
-            for module in self._modules:
-                module.apply()
-            for step in self.plan.steps:
-                step()
+            for step in (s for phase in phases for s in self._steps if s.phase is phase):
+                step.run()
 
     @contextmanager
     def _partial(self) -> Iterator[None]:
@@ -261,14 +206,9 @@ class Restore:
 
     def _still_meta(self) -> list[str]:
         return [
-            names.prefix_of(part) + prefix + name
-            for part, tree in self._trees.items()
-            for prefix, place in tree.places.items()
-            for source in (place.module.named_parameters, place.module.named_buffers)
+            prefix + name
+            for prefix, module in self._live.names.modules()
+            for source in (module.named_parameters, module.named_buffers)
             for name, tensor in source(recurse=False)
             if tensor.is_meta
         ]
-
-
-def _under(prefix: str, named: Mapping[str, Node]) -> dict[str, Node]:
-    return {name[len(prefix) :]: node for name, node in named.items() if name.startswith(prefix)}

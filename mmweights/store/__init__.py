@@ -1,1 +1,1 @@
-"""Directories and bytes: mapped files, commit, retention and locks. No torch here."""
+"""One run on disk: its files, commit, retention and locks. No torch here."""

@@ -3,8 +3,6 @@
 The rest of the package calls these as `fs.name(...)`, so that tests can fail each call in turn.
 """
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import os

@@ -1,22 +1,16 @@
 """One writer at a time, by a lock that dies with its holder."""
 
-from __future__ import annotations
-
 import os
 import socket
 import sys
-import threading
 import time
-import weakref
 from contextlib import suppress
 from pathlib import Path
 
-from mmweights.errors import CheckpointError
 from mmweights.format.manifest import checksum
 from mmweights.store import fs
 
 _ABANDONED_SECONDS = 24 * 3600
-_held: weakref.WeakValueDictionary[tuple[int, int, str], Lock] = weakref.WeakValueDictionary()
 
 
 class Lock:
@@ -26,14 +20,7 @@ class Lock:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._key = os.getpid(), threading.get_ident(), os.path.realpath(path)
-        if self._key in _held:
-            raise CheckpointError(
-                f"cannot save into {path.parent}: this thread is in the middle of a save there. "
-                "In a signal handler, set a flag and save from the training loop."
-            )
         try:
-            _held[self._key] = self
             while True:
                 self.fd = _open(path)
                 self.held = fs.lock(self.fd)
@@ -42,7 +29,6 @@ class Lock:
                     return
                 self._close()
         except BaseException:
-            _held.pop(self._key, None)
             self._close()
             raise
 
@@ -59,7 +45,6 @@ class Lock:
                 with suppress(OSError):  # A file left behind locks nothing.
                     fs.unlink(self.path)
             finally:
-                _held.pop(self._key, None)
                 self._close()
 
 

@@ -4,8 +4,6 @@ These call mmap(2) directly: Python's mmap keeps a descriptor for each mapping, 
 over an existing one, and holds the GIL while it faults pages in.
 """
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import os

@@ -4,8 +4,6 @@ Pinning a mapping takes longer than one copy, so it is done only for a file that
 The file also stays open, since a lease would count our own mapping under any other descriptor.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Open one checkpoint, and check its bytes."""
 
-from __future__ import annotations
-
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -9,17 +7,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from mmweights.errors import DamageError, some
+from mmweights.format import magic, records
 from mmweights.format import manifest as codec
-from mmweights.format.records import (
-    ALIGNMENT,
-    MANIFEST,
-    MAX_MANIFEST_BYTES,
-    Entry,
-    Extent,
-    Header,
-    Manifest,
-    pieces,
-)
+from mmweights.format.records import MANIFEST, Extent, Header, Manifest, TensorInfo, pieces
 from mmweights.store import fs, windows
 from mmweights.store.windows import DataFile, Progress, Task
 
@@ -56,16 +46,14 @@ def read_manifest(path: Path) -> Manifest:
     with ExitStack() as stack:
         fd, found = _open_regular(path, stack)
         codec.decode_header(_read(fd, codec.HEAD_BYTES), str(path))
-        if found.st_size > MAX_MANIFEST_BYTES:
-            raise DamageError(
-                f"{path} has {found.st_size:,} bytes, over the limit of {MAX_MANIFEST_BYTES:,}"
-            )
+        if found.st_size > (most := records.MAX_MANIFEST_BYTES):
+            raise DamageError(f"{path} has {found.st_size:,} bytes, over the limit of {most:,}")
         return codec.decode(_read(fd, found.st_size), str(path))
 
 
 def has_optimizer(manifest: Path) -> bool:
     try:
-        return bool(read_manifest(manifest).state.get("optimizers"))
+        return bool(read_manifest(manifest).contents.optimizers)
     except DamageError:
         return False
 
@@ -80,10 +68,10 @@ class Reader(ExitStack):
         self.io = io
         self._files: dict[int, DataFile] = {}
 
-    def entry(self, index: object) -> Entry:
-        if type(index) is not int or not 0 <= index < len(self.manifest.tensors):
+    def info(self, row: object) -> TensorInfo:
+        if type(row) is not int or not 0 <= row < len(self.manifest.tensors):
             raise DamageError(f"{self.path / MANIFEST} refers to a tensor that it does not list")
-        return self.manifest.tensors[index]
+        return self.manifest.tensors[row]
 
     def file(self, index: int) -> DataFile:
         if index not in self._files:
@@ -102,24 +90,19 @@ class Reader(ExitStack):
     def _wrong_size(self, index: int, size: int, head: bytes) -> str:
         record = self.manifest.files[index]
         problem = f"{self.path / record.name} has {size:,} bytes, expected {record.size:,}"
-        if "LFS" in (cause := codec.identify(head)):
-            return f"{problem}: {cause}"
+        if magic.sniff(head) == "lfs":
+            return f"{problem}: {magic.describe(head)}"
         lost = {(index, e.offset) for e in record.extents if e.offset + e.size > size}
-        return (
-            f"{problem}: cut short or partly copied, losing {some(self.names(lost))}"
-            if lost
-            else problem
-        )
+        losing = f": cut short or partly copied, losing {some(self.names(lost))}"
+        return problem + losing if lost else problem
 
     def names(self, extents: set[tuple[int, int]]) -> list[str]:
         """The tensors that lie in some (file, extent offset) pairs."""
         files = self.manifest.files
         return [
-            entry.name
-            for entry in self.manifest.tensors
-            if any(
-                (s.file, files[s.file].extent_at(s.offset).offset) in extents for s in entry.shards
-            )
+            name
+            for name, _, _, shards, _ in self.manifest.tensors
+            if any((s.file, files[s.file].extent_at(s.offset).offset) in extents for s in shards)
         ]
 
     def checks(
@@ -159,10 +142,8 @@ class Reader(ExitStack):
             extents = self.manifest.files[index].extents
             tasks += self.checks(((index, extent) for extent in extents), bad)
             for offset, size, _ in extents[:-1]:
-                if gap := -size % ALIGNMENT:
-                    end = offset + size
-                    tasks.append(
-                        Task(self.file(index), end, end + gap, check_zero, (index, offset))
-                    )
+                if gap := -size % records.ALIGNMENT:
+                    file, end = self.file(index), offset + size
+                    tasks.append(Task(file, end, end + gap, check_zero, (index, offset)))
         windows.run(tasks, self.manifest.window, progress=progress)
         return bad

@@ -1,15 +1,13 @@
 """Which saves a run accepts, and which checkpoints it keeps."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from pathlib import Path
 
 from mmweights.errors import CheckpointError, DamageError, warn
 from mmweights.format.records import Header
-from mmweights.store import fs, known
+from mmweights.store import fs
+from mmweights.store.listing import Checkpoint, best_first, directory_name, is_ours, recorded_mode
 from mmweights.store.reader import Reader, has_optimizer
-from mmweights.store.run import Checkpoint, best_first, directory_name, recorded_mode
 
 
 def _passes_checks(checkpoint: Checkpoint, role: str | None = None) -> bool:
@@ -22,14 +20,26 @@ def _passes_checks(checkpoint: Checkpoint, role: str | None = None) -> bool:
         return False
 
 
-def is_intact(checkpoint: Checkpoint, recheck: bool = False) -> bool:
-    if not recheck and known.is_unchanged(checkpoint.path):
-        return True
-    known.forget(checkpoint.path)
-    if not _passes_checks(checkpoint):
-        return False
-    known.remember(checkpoint.path)
-    return True
+class Verified(dict[str, list[object]]):
+    """The checkpoints that this process wrote or checked, so that a save need not read them."""
+
+    def add(self, directory: Path) -> None:
+        self[directory.name] = _stamp(directory)
+
+    def is_intact(self, checkpoint: Checkpoint) -> bool:
+        stamp = self.get(checkpoint.path.name)
+        return bool(stamp and stamp == _stamp(checkpoint.path)) or self.recheck(checkpoint)
+
+    def recheck(self, checkpoint: Checkpoint) -> bool:
+        self.pop(checkpoint.path.name, None)
+        if intact := _passes_checks(checkpoint):
+            self.add(checkpoint.path)
+        return intact
+
+
+def _stamp(directory: Path) -> list[object]:
+    files = ((n, fs.stat(directory / n)) for n in filter(is_ours, fs.list_directory(directory)))
+    return [(name, s.st_ino, s.st_size, s.st_mtime_ns) for name, s in files if s]
 
 
 def _has_weights(checkpoint: Checkpoint) -> bool:
@@ -37,7 +47,9 @@ def _has_weights(checkpoint: Checkpoint) -> bool:
     return _passes_checks(checkpoint, "model")
 
 
-def admit(run: Path, found: list[Checkpoint], new: Header, with_optimizer: bool) -> None:
+def admit(
+    run: Path, found: list[Checkpoint], new: Header, with_optimizer: bool, verified: Verified
+) -> None:
     """Refuse a save that would cost the run something, as only `overwrite=True` may."""
     assert new.step is not None
     for old in found:
@@ -46,7 +58,7 @@ def admit(run: Path, found: list[Checkpoint], new: Header, with_optimizer: bool)
         clashes = old.path.name == directory_name(new.step) and old.step != new.step
         # A converted checkpoint does not know its model.
         other = old.header.model not in (None, new.model)
-        if old.step > new.step and (_has_weights(old) if other else is_intact(old, recheck=True)):
+        if old.step > new.step and (_has_weights(old) if other else verified.recheck(old)):
             raise CheckpointError(
                 f"cannot save step {new.step}: {run} already holds step {old.step}. Save a new run "
                 "to another directory, or pass overwrite=True to drop the later checkpoints."
@@ -78,7 +90,7 @@ def admit(run: Path, found: list[Checkpoint], new: Header, with_optimizer: bool)
         )
 
 
-def _until_intact(ranked: list[Checkpoint], count: int) -> Iterable[Checkpoint]:
+def _until_intact(ranked: list[Checkpoint], count: int, verified: Verified) -> Iterable[Checkpoint]:
     """The head of a ranking that holds `count` intact checkpoints, damaged ones included."""
     if len(ranked) <= count:
         yield from ranked
@@ -88,16 +100,18 @@ def _until_intact(ranked: list[Checkpoint], count: int) -> Iterable[Checkpoint]:
             return
         yield checkpoint
         try:
-            count -= is_intact(checkpoint)
+            count -= verified.is_intact(checkpoint)
         except OSError:
             continue  # Unreadable now, so nothing may be retired on its account.
 
 
-def expired(found: list[Checkpoint], keep: int, keep_best: int) -> list[Checkpoint]:
+def expired(
+    found: list[Checkpoint], keep: int, keep_best: int, verified: Verified
+) -> list[Checkpoint]:
     """The checkpoints that the run no longer needs, oldest first."""
     # A link is not ours to remove, nor is a directory with no readable manifest.
     own = [c for c in found if c.header and fs.is_directory(c.path, follow=False)]
-    kept = set(_until_intact(own, keep))
+    kept = set(_until_intact(own, keep, verified))
     if len(kept) < len(own):
-        kept.update(_until_intact(best_first(own), keep_best))
+        kept.update(_until_intact(best_first(own), keep_best, verified))
     return [c for c in reversed(own) if c not in kept]

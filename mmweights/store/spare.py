@@ -1,22 +1,17 @@
 """The files of the checkpoint just retired, kept for the next save to write over.
 
 Their blocks are allocated and their pages cached, which is most of the cost of a new file.
-A process keeps one such directory at most, and removes it at exit.
 """
-
-from __future__ import annotations
 
 import errno
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from mmweights.format.records import DATA_FILE, MANIFEST
 from mmweights.store import fs, pinned
-from mmweights.store.run import is_ours
+from mmweights.store.listing import is_ours
 
 NAME = ".spare"
-_kept: dict[int, Path] = {}  # By process, since a forked child does not own its parent's.
 
 
 def remove(directory: Path) -> bool:
@@ -48,29 +43,9 @@ def adopt(retired: Path) -> None:
         useful = fs.writes_in_place(fd) and fs.free_space(retired) >= 2 * size
     finally:
         fs.close(fd)
-    give_back()
-    if useful and remove(spare) and not fs.stat(spare, follow=False):
+    if remove(spare) and useful and not fs.stat(spare, follow=False):
         fs.unlink(retired / MANIFEST)
-        _kept[os.getpid()] = spare.absolute()
         fs.rename(retired, spare)
-
-
-def inherit(run: Path) -> None:
-    """Take charge of the spare in a run, which a process that was killed may have left."""
-    spare = (run / NAME).absolute()
-    if _kept.get(os.getpid()) != spare and fs.is_directory(spare, follow=False):
-        give_back()
-        _kept[os.getpid()] = spare
-
-
-def give_back() -> bool:
-    """Remove this process's spare. Return whether there was one."""
-    spare = _kept.pop(os.getpid(), None)
-    if spare is None or not fs.stat(spare):
-        return False
-    with suppress(OSError):  # The next save to that run tries again.
-        remove(spare)
-    return True
 
 
 def take(target: Path) -> int | None:

@@ -3,15 +3,14 @@
 A window is mapped, used and unmapped, so resident memory does not grow with the file.
 """
 
-from __future__ import annotations
-
 import mmap
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,6 +84,15 @@ def run(
 
     steps = steps or sum(map(len, batches.values()))
     in_parallel(work, ranges, min(threads, threads_for(total, steps)))
+
+
+def counted(sizes: list[int], progress: Progress | None) -> Iterator[None]:
+    """For work that is done item by item: reports each item's bytes as it is begun."""
+    total = sum(sizes)
+    for done in accumulate(sizes):
+        if progress:
+            progress(done, total)
+        yield
 
 
 def threads_for(size: int, steps: int) -> int:

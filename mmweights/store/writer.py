@@ -1,7 +1,5 @@
 """Write the data files of a draft."""
 
-from __future__ import annotations
-
 import errno
 import os
 from bisect import bisect_left, bisect_right
@@ -14,7 +12,7 @@ from typing import Any, NamedTuple
 
 from mmweights.format.manifest import checksum
 from mmweights.format.records import ALIGNMENT, WINDOW, Extent, File, pieces
-from mmweights.store import fs, pinned, spare, windows
+from mmweights.store import fs, pinned, run, spare, windows
 from mmweights.store.windows import DataFile, Progress, Task
 
 _ZEROS = bytes(ALIGNMENT)
@@ -115,7 +113,7 @@ class Writer(ExitStack):
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            spare.give_back()
+            run.give_back_spares()
             spare.remove(self.draft.parent / spare.NAME)
             return fs.reserve(fd, size)
 

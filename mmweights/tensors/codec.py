@@ -1,9 +1,8 @@
 """Torch and NumPy values to manifest nodes and back. Their bulk goes in the tensor table."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch.torch_version import TorchVersion
 
 from mmweights.format import values
 from mmweights.format.records import Node
+from mmweights.ranks import shards
 from mmweights.tensors import layout, private
 from mmweights.tensors.table import Table
 
@@ -37,7 +37,7 @@ def encode(
 
     def hook(item: Any, where: str) -> tuple[Any, ...] | None:
         if isinstance(item, Tensor):
-            if not sharded and type(item) is not Tensor and layout.is_sharded(item):
+            if not sharded and shards.is_sharded(item):
                 raise values.refuse(where, "a DTensor must belong to a module or an optimizer")
             return _tensor(item, where, table, role)
         return _other(item, where) or (more(item, where) if more else None)
@@ -140,29 +140,14 @@ def decode(
 ) -> Any:
     """Build a node's value. `tensor` gives a row's tensor, whose values are there after `ready`."""
 
-    def after_ready(build: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def builder(*fields: Any) -> Tensor:
-            ready()
-            return build(*fields)
+    def after_ready(build: Callable[..., Tensor], *fields: Any) -> Tensor:
+        ready()
+        return build(*fields)
 
-        return builder
-
-    if (index := values.tensor_index(node)) is not None:
-        return tensor(index)
-    reading = {tag: after_ready(build) for tag, build in READING.items()}
+    if (row := values.tensor_row(node)) is not None:
+        return tensor(row)
+    reading = {tag: partial(after_ready, build) for tag, build in READING.items()}
     return values.decode(node, {**_BUILDERS, **reading, **(more or {}), "tensor": tensor})
-
-
-def tags_in(node: Node) -> set[str]:
-    """The kinds of value that a node holds, at any depth."""
-    pending, tags = [node], set()
-    while pending:
-        if type(node := pending.pop()) is dict:
-            pending += node.values()
-        elif type(node) is tuple and node and type(node[0]) is str:
-            tags.add(node[0])
-            pending += node[1:]
-    return tags
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {

@@ -1,7 +1,5 @@
 """Deal blocks into a draft's files, and hard-link the files that have not changed."""
 
-from __future__ import annotations
-
 import errno
 import re
 from collections import defaultdict
@@ -12,6 +10,7 @@ from pathlib import Path
 from mmweights.errors import DamageError
 from mmweights.format import records
 from mmweights.format.manifest import checksum
+from mmweights.format.outline import Written
 from mmweights.format.records import WINDOW, Extent, File, Shard
 from mmweights.store import fs, windows
 from mmweights.store.reader import Reader
@@ -37,7 +36,7 @@ class Files:
         self._id, self._rank = checkpoint_id, rank
         self._names: list[str] = []
         self._linked: list[File] = []
-        self.shards: list[tuple[int, Shard]] = []
+        self._shards: list[tuple[int, Shard]] = []
 
     def lay_out(self, blocks: list[Block], mark: str = "") -> None:
         """Blocks that may stay the same get files apart from those that training changes.
@@ -45,7 +44,7 @@ class Files:
         Each call for one draft needs a `mark` of its own, which goes into the files' names.
         """
         groups: dict[tuple[str, str | None], list[Block]] = defaultdict(list)
-        kinds = {n: block.still for n, block in enumerate(blocks) if self._share and block.still}
+        kinds = {n: block.steady for n, block in enumerate(blocks) if self._share and block.steady}
         previous = self._previous
         linked = self._link_unchanged(blocks, kinds, previous) if kinds and previous else set()
         for n, block in enumerate(blocks):
@@ -60,7 +59,7 @@ class Files:
 
     def changed(self, taken: list[tuple[Block, sums.Sum]]) -> list[str]:
         """The blocks whose bytes in the draft are not those that their sums were taken of."""
-        shards, opened = dict(self.shards), cache(self.writer.read_back)
+        shards, opened = dict(self._shards), cache(self.writer.read_back)
         places = []
         for block, total in taken:
             shard = shards[block.members[0].row]
@@ -68,9 +67,9 @@ class Files:
             places.append((total, opened(self._names[shard.file]), offset))
         return [block.name for (block, _), same in zip(taken, sums.check(places)) if not same]
 
-    def finish(self) -> list[File]:
+    def finish(self) -> Written:
         by_name = {file.name: file for file in (*self._linked, *self.writer.finish())}
-        return [by_name[name] for name in self._names]
+        return Written([by_name[name] for name in self._names], self._shards)
 
     def _name(self, role: str, mark: str | None = None) -> str:
         """With no mark, the name is that of a file which later checkpoints may link."""
@@ -80,7 +79,7 @@ class Files:
     def _place(self, name: str, blocks: list[Block], offsets: list[int]) -> None:
         for block, offset in zip(blocks, offsets):
             for row, skip, *box in block.members:
-                self.shards.append((row, Shard(len(self._names), offset + skip, *box)))
+                self._shards.append((row, Shard(len(self._names), offset + skip, *box)))
         self._names.append(name)
 
     def _link_unchanged(
@@ -155,8 +154,7 @@ def _compare(
             changed.add(n)
             continue
         for (start, stop), expected in zip(cuts, checksums):
-            tasks.append(
-                Task(reader.file(file), start, stop, compare, (n, start - offset, expected))
-            )
+            args = n, start - offset, expected
+            tasks.append(Task(reader.file(file), start, stop, compare, args))
     windows.run(tasks, WINDOW)
     return changed, damaged

@@ -1,17 +1,16 @@
 """What kind of tensor this is, and which tensors share memory."""
 
-from __future__ import annotations
-
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mmweights.errors import CheckpointError
-from mmweights.format.records import ITEM_SIZES, Shape
+from mmweights.format.records import ITEM_SIZES
+from mmweights.ranks import shards
 from mmweights.tensors import private
 from mmweights.transfer import views
 
@@ -28,27 +27,37 @@ def dtype_of(name: str) -> torch.dtype:
     return DTYPES[name]
 
 
-def is_sharded(tensor: Any) -> bool:
-    # Whoever has a DTensor has imported its module, which is slow to import for the rest.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local_part(tensor: Any) -> tuple[Tensor, Shape]:
-    """The part of a tensor that this rank holds, and where in the whole it starts."""
-    if type(tensor) is not Tensor and is_sharded(tensor):
-        with torch.no_grad():
-            return tensor.to_local(), private.shard_start(tensor)
-    return tensor, (0,) * tensor.ndim
-
-
 def is_strided(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_nested
 
 
+def is_copyable(target: Any) -> bool:
+    """Whether writing a tensor's memory does all that its copy_ would."""
+    if not isinstance(target, Tensor) or not is_strided(target):
+        return False
+    return private.is_ordinary(type(target)) or shards.is_sharded(target)
+
+
+def storage_of(tensor: Tensor) -> int:
+    """Equal for tensors that may share memory."""
+    if torch.nn.parameter.is_lazy(tensor) or not is_copyable(tensor):
+        return id(tensor)
+    return shards.local_part(tensor)[0].untyped_storage().data_ptr() or id(tensor)
+
+
+def tensors_in(value: Any, expand: Callable[[Any], Any] | None = None) -> list[Tensor]:
+    """The tensors in nested lists and dicts, and in whatever `expand` makes of other values."""
+    if isinstance(value, Tensor):
+        return [value]
+    if not isinstance(value, list | tuple | Mapping):
+        value = expand(value) if expand else ()
+    items = value.values() if isinstance(value, Mapping) else value
+    return [tensor for item in items for tensor in tensors_in(item, expand)]
+
+
 def identity(tensor: Tensor) -> Hashable:
     """Equal for tensors that are tied: the same elements in the same arrangement."""
-    if type(tensor) is not Tensor and is_sharded(tensor):
+    if shards.is_sharded(tensor):
         return id(tensor)
     if not (address := tensor.data_ptr()) or not tensor.numel() or not views.is_literal(tensor):
         return id(tensor)
@@ -70,11 +79,8 @@ def overlaps(tensors: Sequence[Tensor]) -> list[list[int]]:
             continue
         ranges = []
         for index in indices:
-            if (
-                (tensor := tensors[index]).numel()
-                and views.is_literal(tensor)
-                and 0 not in tensor.stride()
-            ):
+            tensor = tensors[index]
+            if tensor.numel() and views.is_literal(tensor) and 0 not in tensor.stride():
                 first, last = views.byte_range(tensor)
                 gaps = not views.is_dense(tensor.shape, tensor.stride())
                 ranges.append((str(tensor.device), first, gaps, last, index))

@@ -1,17 +1,18 @@
 """Read a checkpoint's tensors: into new memory, into live tensors, or as mappings."""
 
-from __future__ import annotations
-
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
+from operator import add, sub
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mmweights.format.records import Entry, Extent, Node, Shape, Shard
+from mmweights.format import contents
+from mmweights.format.records import Extent, Node, Shape, Shard, TensorInfo
+from mmweights.ranks import shards
 from mmweights.store import memory
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Progress
@@ -32,12 +33,13 @@ class Loader:
 
     def __init__(self, reader: Reader, verify: bool = True, progress: Progress | None = None):
         self.reader, self.verify, self.progress = reader, verify, progress
-        self.entry = reader.entry
+        self.info = reader.info
         self._window = reader.manifest.window
         self._seen: set[tuple[int, int]] = set()
         self._unchecked: list[tuple[int, Extent]] = []
         self._fills: list[Read] = []
-        self._made: dict[tuple[Any, ...], Any] = {}
+        self._made: dict[tuple[Any, ...], Tensor] = {}
+        self._mappings: dict[tuple[int, int, bool], memory.Mapping | None] = {}
         self._lent: dict[int, weakref.ref[memory.Mapping]] = {}  # By address.
         # Lent tensors that belong on the GPU and are still on the host, by id.
         self.on_host: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -51,15 +53,15 @@ class Loader:
             self._unchecked.append((shard.file, extent))
         return extent
 
-    def need(self, index: int, target: Tensor | None = None) -> None:
+    def need(self, row: int, target: Tensor | None = None) -> None:
         """Have `check` cover a tensor, or as much of it as goes into `target`."""
-        entry = self.entry(index)
-        layout.dtype_of(entry.dtype)
-        shards: Iterable[Shard] = entry.shards
-        if target is not None and len(entry.shards) > 1:
-            local, start = layout.local_part(target)
-            shards = [shard for shard, *_ in _crossings(entry, start, tuple(local.shape))]
-        for shard in shards:
+        info = self.info(row)
+        layout.dtype_of(info.dtype)
+        wanted: Iterable[Shard] = info.shards
+        if target is not None and len(info.shards) > 1:
+            local, start = shards.local_part(target)
+            wanted = [shard for shard, *_ in _crossings(info, start, tuple(local.shape))]
+        for shard in wanted:
             self._extent(shard)
 
     def check(self) -> None:
@@ -74,58 +76,56 @@ class Loader:
 
     def copy(self, pairs: list[tuple[int, Tensor]]) -> None:
         """Overwrite live tensors with rows that have been checked."""
-        reads = [r for index, t in pairs for r in self._reads(index, *layout.local_part(t))]
+        reads = [r for row, t in pairs for r in self._reads(row, *shards.local_part(t))]
         copies.read(reads, self._window, progress=self.progress)
         # As copy_ would: autograd must notice if a pending backward pass saved the old values.
         torch.autograd.graph.increment_version([t for _, t in pairs if not t.is_inference()])
 
-    def _reads(self, index: int, target: Tensor, start: Shape) -> Iterator[Read]:
+    def _reads(self, row: int, target: Tensor, start: Shape) -> Iterator[Read]:
         """Read the box of a row that begins at `start` and has the shape of `target`."""
-        entry = self.entry(index)
-        dtype = layout.dtype_of(entry.dtype)
+        info = self.info(row)
+        dtype = layout.dtype_of(info.dtype)
         if 0 in target.stride():  # An expanded tensor has one element for the whole dimension.
             target = views.narrow(target.detach(), [0] * target.ndim, views.unexpanded(target))
-        for shard, inside, at, shape in _crossings(entry, start, tuple(target.shape)):
+        for shard, inside, at, shape in _crossings(info, start, tuple(target.shape)):
             self._extent(shard)
             offset = shard.offset + views.distance(inside, shard.strides) * dtype.itemsize
             part = target if shape == target.shape else views.narrow(target.detach(), at, shape)
             yield Read(self.reader.file(shard.file), offset, shard.strides, dtype, part)
 
-    def fill(self, index: int, tensor: Tensor) -> Tensor:
+    def fill(self, row: int, tensor: Tensor) -> Tensor:
         """Have `check` fill a tensor that nothing live refers to yet."""
-        local, start = layout.local_part(tensor)
-        self._fills += self._reads(index, _prepared(local), start)
+        local, start = shards.local_part(tensor)
+        self._fills += self._reads(row, _prepared(local), start)
         return tensor
 
-    def new(self, index: int, device: torch.device = CPU) -> Tensor:
+    def new(self, row: int, device: torch.device = CPU) -> Tensor:
         """A tensor of its own, in the saved layout."""
-        entry = self.entry(index)
-        self.need(index)  # The files must have their sizes before those sizes are allocated.
-        strides = entry.shards[0].strides if entry.shards else ()
-        if len(entry.shards) != 1 or not views.is_dense(entry.shape, strides):
-            strides = views.dense_strides(entry.shape)
-        dtype = layout.dtype_of(entry.dtype)
-        return self.fill(
-            index, torch.empty_strided(entry.shape, strides, dtype=dtype, device=device)
-        )
+        info = self.info(row)
+        self.need(row)  # The files must have their sizes before those sizes are allocated.
+        strides = info.shards[0].strides if info.shards else ()
+        if len(info.shards) != 1 or not views.is_dense(info.shape, strides):
+            strides = views.dense_strides(info.shape)
+        dtype = layout.dtype_of(info.dtype)
+        return self.fill(row, torch.empty_strided(info.shape, strides, dtype=dtype, device=device))
 
-    def owned(self, index: int, device: torch.device = CPU) -> Tensor:
+    def owned(self, row: int, device: torch.device = CPU) -> Tensor:
         """Like `new`, except that tensors which shared memory share it again."""
-        entry = self.entry(index)
-        if (key := ("owned", index, device)) not in self._made:
-            if len(entry.shards) == 1 and entry.shards[0][:2] in self._overlapping:
-                extent = self._extent(entry.shards[0])
-                self._made[key] = _view(self._raw(entry.shards[0], extent, device), entry, extent)
+        info = self.info(row)
+        if (key := ("owned", row, device)) not in self._made:
+            if len(info.shards) == 1 and info.shards[0][:2] in self._overlapping:
+                extent = self._extent(info.shards[0])
+                self._made[key] = _view(self._raw(info.shards[0], extent, device), info, extent)
             else:
-                self._made[key] = self.new(index, device)
-        return self._made[key]  # type: ignore[no-any-return]
+                self._made[key] = self.new(row, device)
+        return self._made[key]
 
     @cached_property
     def _overlapping(self) -> set[tuple[int, int]]:
         """The (file, offset) of each shard that is not alone in its extent."""
         manifest, users = self.reader.manifest, defaultdict(list)
-        for entry in manifest.tensors:
-            for file, offset, *_ in entry.shards:
+        for info in manifest.tensors:
+            for file, offset, *_ in info.shards:
                 users[file, manifest.files[file].extent_at(offset).offset].append((file, offset))
         return {place for places in users.values() if len(places) > 1 for place in places}
 
@@ -135,47 +135,47 @@ class Loader:
             file = self.reader.file(shard.file)
             self._fills.append(Read(file, extent.offset, (1,), torch.uint8, raw))
             self._made[key] = raw
-        return self._made[key]  # type: ignore[no-any-return]
+        return self._made[key]
 
-    def mapped(self, index: int, lend: bool = False) -> Tensor:
+    def mapped(self, row: int, lend: bool = False) -> Tensor:
         """A copy-on-write view of the file where there can be one; otherwise as `owned`.
 
         What is lent is good until `recall`, and has a mapping to itself, to be told apart there.
         """
-        entry = self.entry(index)
-        if len(entry.shards) != 1 or self.reader.io == "plain":
-            return self.owned(index)
-        if (key := ("mapped", index, lend)) in self._made:
-            return self._made[key]  # type: ignore[no-any-return]
-        shard = entry.shards[0]
+        info = self.info(row)
+        if len(info.shards) != 1 or self.reader.io == "plain":
+            return self.owned(row)
+        if (key := ("mapped", row, lend)) in self._made:
+            return self._made[key]
+        shard = info.shards[0]
         extent = self._extent(shard)
         if lend and extent.size < _WORTH_MAPPING:
-            return self.owned(index)
+            return self.owned(row)
         first, size = extent[:2] if lend else (0, self.reader.manifest.files[shard.file].size)
-        if (place := ("mapping", shard.file, first, lend)) not in self._made:
-            self._made[place] = memory.map_private(self.reader.file(shard.file).fd, first, size)
-            if lend and (mapping := self._made[place]):
-                self._lent[mapping.start + mapping.skip] = weakref.ref(mapping)
-        if not self._made[place]:
-            return self.owned(index)
-        data = self._made[place].bytes()[extent.offset - first :][: extent.size]
-        self._made[key] = _view(torch.frombuffer(data, dtype=torch.uint8), entry, extent)
-        return self._made[key]  # type: ignore[no-any-return]
+        if (place := (shard.file, first, lend)) not in self._mappings:
+            self._mappings[place] = memory.map_private(self.reader.file(shard.file).fd, first, size)
+        if not (mapping := self._mappings[place]):
+            return self.owned(row)
+        if lend:
+            self._lent[mapping.start + mapping.skip] = weakref.ref(mapping)
+        data = mapping.bytes()[extent.offset - first :][: extent.size]
+        self._made[key] = _view(torch.frombuffer(data, dtype=torch.uint8), info, extent)
+        return self._made[key]
 
-    def lent(self, index: int, lazily: bool = False) -> Tensor:
+    def lent(self, row: int, lazily: bool = False) -> Tensor:
         """A tensor for somebody's load_state_dict, which costs no memory unless they keep it.
 
         One that was saved from a GPU goes back there, as they may use it just as it comes.
         `lazily`, it stays on the host until `to_gpu` or `recall`, by when its owner has dropped
         the tensor that it replaces, or has only copied from it.
         """
-        entry = self.entry(index)
-        if entry.device != "cuda" or not torch.cuda.is_initialized():
-            return self.mapped(index, lend=True)
-        shared = any(shard[:2] in self._overlapping for shard in entry.shards)
-        if not lazily or shared or entry.nbytes < _WORTH_MAPPING:
-            return self.owned(index, torch.device("cuda", torch.cuda.current_device()))
-        tensor = self.mapped(index, lend=True)
+        info = self.info(row)
+        if info.device != "cuda" or not torch.cuda.is_initialized():
+            return self.mapped(row, lend=True)
+        shared = any(shard[:2] in self._overlapping for shard in info.shards)
+        if not lazily or shared or info.nbytes < _WORTH_MAPPING:
+            return self.owned(row, torch.device("cuda", torch.cuda.current_device()))
+        tensor = self.mapped(row, lend=True)
         self.on_host[id(tensor)] = tensor
         return tensor
 
@@ -197,7 +197,7 @@ class Loader:
 
     def recall(self) -> None:
         """Move whatever was lent and kept out of the file."""
-        self._made.clear()
+        self._made, self._mappings = {}, {}
         self.to_gpu(list(self.on_host.values()))
         for reference in self._lent.values():
             if mapping := reference():
@@ -207,37 +207,36 @@ class Loader:
     def value(self, node: Node, lend: bool = False, more: codec.Builders | None = None) -> Any:
         if not lend:
             return codec.decode(node, self.owned, self.check, more)
-        lazily = not codec.tags_in(node) & {"parameter", *codec.READING}  # These are built on it.
+        lazily = not contents.tags(node) & {"parameter", *codec.READING}  # These are built on it.
         return codec.decode(node, partial(self.lent, lazily=lazily), self.check, more)
 
-    def parts(self, index: int) -> Iterator[Tensor]:
+    def parts(self, row: int) -> Iterator[Tensor]:
         """A row's values a few MiB at a time, in boxes that depend on its shape alone."""
-        entry = self.entry(index)
-        if entry.shards:
-            self.need(index)
-            for start, shape in _part_boxes(entry):
-                part = torch.empty(shape, dtype=layout.dtype_of(entry.dtype), device=CPU)
+        info = self.info(row)
+        if info.shards:
+            self.need(row)
+            for start, shape in _part_boxes(info):
+                part = torch.empty(shape, dtype=layout.dtype_of(info.dtype), device=CPU)
                 self.check()
-                copies.read([*self._reads(index, part, start)], self._window)
+                copies.read([*self._reads(row, part, start)], self._window)
                 yield part
 
     def same_values(self, first: int, second: int) -> bool:
-        if self.entry(first)[1:3] != self.entry(second)[1:3]:
+        if self.info(first)[1:3] != self.info(second)[1:3]:
             return False
         pairs = zip(self.parts(first), self.parts(second))
         return all(pieces.digest(a) == pieces.digest(b) for a, b in pairs)
 
-    def repeats_like(self, index: int, expanded: Tensor) -> bool:
+    def repeats_like(self, row: int, expanded: Tensor) -> bool:
         """Whether a row's values repeat along each dimension that a tensor is expanded in."""
-        entry = self.entry(index)
-        self.need(index)
-        once = torch.empty(
-            views.unexpanded(expanded), dtype=layout.dtype_of(entry.dtype), device=CPU
-        )
-        copies.read([*self._reads(index, once, (0,) * once.ndim)], self._window)
+        info = self.info(row)
+        self.need(row)
+        dtype = layout.dtype_of(info.dtype)
+        once = torch.empty(views.unexpanded(expanded), dtype=dtype, device=CPU)
+        copies.read([*self._reads(row, once, (0,) * once.ndim)], self._window)
         return all(
-            pieces.digest(part) == pieces.digest(views.narrow(once.expand(entry.shape), *box))
-            for part, box in zip(self.parts(index), _part_boxes(entry))
+            pieces.digest(part) == pieces.digest(views.narrow(once.expand(info.shape), *box))
+            for part, box in zip(self.parts(row), _part_boxes(info))
         )
 
 
@@ -247,37 +246,26 @@ def _prepared(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _part_boxes(entry: Entry) -> Iterator[tuple[Shape, Shape]]:
-    return views.boxes(entry.shape, views.dense_strides(entry.shape), 1 << 19)
+def _part_boxes(info: TensorInfo) -> Iterator[tuple[Shape, Shape]]:
+    return views.boxes(info.shape, views.dense_strides(info.shape), 1 << 19)
 
 
-def _view(raw: Tensor, entry: Entry, extent: Extent) -> Tensor:
-    shard, dtype = entry.shards[0], layout.dtype_of(entry.dtype)
+def _view(raw: Tensor, info: TensorInfo, extent: Extent) -> Tensor:
+    shard, dtype = info.shards[0], layout.dtype_of(info.dtype)
     skip = (shard.offset - extent.offset) // dtype.itemsize
     view = torch.empty(0, dtype=dtype, device=raw.device)
-    return view.set_(raw.untyped_storage(), skip, entry.shape, shard.strides)
+    return view.set_(raw.untyped_storage(), skip, info.shape, shard.strides)
 
 
-def _crossings(entry: Entry, start: Shape, shape: Shape) -> list[tuple[Shard, Shape, Shape, Shape]]:
+def _crossings(
+    info: TensorInfo, start: Shape, shape: Shape
+) -> Iterator[tuple[Shard, Shape, Shape, Shape]]:
     """Where a box meets the saved shards: (shard, start in the shard, start in the box, shape)."""
-    if 0 in shape:
-        return []
-    if len(entry.shards) == 1:
-        return [(entry.shards[0], start, (0,) * len(shape), shape)]
-    from torch.distributed.checkpoint import metadata, planner_helpers
-
-    def chunk(corner: Shape, sizes: Shape) -> Any:
-        return metadata.ChunkStorageMetadata(torch.Size(corner), torch.Size(sizes))
-
-    saved = metadata.TensorStorageMetadata(
-        metadata.TensorProperties(),
-        torch.Size(entry.shape),
-        [chunk(shard.start, shard.shape) for shard in entry.shards],
-    )
-    reads = planner_helpers.create_read_items_for_chunk_list(
-        entry.name, saved, [chunk(start, shape)]
-    )
-    return [
-        (entry.shards[r.storage_index.index or 0], r.storage_offsets, r.dest_offsets, r.lengths)
-        for r in reads
-    ]
+    if len(info.shards) == 1 and 0 not in shape:
+        yield info.shards[0], start, (0,) * len(shape), shape
+        return
+    for shard in info.shards:
+        low = tuple(map(max, start, shard.start))
+        high = map(min, map(add, start, shape), map(add, shard.start, shard.shape))
+        if min(box := tuple(map(sub, high, low))) > 0:
+            yield shard, tuple(map(sub, low, shard.start)), tuple(map(sub, low, start)), box

@@ -1,7 +1,5 @@
 """Summarise and compare saved tensors, a few MiB at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from math import inf, sqrt
 
@@ -9,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mmweights.store.reader import Reader
-from mmweights.store.windows import Progress
+from mmweights.store.windows import Progress, counted
 from mmweights.tensors.loader import Loader
 
 
@@ -20,23 +18,14 @@ def _numbers(part: Tensor) -> Tensor | None:
         return None  # A packed dtype, whose bytes torch cannot turn into numbers.
 
 
-def _counted(sizes: list[int], progress: Progress | None) -> Iterator[None]:
-    done, total = 0, sum(sizes)
-    for size in sizes:
-        if progress:
-            progress(done, total)
-        yield
-        done += size
-
-
 def of_each(
     reader: Reader, rows: list[int], progress: Progress | None
 ) -> Iterator[dict[str, float | None]]:
     """Min, max and mean are of the finite values; of their magnitudes, if complex."""
     loader = Loader(reader)
-    for index, _ in zip(rows, _counted([reader.entry(i).nbytes for i in rows], progress)):
+    for row, _ in zip(rows, counted([reader.info(i).nbytes for i in rows], progress)):
         low, high, total, count, nans, infs = inf, -inf, 0.0, 0, 0, 0
-        for part in loader.parts(index):
+        for part in loader.parts(row):
             if (values := _numbers(part)) is None:
                 break
             values = values.abs() if values.is_complex() else values
@@ -53,11 +42,11 @@ def changes(
 ) -> Iterator[dict[str, float | None] | None]:
     """For each pair of rows, None if they are the same, and otherwise the size of the change."""
     first, second = Loader(a), Loader(b)
-    for (i, j), _ in zip(pairs, _counted([a.entry(i).nbytes for i, _ in pairs], progress)):
-        if a.entry(i).shape != b.entry(j).shape:
+    for (i, j), _ in zip(pairs, counted([a.info(i).nbytes for i, _ in pairs], progress)):
+        if a.info(i).shape != b.info(j).shape:
             yield {}
             continue
-        same_dtype = a.entry(i).dtype == b.entry(j).dtype
+        same_dtype = a.info(i).dtype == b.info(j).dtype
         elements, largest, moved, norm = 0, torch.zeros((), dtype=torch.float64), 0.0, 0.0
         for old, new in zip(first.parts(i), second.parts(j)):
             x, y = _numbers(old), _numbers(new)

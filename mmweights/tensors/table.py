@@ -1,15 +1,15 @@
 """Collect the tensors of a save, and plan the blocks of bytes that hold them."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from mmweights.format.records import MAX_DIMENSIONS, MAX_TENSORS, Entry, Shape
+from mmweights.format.outline import Outline
+from mmweights.format.records import MAX_DIMENSIONS, MAX_TENSORS, Contents, Shape, TensorInfo
 from mmweights.format.values import refuse, type_name
+from mmweights.ranks import shards
 from mmweights.tensors import layout, private
 from mmweights.transfer import views
 
@@ -18,14 +18,15 @@ ROLES = ("model", "extra", "optimizer")
 
 
 @dataclass(slots=True)
-class Row:
-    entry: Entry  # With no shards yet.
+class LiveTensor:
+    info: TensorInfo  # With no shards yet.
     whole: Tensor
     local: Tensor
     start: Shape
     role: str
     aliases: list[str] = field(default_factory=list)
-    still: str | None = None  # "frozen" or "buffer": likely to be the same at the next save.
+    steady: str | None = None  # "frozen" or "buffer": likely to be the same at the next save.
+    late: bool = False  # Nothing should change it before an optimizer's next step.
 
 
 class Member(NamedTuple):
@@ -43,76 +44,72 @@ class Block(NamedTuple):
     source: Tensor
     members: list[Member]
     role: str
-    still: str | None
+    steady: str | None
 
 
 class Table:
     def __init__(self) -> None:
-        self.rows: list[Row] = []
+        self.tensors: list[LiveTensor] = []
         self._known: dict[Hashable, int] = {}
 
-    def add(self, tensor: Tensor, name: str, role: str, still: str | None = None) -> int:
+    def add(self, tensor: Tensor, name: str, role: str, steady: str | None = None) -> int:
         """Return a tensor's row, which tied tensors share."""
         local, start = _checked(tensor, name)
-        index = self._known.setdefault(layout.identity(tensor), len(self.rows))
-        if index < len(self.rows):
-            row = self.rows[index]
-            row.aliases.append(name)
-            row.role = min(row.role, role, key=ROLES.index)
-            return index
-        if index >= MAX_TENSORS:
+        row = self._known.setdefault(layout.identity(tensor), len(self.tensors))
+        if row < len(self.tensors):
+            live = self.tensors[row]
+            live.aliases.append(name)
+            live.role = min(live.role, role, key=ROLES.index)
+            return row
+        if row >= MAX_TENSORS:
             raise refuse(name, f"a checkpoint holds at most {MAX_TENSORS:,} tensors")
         device = "cpu" if local.is_cpu else local.device.type
-        entry = Entry(name, layout.DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), (), device)
-        self.rows.append(Row(entry, tensor, local, start, role, still=still))
-        return index
+        info = TensorInfo(name, layout.DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), (), device)
+        self.tensors.append(LiveTensor(info, tensor, local, start, role, steady=steady))
+        return row
 
-    def ties(self) -> list[list[str]]:
-        return [[row.entry.name, *row.aliases] for row in self.rows if row.aliases]
+    def outline(self, contents: Contents) -> Outline:
+        ties = [[live.info.name, *live.aliases] for live in self.tensors if live.aliases]
+        return Outline(contents, [live.info for live in self.tensors], ties)
 
     def blocks(self) -> list[Block]:
-        groups = layout.overlaps([row.local for row in self.rows])
-        grouped = {index: group for group in groups for index in group}
+        groups = layout.overlaps([live.local for live in self.tensors])
+        grouped = {row: group for group in groups for row in group}
         blocks = []
-        for index, row in enumerate(self.rows):
-            if index in grouped:
-                if index == grouped[index][0]:
-                    blocks.append(self._shared(grouped[index]))
-            elif row.local.numel():
-                source, strides = row.local, row.local.stride()
+        for row, live in enumerate(self.tensors):
+            if row in grouped:
+                if row == grouped[row][0]:
+                    blocks.append(self._shared(grouped[row]))
+            elif live.local.numel():
+                source, strides = live.local, live.local.stride()
                 if not source.is_contiguous():
                     order = views.memory_order(strides) if 0 not in strides else range(source.ndim)
                     strides = views.dense_strides(source.shape, order)
                     source = source.detach().permute(*order)
-                member = Member(index, 0, row.start, tuple(row.local.shape), strides)
-                blocks.append(Block(row.entry.name, source, [member], row.role, row.still))
+                member = Member(row, 0, live.start, tuple(live.local.shape), strides)
+                blocks.append(Block(live.info.name, source, [member], live.role, live.steady))
         return blocks
 
     def _shared(self, group: list[int]) -> Block:
-        rows = [self.rows[index] for index in group]
-        ranges = [views.byte_range(row.local) for row in rows]
+        lives = [self.tensors[row] for row in group]
+        ranges = [views.byte_range(live.local) for live in lives]
         first, last = min(ranges)[0], max(end for _, end in ranges)
-        first -= first % max(row.local.element_size() for row in rows)
+        first -= first % max(live.local.element_size() for live in lives)
         members = [
-            Member(index, at - first, row.start, tuple(row.local.shape), row.local.stride())
-            for index, row, (at, _) in zip(group, rows, ranges)
+            Member(row, at - first, live.start, tuple(live.local.shape), live.local.stride())
+            for row, live, (at, _) in zip(group, lives, ranges)
         ]
-        role = min((row.role for row in rows), key=ROLES.index)
-        still = rows[0].still if all(row.still for row in rows) else None
-        source = views.storage_bytes(rows[0].local, first, last)
-        return Block(rows[0].entry.name, source, members, role, still)
+        role = min((live.role for live in lives), key=ROLES.index)
+        steady = lives[0].steady if all(live.steady for live in lives) else None
+        source = views.storage_bytes(lives[0].local, first, last)
+        return Block(lives[0].info.name, source, members, role, steady)
 
 
 def _checked(tensor: Any, name: str) -> tuple[Tensor, Shape]:
     """Return the local part of a tensor that a plain copy of its memory would store faithfully."""
-    if type(tensor) not in (Tensor, nn.Parameter) and layout.is_sharded(tensor):
-        if any(placement.is_partial() for placement in tensor.placements):
-            raise refuse(
-                name, "a DTensor with a Partial placement has no value until it is reduced"
-            )
-        if tensor.device_mesh.get_coordinate() is None:
-            raise refuse(name, "this rank is not part of the DTensor's mesh")
-    local, start = layout.local_part(tensor)
+    if reason := shards.why_unsaveable(tensor):
+        raise refuse(name, reason)
+    local, start = shards.local_part(tensor)
     if not private.is_ordinary(type(local)):
         raise refuse(
             name, f"the tensor subclass {type_name(local)} would come back as a plain tensor"

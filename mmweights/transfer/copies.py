@@ -1,7 +1,5 @@
 """Carry out all of a call's copies, which come as data."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 

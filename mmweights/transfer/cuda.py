@@ -4,8 +4,6 @@ They go to a pinned buffer and from there to the file, or straight into a file o
 mapping the driver has registered.
 """
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable
 from functools import cache

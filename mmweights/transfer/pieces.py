@@ -1,7 +1,5 @@
 """Copy at most a window between a file's bytes and one tensor, on any device and in any layout."""
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 from collections.abc import Callable

@@ -4,8 +4,6 @@ Each I/O thread borrows a buffer with a stream of its own, so that one thread's 
 overlaps the others' file I/O.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 from collections import defaultdict

@@ -3,8 +3,6 @@
 Version counters cannot do this: they miss fused updates and edits through `.data`.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator, Sequence
 from math import isqrt
@@ -114,9 +112,8 @@ def take(tensors: Sequence[Tensor]) -> list[Sum]:
 
     def hash_window(job: tuple[_Hashes, Tensor, int]) -> None:
         hashes, raw, first = job
-        hashes.taken[first] = checksum(
-            pieces.bytes_of(raw, first, min(WINDOW, hashes.size - first))
-        )
+        size = min(WINDOW, hashes.size - first)
+        hashes.taken[first] = checksum(pieces.bytes_of(raw, first, size))
 
     on_host = [(s, raw) for s, raw in zip(sums, tensors) if isinstance(s, _Hashes)]
     jobs = [(s, raw, first) for s, raw in on_host for first in range(0, s.size, WINDOW)]

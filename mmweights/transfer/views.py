@@ -1,7 +1,5 @@
 """Where one tensor's elements are in memory, and views of parts of it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from math import prod
 

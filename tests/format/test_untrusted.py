@@ -222,7 +222,7 @@ def test_a_save_refuses_the_nesting_that_a_load_would(tmp_path, leaf):
 @pytest.mark.parametrize(
     ("limit", "message"),
     [
-        ("format.manifest.MAX_MANIFEST_BYTES", "over the limit"),
+        ("format.records.MAX_MANIFEST_BYTES", "over the limit"),
         ("tensors.table.MAX_TENSORS", "most"),
     ],
 )

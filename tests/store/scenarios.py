@@ -11,8 +11,7 @@ from torch import nn
 
 from mmweights import CheckpointError, load, load_flat, save, save_flat
 from mmweights.cli.main import main
-from mmweights.store import run as runs
-from mmweights.store import spare
+from mmweights.store import listing, spare
 
 FROZEN = torch.arange(1024.0)  # Large enough for a file of its own, which saves then share.
 
@@ -51,7 +50,7 @@ def put_tree(run, value):
 
 def contents(run):
     """The value at each step of a run; what save() wrote counts as step 0. All must load."""
-    found = dict(get(checkpoint.path) for checkpoint in runs.scan(run))
+    found = dict(get(checkpoint.path) for checkpoint in listing.scan(run))
     if (run / "tree").exists():
         tree = load(run / "tree")
         assert tree["value"] < 0 or (tree["data"] == tree["value"]).all()

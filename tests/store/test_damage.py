@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from mmweights import CheckpointError, CheckpointWarning, load, load_flat, save, save_flat
-from mmweights.state import rng
+from mmweights.state.handlers import generators
 from tests.store.scenarios import contents, get, put, state
 from tests.support import flip, frozen, state_of, steps_in
 
@@ -46,7 +46,9 @@ def stepped(seed):
 
 @pytest.mark.parametrize("io", ["auto", "plain"])
 def test_every_flip_and_cut_is_refused_or_harmless(run, monkeypatch, io):
-    monkeypatch.setattr(rng, "capture", dict)  # 12,000 more bytes under the same checksum.
+    monkeypatch.setattr(
+        generators, "capture_globals", dict
+    )  # 12,000 more bytes under the same checksum.
     saved = stepped(0)
     path = save_flat(*saved, run).path
     live, harmless = stepped(1), 0

@@ -13,7 +13,7 @@ import shutil
 import pytest
 
 from mmweights import CheckpointError, load, load_flat, open_flat
-from mmweights.store import spare
+from mmweights.store.run import give_back_spares
 from tests.store.calls import intercepted
 from tests.store.scenarios import SCENARIOS, contents, get, leftovers, put, state
 from tests.support import state_of
@@ -92,7 +92,7 @@ def test_a_failed_call_loses_nothing_and_the_next_save_works(tmp_path, covered, 
     run = work / "run"
 
     def attempt(fault):
-        spare.give_back()
+        give_back_spares()
         shutil.rmtree(work, ignore_errors=True)
         shutil.copytree(template, work, symlinks=True)
         return fault.during(scenario.act, run)

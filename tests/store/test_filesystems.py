@@ -8,8 +8,9 @@ from contextlib import suppress
 
 import pytest
 
-from mmweights.store import fs, memory, spare
+from mmweights.store import fs, memory
 from mmweights.store.lock import signature
+from mmweights.store.run import give_back_spares
 from tests.store.calls import intercepted
 from tests.store.scenarios import SCENARIOS, contents, get, leftovers, put
 
@@ -28,7 +29,7 @@ def mount(*args):
 def small(tmp_path):
     mount("-t", "tmpfs", "-o", "size=2m", "tmpfs", tmp_path)
     yield tmp_path
-    spare.give_back()
+    give_back_spares()
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 

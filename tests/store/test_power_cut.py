@@ -11,7 +11,8 @@ from functools import cache
 import pytest
 
 from mmweights import CheckpointError
-from mmweights.store import fs, spare
+from mmweights.store import fs
+from mmweights.store.run import give_back_spares
 from tests.store import power, scenarios
 from tests.store.calls import intercepted
 from tests.store.scenarios import Scenario, contents, put, steps
@@ -83,7 +84,7 @@ class Trials:
                 with intercepted(recorder):
                     added = scenario.go_on(root / RUN)
             recorder.close()
-            spare.give_back()
+            give_back_spares()
             recordings.append((recorder, added))
             if finished:
                 return recordings
@@ -114,7 +115,7 @@ def trials(tmp_path_factory):
 
 def every_sync():
     layers = (ROOT / "mmweights" / layer for layer in ("store", "transfer", "tensors", "state"))
-    for path in sorted(path for layer in layers for path in layer.glob("*.py")):
+    for path in sorted(path for layer in layers for path in layer.rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Call) and ast.unparse(node.func).startswith("fs.sync_"):
                 yield f"{path.name}:{node.lineno}"

@@ -11,8 +11,8 @@ import torch
 
 from mmweights import CheckpointError, open_flat
 from mmweights.store import fs
+from mmweights.store.draft import Request, StepDraft
 from mmweights.store.lock import Lock
-from mmweights.store.slot import Request, RunSlot
 from tests.store.calls import intercepted
 from tests.store.scenarios import FROZEN, contents, get, leftovers, put, state
 from tests.support import python, steps_in
@@ -187,9 +187,8 @@ def test_a_lock_that_nobody_refers_to_is_free(run, fork):
 
 
 def test_a_background_thread_cannot_commit_a_draft_that_ctrl_c_removed(run):
-    slot = RunSlot(run, Request())
-    slot.begin()
-    slot.close()
+    with StepDraft(run) as draft:
+        draft.begin(Request(), draft.look())
     with pytest.raises(CheckpointError, match="interrupted"):
-        slot.commit(b"")
+        draft.commit(b"")
     assert not list(run.iterdir())

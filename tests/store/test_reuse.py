@@ -93,7 +93,23 @@ def test_a_file_in_use_is_left_alone(run, tmp_path, holder):
             assert held.read() == expected
 
 
-def test_a_process_keeps_one_spare_however_many_runs_it_has(tmp_path):
+def test_two_runs_that_take_turns_both_reuse_their_files(tmp_path):
+    model, opt = tiny_run()
+    pins = {name: os.open(rotate(tmp_path / name, model, opt, 1), os.O_PATH) for name in "ab"}
+    for _ in range(2):
+        files = {name: rotate(tmp_path / name, model, opt, 1) for name in "ab"}
+    for name, pin in pins.items():
+        assert os.path.samestat(files[name].stat(), os.fstat(pin))
+        os.close(pin)
+
+
+def test_only_a_few_of_many_runs_keep_a_spare(tmp_path):
+    for name in [*"abcdefgh"] * 2:
+        rotate(tmp_path / name, *tiny_run(), 1)
+    assert sorted(path.parent.name for path in tmp_path.glob("*/.spare")) == [*"efgh"]
+
+
+def test_a_run_that_is_no_longer_saved_to_gives_its_spare_back(tmp_path):
     model, opt = tiny_run()
     for name in "abc":
         rotate(tmp_path / name, model, opt, 3)

@@ -10,7 +10,7 @@ from torch import nn
 
 from mmweights import load, load_flat, open_flat, save, save_flat
 from mmweights.format.records import WINDOW
-from mmweights.state import rng
+from mmweights.state.handlers import generators
 from mmweights.store import windows
 from mmweights.tensors import table
 from mmweights.transfer import staging
@@ -82,10 +82,14 @@ def test_a_staged_resume_is_exact(run, staged, blocking):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_a_checkpoint_that_says_cuda_loads_without_one(run, monkeypatch):
     model, opt = tiny_run(0, 2)
-    entry, capture = table.Entry, rng.capture
+    entry, capture = table.TensorInfo, generators.capture_globals
     with monkeypatch.context() as patch:
-        patch.setattr(table, "Entry", lambda *fields: entry(*fields)._replace(device="cuda"))
-        patch.setattr(rng, "capture", lambda: {**capture(), "cuda": [bytes(16)], "cuda_device": 0})
+        patch.setattr(table, "TensorInfo", lambda *fields: entry(*fields)._replace(device="cuda"))
+        patch.setattr(
+            generators,
+            "capture_globals",
+            lambda: {**capture(), "cuda": [bytes(16)], "cuda_device": 0},
+        )
         opt.param_groups[0]["capturable"] = True
         save_flat(model, opt, run, extra={"mean": torch.ones(3)})
         opt.param_groups[0]["capturable"] = False
@@ -99,14 +103,14 @@ def test_a_checkpoint_that_says_cuda_loads_without_one(run, monkeypatch):
 
 def test_cuda_starts_before_its_generators_are_set(monkeypatch):
     """Torch applies a pending manual_seed after a pending set_rng_state, whichever came first."""
-    calls, states = [], {**rng.capture(), "cuda": [b"a", b"b"], "cuda_device": 1}
+    calls, states = [], {**generators.capture_globals(), "cuda": [b"a", b"b"], "cuda_device": 1}
     stand_in = SimpleNamespace(
         is_available=lambda: True,
         device_count=lambda: 1,
         init=lambda: calls.append("init"),
         set_rng_state=lambda state, device=None: calls.append((bytes(state.tolist()), device)),
     )
-    restore = rng.prepare(states, [])
+    restore = generators.plan_globals(states, [])
     monkeypatch.setattr(torch, "cuda", stand_in)
     restore()
     assert calls == ["init", (b"a", 0), (b"b", None)]
@@ -116,7 +120,7 @@ def test_a_gpu_runs_generators_are_passed_over_where_cuda_cannot_start(monkeypat
     def init():
         raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
 
-    restore = rng.prepare({**rng.capture(), "cuda": [b"a"]}, [])
+    restore = generators.plan_globals({**generators.capture_globals(), "cuda": [b"a"]}, [])
     expected = torch.rand(3)
     monkeypatch.setattr(torch, "cuda", SimpleNamespace(is_available=lambda: True, init=init))
     restore()
@@ -155,9 +159,9 @@ class Average:
 def test_a_helpers_saved_tensor_goes_to_the_gpu_once_its_old_one_is_gone(
     run, monkeypatch, style, moves
 ):
-    saved, live, entry, old_was_gone = Average(style), Average(style), table.Entry, []
+    saved, live, entry, old_was_gone = Average(style), Average(style), table.TensorInfo, []
     with monkeypatch.context() as patch:
-        patch.setattr(table, "Entry", lambda *fields: entry(*fields)._replace(device="cuda"))
+        patch.setattr(table, "TensorInfo", lambda *fields: entry(*fields)._replace(device="cuda"))
         save_flat(nn.ReLU(), None, run, extra={"ema": saved})
     old = weakref.ref(live.shadow[0])
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)

@@ -1,1 +1,0 @@
-"""Convert between checkpoints, files from torch.save and safetensors. See job.py."""

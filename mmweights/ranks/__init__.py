@@ -1,0 +1,1 @@
+"""Everything that knows of torch.distributed. It deals in records, and in no live state."""

@@ -1,0 +1,23 @@
+"""What is used of torch.distributed that torch does not make public. Each use has a test."""
+
+from typing import Any
+
+import torch
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def group_timeout(group: Any) -> Any:
+    """The timeout that the user gave a process group, or torch's default."""
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, RuntimeError, IndexError):
+        return torch.distributed.default_pg_timeout
+
+
+def shard_start(tensor: Any) -> tuple[int, ...]:
+    """Where a DTensor's local shard lies in the whole, as torch.distributed.checkpoint sees it."""
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(chunk.offsets)

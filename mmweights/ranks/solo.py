@@ -1,0 +1,78 @@
+"""A rank that saves without the others, any of which may be making the same call."""
+
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+from mmweights.errors import CheckpointError
+from mmweights.ranks.channel import job_cache, position, store
+from mmweights.store.draft import Request
+from mmweights.store.listing import Checkpoint
+
+
+def _set_once(key: str, value: str) -> str:
+    """The value that the first rank to come set this key to. This waits for nobody."""
+    try:
+        return str(store("lone").compare_set(key, "", value), "utf-8")
+    except RuntimeError:  # The rank that served the store has finished.
+        return value
+
+
+def writer(run: Path) -> tuple[str, int, int] | None:
+    """Job, rank and call number of this save; None outside a job of several ranks."""
+    rank, world = position()
+    if world == 1:
+        return None
+    made = job_cache()
+    if "job" not in made:
+        made["job"] = _set_once("job", secrets.token_hex(8))
+    calls = "calls", os.path.realpath(run)
+    made[calls] = made.get(calls, 0) + 1
+    return made["job"], rank, made[calls]
+
+
+def require_replica(run: Path, writer: tuple[str, int, int], step: Any, sample: int) -> None:
+    """One rank's checkpoint may stand for another's only if they hold the same parameters."""
+    _, rank, call = writer
+    first = _set_once(f"{os.path.realpath(run)}/{step}/{call}", f"{rank} {sample}").split()
+    if int(first[0]) != rank and int(first[1]) != sample:
+        raise CheckpointError(
+            f"cannot save to {run}: ranks {first[0]} and {rank} hold different parameters, so "
+            "either's checkpoint would be only part of the model. Pipeline stages must save "
+            "together, as in save_flat({f'stage{n}': stage}, ..., group=dist.group.WORLD). "
+            "Replicas that save at different times must pass step=."
+        )
+
+
+def _peers(request: Request, found: list[Checkpoint]) -> list[tuple[Checkpoint, int]]:
+    """What other ranks of this job saved of the same model, and by how many calls they led."""
+    mine = request.writer
+    return [
+        (c, theirs[2] - mine[2])
+        for c in found
+        if mine and c.header and (theirs := c.header.writer)
+        if theirs[0] == mine[0] and theirs[1] != mine[1] and c.header.model == request.model
+    ]
+
+
+def step_for(request: Request, found: list[Checkpoint]) -> int | None:
+    """With no step given, that of another rank's checkpoint from the same call."""
+    same = (c.step for c, ahead in _peers(request, found) if not ahead)
+    return next(same, None) if request.step is None else request.step
+
+
+def saved_already(request: Request, found: list[Checkpoint]) -> Checkpoint | None:
+    """When every rank of DDP makes the same call, one checkpoint is enough.
+
+    Rank 0's replaces another's, because DDP takes its buffers from rank 0, unless the others
+    have already saved a later step.
+    """
+    same, later = None, None
+    for peer, calls_ahead in _peers(request, found):
+        ahead = calls_ahead if request.step is None else peer.step - request.step
+        if ahead == 0 and calls_ahead >= 0:
+            same = peer
+        elif ahead > 0 and calls_ahead > 0:
+            later = peer
+    return (same or later) if later or position()[0] else None

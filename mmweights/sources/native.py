@@ -1,0 +1,55 @@
+"""Read mmweights checkpoints, with no live model."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmweights.format.records import Contents
+from mmweights.state.decode import decoded
+from mmweights.store import listing
+from mmweights.store.opening import open_first
+from mmweights.store.reader import Reader
+from mmweights.store.windows import Progress
+from mmweights.tensors import codec
+from mmweights.tensors.loader import Loader
+
+
+def read(
+    path: Path,
+    step: int | str | None,
+    with_optimizer: bool = True,
+    mapped: bool = True,
+    progress: Progress | None = None,
+    verify: bool = True,
+    io: str = "auto",
+) -> tuple[Path, Contents]:
+    """The checkpoint chosen, and its decoded contents, mapped or in memory of their own."""
+
+    def attempt(reader: Reader) -> Contents:
+        loader = Loader(reader, verify, progress)
+        storages: dict[tuple[int, int], torch.UntypedStorage] = {}
+
+        def tensor_for(row: int) -> Tensor:
+            # torch.save sees that tensors overlap only if they have the same storage object.
+            tensor: Any = loader.mapped(row)
+            if tensor.numel():
+                own = tensor.untyped_storage()
+                storage = storages.setdefault((own.data_ptr(), own.nbytes()), own)
+                tensor.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+            return tensor  # type: ignore[no-any-return]
+
+        decode = partial(codec.decode, tensor=tensor_for if mapped else loader.owned)
+        contents = decoded(
+            reader.manifest.contents, partial(decode, ready=loader.check), with_optimizer
+        )
+        loader.check()
+        return contents
+
+    found = listing.locate(path) if step is not None else []
+    is_tree = bool(found and found[0].header and found[0].header.step is None)
+    reader, contents = open_first(path, None if is_tree else step, attempt, io)
+    reader.close()
+    return reader.path, contents

@@ -1,0 +1,94 @@
+"""The handler for anything else with a state_dict: schedulers, scalers, averages."""
+
+from functools import partial
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+
+from mmweights.errors import some
+from mmweights.format.records import Node
+from mmweights.state.handlers import generators
+from mmweights.state.handlers.originals import Originals, inner_object, is_stateful
+from mmweights.state.hooks.deferred import DeferredCopies
+from mmweights.state.names import Names
+from mmweights.state.plan import Load, Phase, Step
+from mmweights.tensors import codec
+from mmweights.tensors.table import Table
+
+KINDS = ("object", "scheduler")
+_DEPTH = 8  # How far into one another to look for schedulers.
+
+matches = is_stateful
+export = generators.export
+
+
+def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Node]:
+    state = value.state_dict()
+    node = codec.encode(state, label, table, "extra", more=inner_object)
+    kind = "scheduler" if isinstance(value, LRScheduler) else "object"
+    record = {"class": type(value).__name__, "kind": kind, "state": node}
+    if _is_schedule(state):
+        record["schedulers"] = _schedulers(value)
+    if hasattr(value, "__iter__"):
+        record["iterable"] = True  # Its position means nothing to another number of ranks.
+    return record
+
+
+def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[Step]:
+    originals, name = Originals(value.state_dict, label, load), type(value).__name__
+    state = load.loader.value(record["state"], lend=True, more=originals.builders)
+    problems = [generators.rejects(*p) for p in originals.inner if generators.matches(p[0])]
+    problems.append(_other_schedule(value, record, state))
+    are_schedulers = isinstance(value, LRScheduler) and record.get("kind") == "scheduler"
+    if are_schedulers and record["class"] != name:  # Other classes may wrap one another.
+        problems = [f"saved {record['class']}, given {name}"]
+    if problem := next(filter(None, problems), load.report.mismatched.get(label)):
+        load.report.mismatched[label] = problem
+        return []
+    steps = [
+        Step(Phase.CLOSED, partial(generators.set_state, item, own))
+        if generators.matches(item)
+        else Step(Phase.STATE, partial(_load, item, own, load))
+        for item, own in (*originals.inner, (value, state))
+    ]
+    if hasattr(value, "__iter__") and not isinstance(value, DataLoader):
+        steps.append(Step(Phase.CLOSED, value.state_dict))  # This starts any loader inside.
+    return steps
+
+
+def _is_schedule(state: Any) -> bool:
+    return isinstance(state, dict) and ("last_epoch" in state or "_schedulers" in state)
+
+
+def _schedulers(value: Any, depth: int = 0) -> str:
+    """The classes of the schedulers that an object is, wraps or chains, as "A(B, C)"."""
+    held = getattr(value, "__dict__", {}).values() if depth < _DEPTH else ()
+    items = (i for item in held for i in (item if type(item) in (list, tuple) else [item]))
+    inner = ", ".join(_schedulers(i, depth + 1) for i in items if isinstance(i, LRScheduler))
+    if not isinstance(value, LRScheduler):
+        return inner
+    return f"{type(value).__name__}({inner})" if inner else type(value).__name__
+
+
+def _other_schedule(value: Any, record: dict[str, Node], state: Any) -> str | None:
+    """A scheduler takes any dict without a word, so it has to be told from another here."""
+    if not _is_schedule(state) or not (given := _schedulers(value)):
+        return None
+    if saved := record.get("schedulers"):
+        return None if saved == given else f"saved {saved}, given {given}"
+    # Saved as a bare state_dict. Its settings give it away, though torch's versions add some.
+    theirs, ours = (
+        {key for key in map(str, keys) if not key.startswith("_") and key != "verbose"}
+        for keys in (state, value.state_dict())
+    )
+    if theirs - ours and ours - theirs:
+        return f"saved with {some(sorted(theirs - ours))}, unknown to {given}"
+    return None
+
+
+def _load(value: Any, state: Any, load: Load) -> None:
+    copies = DeferredCopies(load.loader, [])
+    with copies:
+        value.load_state_dict(state)
+    copies.flush()

@@ -1,0 +1,213 @@
+"""Match a saved optimizer against a live one by parameter name, and load it."""
+
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import LBFGS
+
+from mmweights.errors import some
+from mmweights.format import values
+from mmweights.format.records import Node
+from mmweights.ranks import shards
+from mmweights.state.handlers.module_load import difference
+from mmweights.state.handlers.moments import Moments, Owner
+from mmweights.state.handlers.optimizer_record import OptimizerRecord, names_of, parameters
+from mmweights.state.handlers.originals import Originals
+from mmweights.state.hooks import uncast
+from mmweights.state.plan import Load
+from mmweights.state.wrappers import inner_optimizer
+from mmweights.tensors import layout
+
+_FROM_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
+# State that has its parameter's shape in every torch optimizer: the check on a match by position.
+_SHAPED = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "exp_inf", "ax", "prev"}
+
+
+class OptimizerLoad:
+    """Plans the load of one optimizer when made, and changes it in `apply`."""
+
+    def __init__(self, optimizer: Any, label: str, record: dict[str, Node], load: Load) -> None:
+        known = load.names.parameters
+        self._optimizer, self._label, self._load = optimizer, label, load
+        self._copies: list[tuple[int, Tensor]] = []
+        self._state: dict[int, Any] = {}
+        more = Originals(optimizer.state_dict, label, load).builders
+        self._saved = saved = OptimizerRecord.read(record, partial(load.loader.value, more=more))
+        self._groups = self._match_groups(saved)
+        if load.report.conflicts:
+            return
+        live, self._names = parameters(optimizer), names_of(optimizer, known)
+        groups = [g for g, group in enumerate(optimizer.param_groups) for _ in group["params"]]
+        current, moments = getattr(optimizer, "state", {}), Moments(load.loader, live, more)
+        devices = {id(t): load.loader.info(row).device for _, row, t in load.weights.matched}
+        repeats: Counter[int] = Counter()
+        for position, source in self._match_parameters(saved, self._names, groups).items():
+            parameter, name = live[position], self._names[position][0]
+            if id(parameter) not in known and saved.names is not None:
+                value = saved.outside.get(saved.names[source])
+                if not self._restore_outside(value, name, parameter):
+                    continue
+            like, node = _as_assigned(parameter, load), saved.state[source]
+            dtype = saved.dtypes[source] if source < len(saved.dtypes) else None
+            hooked = load.assign and load.weights.needs_hooks
+            if like.is_meta and hooked and not shards.is_sharded(like):
+                # A load hook may yet give it a value, under a name that only the hook knows.
+                like = torch.empty_like(like, dtype=layout.DTYPES.get(dtype or ""), device="cpu")
+            if node is None or like.is_meta or self._is_left_out(position):
+                continue
+            if saved.names is None:
+                self._check_shapes(node, name, like)
+            device = devices.get(id(parameter), "cpu")
+            owner = Owner(like, self._groups[groups[position]], dtype, device, repeats[source])
+            repeats[source] += 1
+            self._state[position] = moments.build(node, current.get(parameter), owner)
+        self._copies += moments.copies
+
+    def _match_groups(self, saved: OptimizerRecord) -> list[dict[str, Any]]:
+        load, label, optimizer = self._load, self._label, inner_optimizer(self._optimizer)
+        live, kind = optimizer.param_groups, type(optimizer).__name__
+        if saved.kind and saved.kind != kind:
+            load.report.conflicts.append(
+                f"{label}: saved {saved.kind}, given {kind}; pass opt=None for weights alone"
+            )
+        elif not saved.kind and saved.groups:
+            # A converted checkpoint does not say its class, but its settings give it away.
+            theirs, ours = set(saved.groups[0]) - _FROM_SCHEDULERS, set(live[0]) - {"params"}
+            if (extra := theirs - ours - {"param_names"}) and set(optimizer.defaults) - theirs:
+                load.report.conflicts.append(
+                    f"{label}: saved with {some(sorted(map(str, extra)))}, unknown to {kind}"
+                )
+        if len(saved.groups) != len(live):
+            problem = f"saved {len(saved.groups)} parameter groups, given {len(live)}"
+            load.report.mismatched[label] = problem
+            return [dict(group) for group in live]
+        return list(map(_settings, saved.groups, live))
+
+    def _match_parameters(
+        self, saved: OptimizerRecord, names: list[list[str]], groups: list[int]
+    ) -> dict[int, int]:
+        """Map the position of each live parameter to its position in the checkpoint."""
+        load, label, rename = self._load, self._label, self._load.rename
+        saved_groups = [g for g, size in enumerate(saved.sizes) for _ in range(size)]
+        if saved.names is None:
+            if saved_groups == groups:
+                return {position: position for position in range(len(groups))}
+            sizes = [len(group["params"]) for group in self._optimizer.param_groups]
+            problem = f"saved groups of {saved.sizes} parameters, given {sizes}"
+            load.report.mismatched[label] = problem
+            return {}
+        sources = {(n if n.startswith("#") else rename(n)): at for at, n in enumerate(saved.names)}
+        # Weights that were tied when saved have one state under one of their names.
+        for tie in load.loader.reader.manifest.ties:
+            renamed = [rename(name) for name in tie]
+            if (at := next((sources[n] for n in renamed if n in sources), None)) is not None:
+                sources.update({name: at for name in renamed if name not in sources})
+        # A parameter outside the models has only a number, unless the optimizer was given names.
+        outside = {
+            given: at
+            for at, (name, given) in enumerate(zip(saved.names, _given_names(saved.groups)))
+            if name.startswith("#")
+        }
+        ours, matched = _given_names(self._optimizer.param_groups), {}
+        for position, aliases in enumerate(names):
+            source = next((sources[name] for name in aliases if name in sources), None)
+            if aliases[0].startswith("#") and position < len(ours):
+                source = outside.get(ours[position], source)
+            if source is None:
+                load.report.missing.append(f"{label}.{aliases[0]}")
+                continue
+            matched[position] = source
+            if (was := saved_groups[source]) != groups[position]:
+                problem = f"saved in group {was}, given in group {groups[position]}"
+                load.report.mismatched[f"{label}.{aliases[0]}"] = problem
+        unused = set(range(len(saved.names))) - set(matched.values())
+        left = (saved.names[at] for at in sorted(unused))
+        load.report.unexpected += [
+            f"{label}.{name}" for name in left if name.startswith("#") or rename(name) is not None
+        ]
+        reordered = unused or any(position != source for position, source in matched.items())
+        if reordered and isinstance(inner_optimizer(self._optimizer), LBFGS):
+            load.report.conflicts.append(
+                f"{label}: LBFGS's flat history needs the same parameters in the same order"
+            )
+        return matched
+
+    def _restore_outside(self, node: Node, name: str, parameter: Tensor) -> bool:
+        label, row = f"{self._label}.{name}", values.tensor_row(node)
+        if row is None:
+            self._load.report.missing.append(label)
+        elif problem := difference(self._load.loader.info(row), parameter):
+            self._load.report.mismatched[label] = problem
+        elif parameter.is_meta:
+            self._load.report.conflicts.append(f"{label}: this tensor is on the meta device")
+        else:
+            self._load.loader.need(row, parameter)
+            self._copies.append((row, parameter))
+            return True
+        return False
+
+    def _is_left_out(self, position: int) -> bool:
+        return any(name in self._load.report.mismatched for name in self._names[position])
+
+    def _check_shapes(self, node: Node, name: str, parameter: Tensor) -> None:
+        for key in _SHAPED & node.keys() if type(node) is dict and not is_lazy(parameter) else ():
+            row = values.tensor_row(node[key])
+            if row is not None and (shape := self._load.loader.info(row).shape) != parameter.shape:
+                problem = f"saved {list(shape)}, parameter has {list(parameter.shape)}"
+                self._load.report.conflicts.append(f"{self._label}.{name}.{key}: {problem}")
+
+    def apply(self) -> None:
+        self._load.loader.copy(self._copies)
+        optimizer = self._optimizer
+        before = [dict(group) for group in optimizer.param_groups]
+        numbers = iter(range(len(parameters(optimizer))))
+        groups = [
+            {**group, "params": [next(numbers) for _ in live["params"]]}
+            for group, live in zip(self._groups, before)
+        ]
+        # Under load hooks, a weight's size is known to be wrong only once they have run.
+        live = parameters(optimizer)
+        state = dict(self._saved.other_state)
+        for at, own in self._state.items():
+            state.update({} if self._is_left_out(at) or live[at].is_meta else {at: own})
+        whole = {**self._saved.other, "state": state, "param_groups": groups}
+        uncast.load_state_dict(optimizer, whole)
+        holds: dict[int, Tensor] = {}  # Groups may share a tensor that they did not when saved.
+        for old, group in zip(before, optimizer.param_groups):
+            for key, value in old.items():
+                # A compiled or captured step holds on to a tensor lr.
+                new = group.get(key)
+                if _alike(value, new) and holds.setdefault(id(value), new) is new:
+                    with torch.no_grad():
+                        group[key] = value.copy_(new)
+
+
+def _as_assigned(parameter: Tensor, load: Load) -> Tensor:
+    if not load.assign or is_lazy(parameter) or not layout.is_copyable(parameter):
+        return parameter
+    return load.weights.assigned.get(layout.identity(parameter), parameter)
+
+
+def _settings(saved: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
+    """A group's saved settings, but for those that describe this process and not the run."""
+    settings = {key: value for key, value in saved.items() if key != "param_names"}
+    settings.update({key: live[key] for key in ("capturable", "param_names") if key in live})
+    # torch.compile turns this on by itself, but only while the optimizer has no state.
+    if saved.get("capturable") and all(p.is_cuda or p.is_xpu for p in live["params"]):
+        settings["capturable"] = True
+    return settings
+
+
+def _given_names(groups: list[dict[str, Any]]) -> list[str]:
+    """The names that the user gave an optimizer with its parameters, if they tell them apart."""
+    lists = [group.get("param_names") for group in groups]
+    names = [str(name) for own in lists if isinstance(own, list) for name in own]
+    return names if all(lists) and len(set(names)) == len(names) else []
+
+
+def _alike(old: Any, new: Any) -> bool:
+    return type(old) is type(new) is Tensor and (old.shape, old.dtype) == (new.shape, new.dtype)

@@ -1,0 +1,37 @@
+"""What is used of a module that torch does not make public. Each use has a test."""
+
+from torch import Tensor, nn
+
+_NORM_LOADERS = (nn.BatchNorm1d._load_from_state_dict, nn.InstanceNorm1d._load_from_state_dict)
+EXTRA_STATE = "_extra_state"
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Unlike named_children(), this lists a shared child under each of its names."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def own_parameters(module: nn.Module) -> dict[str, Tensor]:
+    return {name: p for name, p in module._parameters.items() if p is not None}
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The persistent buffers, those that are still unset included."""
+    passing = module._non_persistent_buffers_set
+    return {name: b for name, b in module._buffers.items() if name not in passing}
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Whether the module's only loading code is torch's upgrade of very old norm layers."""
+    return type(module)._load_from_state_dict in _NORM_LOADERS
+
+
+def sees_loaded_values(module: nn.Module) -> bool:
+    """Whether load_state_dict would hand values to code other than torch's plain copy."""
+    plain = type(module)._load_from_state_dict is nn.Module._load_from_state_dict
+    custom = not (plain or is_norm(module)) or "_load_from_state_dict" in vars(module)
+    return custom or bool(module._load_state_dict_pre_hooks)
+
+
+def has_post_hooks(module: nn.Module) -> bool:
+    return bool(module._load_state_dict_post_hooks)

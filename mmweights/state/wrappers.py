@@ -1,0 +1,74 @@
+"""All that is known of the things that wrap models, optimizers and data loaders."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+
+from mmweights.errors import CheckpointError
+
+# Wrappers by class name, with the attribute that holds the real module and whether
+# state_dict() shows that attribute in its keys.
+_WRAPPERS = {
+    "torch.nn.parallel.data_parallel.DataParallel": ("module", True),
+    "torch.nn.parallel.distributed.DistributedDataParallel": ("module", True),
+    "torch._dynamo.eval_frame.OptimizedModule": ("_orig_mod", True),
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": (
+        "_checkpoint_wrapped_module",
+        False,
+    ),
+}
+DDP_PREFIX = "module."  # A user may name a submodule so too, and only the model can tell.
+# These keep part of their state on other ranks, in forms that only they can put together.
+_UNSUPPORTED = {
+    "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel); use fully_shard (FSDP2)",
+    "ZeroRedundancyOptimizer": "ZeroRedundancyOptimizer; use fully_shard (FSDP2)",
+    "OSS": "FairScale's ZeRO optimizer (OSS)",
+    "DeepSpeedEngine": "DeepSpeed's ZeRO engine",
+    "DeepSpeedZeroOptimizer": "DeepSpeed's ZeRO optimizer",
+    "DeepSpeedZeroOptimizer_Stage3": "DeepSpeed's ZeRO optimizer",
+}
+
+
+def _refuse_unsupported(kind: type) -> None:
+    for base in kind.__mro__:
+        if base.__name__ in _UNSUPPORTED:
+            raise CheckpointError(f"mmweights does not support {_UNSUPPORTED[base.__name__]}")
+
+
+def module_attribute(kind: type) -> tuple[str, bool] | None:
+    _refuse_unsupported(kind)
+    names = (f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__)
+    return next(filter(None, map(_WRAPPERS.get, names)), None)
+
+
+def bare_name(name: str) -> str:
+    """A weight's name without the wrappers that can be told with no model at hand."""
+    marks = {attribute for attribute, _ in _WRAPPERS.values() if attribute.startswith("_")}
+    return ".".join(part for part in name.split(".") if part not in marks)
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """The optimizer inside a wrapper that only passes state through, such as Accelerate's."""
+    _refuse_unsupported(type(optimizer))
+    if not all(hasattr(optimizer, a) for a in ("param_groups", "state_dict", "load_state_dict")):
+        raise TypeError(
+            "opt must be an optimizer, or a dict or list of them; found "
+            f"{type(optimizer).__name__}. The order of the arguments is model, opt, path."
+        )
+    wrapped = getattr(optimizer, "optimizer", None)
+    return inner_optimizer(wrapped) if isinstance(wrapped, Optimizer) else optimizer
+
+
+def torch_optimizers(optimizer: Any) -> list[Optimizer]:
+    """An optimizer and those inside it, to any of which it may pass the state."""
+    found: dict[int, Optimizer] = {}
+    pending = [optimizer, *getattr(optimizer, "__dict__", {}).values()]
+    for item in pending:
+        if isinstance(item, Optimizer) and id(item) not in found:
+            found[id(item)] = item
+            pending += vars(item).values()
+    return list(found.values())
+
+
+def inner_loader(loader: Any) -> Any:
+    return getattr(loader, "base_dataloader", loader)  # Accelerate's wrapper.

@@ -1,0 +1,142 @@
+"""One new checkpoint, from taking the lock to retiring what it replaces."""
+
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mmweights.errors import CheckpointError, DamageError
+from mmweights.format.records import MAX_STEP, Header
+from mmweights.store import fs, listing, retention, spare
+from mmweights.store.commit import Transaction, new_id
+from mmweights.store.listing import Checkpoint
+from mmweights.store.reader import read_header
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a save asks of a run."""
+
+    step: int | None = None
+    metric: float | None = None
+    mode: str = "min"
+    keep: int | None = None
+    keep_best: int = 1
+    overwrite: bool = False
+    model: int | None = None
+    with_optimizer: bool = True
+    writer: tuple[str, int, int] | None = None  # Job, rank and call, if ranks save on their own.
+
+
+def _refusal(target: Path, reason: str) -> CheckpointError:
+    return CheckpointError(f"cannot save to {target}: {reason}")
+
+
+class Draft(Transaction):
+    """Enter it, begin, write data files into `path`, and commit. Closing removes what is left."""
+
+    path: Path
+    target: Path
+    header: Header
+    previous: Path | None = None  # The manifest of the newest checkpoint so far.
+
+    def __init__(self, directory: Path, only: str | None = None) -> None:
+        super().__init__(directory, only)
+        # Ctrl-C can make the caller close a draft just as a background thread takes it over.
+        self._turn, self._open = threading.RLock(), False
+
+    def _make(self, target: Path, header: Header, found: list[Checkpoint]) -> None:
+        self.target, self.header = target, header
+        self.previous = next((c.manifest for c in found if c.header), None)
+        self.path = self.make_draft(header.id)
+        self._open = True
+        self.callback(self._discard)
+
+    def _discard(self) -> None:
+        with self._turn, suppress(OSError):  # The next save clears it.
+            self._open = False
+            spare.remove(self.path)
+
+    def commit(self, manifest: bytes) -> None:
+        with self._turn:
+            if not self._open:
+                raise CheckpointError(f"the save of {self.target} was interrupted")
+            if not self.previous:  # No earlier save vouches for the path that leads here.
+                self.sync_parents()
+            self.publish(self.path, self.header.id, manifest, self.target)
+            self._retire_others()
+
+    def _retire_others(self) -> None:
+        """Nothing else depends on a checkpoint that stands alone."""
+
+
+class TreeDraft(Draft):
+    """For a checkpoint that stands alone."""
+
+    def __init__(self, target: Path) -> None:
+        super().__init__(target.parent, target.name)
+        self.target = target
+
+    def begin(self, over_file: bool) -> None:
+        target, is_directory = self.target, fs.is_directory(self.target, follow=False)
+        if not (is_directory or over_file) and fs.stat(target):
+            raise _refusal(target, "a checkpoint is a directory, and that is a file")
+        if is_directory and listing.scan(target):
+            raise _refusal(target, "it is a run that save_flat wrote")
+        with suppress(DamageError):
+            if is_directory and read_header(target).step is not None:
+                raise _refusal(target, "it is a checkpoint that save_flat wrote")
+        self.take_lock()
+        found = listing.locate(target) if listing.is_checkpoint(target) else []
+        self.clear_leftovers(found)
+        self._make(target, Header(new_id(), time.time()), found)
+
+
+class StepDraft(Draft):
+    """For a step of a run."""
+
+    def look(self) -> list[Checkpoint]:
+        """Take the lock, and return the run's checkpoints."""
+        if listing.is_checkpoint(self.directory):
+            raise CheckpointError(
+                f"cannot save into {self.directory}: it is one checkpoint, not a run. "
+                f"Pass a run directory, such as {self.directory.parent}."
+            )
+        self.take_lock()
+        self.clear_leftovers(found := listing.scan(self.directory))
+        self.run.claim_spare()
+        return found
+
+    def begin(self, request: Request, found: list[Checkpoint]) -> None:
+        self._request = request
+        directory, step, metric = self.directory, request.step, request.metric
+        if step is None:
+            loadable = found or listing.locate(directory)
+            step = loadable[0].step + 1 if loadable else 1
+        if step > MAX_STEP:
+            raise CheckpointError(f"{directory} has no step after {step - 1}")
+        same = next((c for c in found if c.step == step), None)
+        header = Header(
+            new_id(), time.time(), step, metric, request.mode, request.model, request.writer
+        )
+        if not request.overwrite:
+            retention.admit(directory, found, header, request.with_optimizer, self.run.verified)
+            if metric is None and same and same.header:  # A final save must not unseat the best.
+                header = replace(header, metric=same.header.metric, mode=same.header.mode)
+        target = same.path if same else directory / listing.directory_name(step)
+        if fs.stat(target, follow=False) and not fs.is_directory(target, follow=False):
+            raise _refusal(target, "it is a link or a file; remove it")
+        self._make(target, header, found)
+
+    def _retire_others(self) -> None:
+        self.run.verified.add(self.target)
+        request, step, found = self._request, self.header.step or 0, listing.scan(self.directory)
+        # Oldest first: until the last is gone, a crash leaves the run as it was.
+        for later in reversed(found) if request.overwrite else ():
+            if later.step > step:
+                self.retire(later.path)
+        if request.keep is not None:
+            # Any that are later are damaged, and must not count against this one.
+            earlier = [c for c in found if c.step <= step]
+            self.retire_expired(earlier, request.keep, request.keep_best, reuse=True)

@@ -1,0 +1,77 @@
+"""Choose the checkpoint to read, and go back to the one before while there is damage."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
+from typing import TypeVar
+
+from mmweights import errors
+from mmweights.errors import CheckpointError, DamageError, NoCheckpointError, some, warn
+from mmweights.store.listing import Checkpoint, best_first, foreign_files, locate
+from mmweights.store.reader import Reader
+from mmweights.store.run import Run
+
+T = TypeVar("T")
+
+
+def open_first(
+    path: Path,
+    step: int | str | None,
+    attempt: Callable[[Reader], T],
+    io: str = "auto",
+    find: Callable[[Path], list[Checkpoint]] = locate,
+    around: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> tuple[Reader, T]:
+    """Run `attempt` on the wanted checkpoint, or the next while it finds damage.
+
+    The caller closes the reader. Each checkpoint is opened and tried within `around`.
+    """
+    found, problems = find(path), list[str]()
+    candidates = _choose(path, found, step)
+    while candidates:
+        candidate, *candidates = candidates
+        with ExitStack() as unless_returned:
+            try:
+                with around():
+                    reader = unless_returned.enter_context(Reader(candidate.manifest, io))
+                    if candidate.header and reader.manifest.header.id != candidate.header.id:
+                        raise DamageError(f"{candidate.path} was replaced as it was opened")
+                    result = attempt(reader)
+            except DamageError as error:
+                where = f"{candidate.path}: " if isinstance(error, errors.ManifestError) else ""
+                problems.append(f"{where}{error}")
+            else:
+                for problem in problems:
+                    warn(f"Skipped a damaged checkpoint and used {candidate.path}: {problem}")
+                unless_returned.pop_all()
+                return reader, result
+        if any(map(candidate.is_same, found := find(path))):
+            # Damage leaves no trace in sizes and times, and other checkpoints may share the file.
+            Run.at(candidate.path.parent).verified.clear()
+        else:  # Not damage: a writer retired or replaced it meanwhile.
+            candidates, problems = _choose(path, found, step), []
+    if len(problems) == 1:
+        raise DamageError(problems[0])
+    raise DamageError(f"no checkpoint in {path} is intact:\n  " + some(problems, "\n  "))
+
+
+def _choose(path: Path, found: list[Checkpoint], step: int | str | None) -> list[Checkpoint]:
+    if not found:
+        others = foreign_files(path)
+        hint = f" To use {some(others)}, run: mmweights convert SRC DST" if others else ""
+        raise NoCheckpointError(f"there is no mmweights checkpoint in {path}.{hint}")
+    if step is None:
+        return found
+    unreadable = [c for c in found if not c.header]
+    if step == "best":
+        # One of the unreadable may have been the best: try them, so that they are reported.
+        if chosen := unreadable + best_first(found):
+            return chosen
+        raise CheckpointError(
+            f"no checkpoint in {path} has a metric, NaN aside; pass metric= to save_flat"
+        )
+    if len(found) == len(unreadable) == 1 and path == found[0].path:
+        return found
+    if chosen := [c for c in found if c.step == step]:
+        return chosen[:1]
+    raise CheckpointError(f"{path} has no step {step}; it has {some(str(c.step) for c in found)}")
