@@ -231,6 +231,7 @@ def test_a_save_past_a_limit_is_refused_and_loses_nothing(tmp_path, monkeypatch,
     monkeypatch.setattr(f"mmweights.{limit}", 2)
     with pytest.raises(CheckpointError, match=message):
         save([torch.ones(1) for _ in range(3)], tmp_path / "tree")
+    monkeypatch.undo()
     assert load(tmp_path / "tree") == "old"
     assert os.listdir(tmp_path) == ["tree"]
 
