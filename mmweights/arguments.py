@@ -3,6 +3,7 @@
 import gc
 import operator
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,13 +13,15 @@ from mmweights.format.records import MAX_STEP
 from mmweights.store.windows import Progress
 
 StrPath = str | os.PathLike[str]
+# Path("s3://bucket") drops a slash, and would then name a local folder called "s3:".
+_URL_IN_PATH = re.compile(r"(^|[/\\])(s3a?|gs|gcs|az|azure|abfss?|adl|https?|hdfs|hf|oss):[/\\]")
 
 
 def to_path(path: StrPath) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or a PathLike; found {type(path).__name__}")
     text = os.fsdecode(path)
-    if not text or "://" in text:
+    if not text or "://" in text or _URL_IN_PATH.search(text):
         raise ValueError(f"path must name a directory on a mounted filesystem; found {text!r}")
     return Path(os.path.expanduser(text))
 

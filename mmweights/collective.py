@@ -30,7 +30,7 @@ def save(
                 f"the ranks called save_flat with different (step, blocking, overlap): {asked}"
             )
         merged.append(Merged([offer for _, offer in offers], position()[1]))
-        draft.begin(request, draft.look())
+        draft.begin(request, draft.look(request.step))
         previous = draft.previous and draft.previous.relative_to(run)
         names = draft.target.name, draft.path.name, previous
         return [(draft.header, *names, blocks) for blocks in merged[0].assignments]
@@ -78,11 +78,11 @@ def _offer(snapshot: Snapshot, tensors: TensorWriter, ranks: int) -> Offer:
     return Offer(position()[0], outline, snapshot.parameters, digests, blocks)
 
 
-def locate(channel: Channel, path: Path) -> list[listing.Checkpoint]:
+def locate(channel: Channel, path: Path, step: int | str | None) -> list[listing.Checkpoint]:
     """The checkpoints at a path as the first rank sees them, so that all choose the same."""
 
     def look() -> Any:
-        found = listing.locate(path)
+        found = listing.locate(path, None if channel.rank else step)
         return bool(found) if channel.rank else found
 
     def compare(seen: list[Any]) -> list[Any]:

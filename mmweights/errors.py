@@ -14,12 +14,16 @@ class NoCheckpointError(CheckpointError):
     """Nothing has been saved here: the only error that `missing_ok` forgives."""
 
 
-class DamageError(CheckpointError):
-    """A checkpoint is not as it was written: the only error that falls back to an older one."""
+class UnreadableError(CheckpointError):
+    """One checkpoint cannot be read, which says nothing about the others of its run."""
 
 
-class ManifestError(DamageError):
-    """Damage in a manifest's contents, found by code that does not know the manifest's path."""
+class DamageError(UnreadableError):
+    """A checkpoint's bytes are wrong: the only error that falls back to an older one."""
+
+
+class ManifestError(UnreadableError):
+    """A manifest is as it was written, and holds something that cannot be built here."""
 
 
 class CheckpointWarning(UserWarning):

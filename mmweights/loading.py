@@ -1,5 +1,6 @@
 """load_flat, open_flat and load."""
 
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +16,7 @@ from mmweights.format import contents
 from mmweights.format.records import Node
 from mmweights.ranks.channel import connect, position, together
 from mmweights.sources import native
-from mmweights.state import decode
+from mmweights.state import decode, timing
 from mmweights.state.live import Live, Models, modules_in
 from mmweights.state.names import Rename, renamer
 from mmweights.state.plan import Load
@@ -97,7 +98,7 @@ def load_flat(
         return restore
 
     find = partial(collective.locate, channel) if channel else listing.locate
-    with arguments.collector_paused():
+    with arguments.collector_paused(), timing.loading(modules_in(model)):
         try:
             reader, restore = open_first(
                 source, wanted, check, io_mode, find, partial(together, channel)
@@ -105,7 +106,7 @@ def load_flat(
         except NoCheckpointError as error:
             if not missing_ok:
                 raise
-            if listing.foreign_files(source):
+            if listing.foreign_files(source) or listing.folders_with_checkpoints(source):
                 warn(f"Starting at step 0: {error}")
             return Loaded()
         with reader, together(channel):
@@ -122,8 +123,9 @@ class _MappedWeights(Mapping[str, Tensor]):
     """A checkpoint's weights by name. One in shards is put together when it is asked for."""
 
     def __init__(self, reader: Reader, nodes: dict[str, Node]) -> None:
-        self._reader, self._nodes = reader, nodes
-        self._loader = Loader(reader, verify=False)
+        self._nodes, self._loader = nodes, Loader(reader, verify=False)
+        self._loader.hold_weakly()
+        weakref.finalize(self, reader.close).atexit = False
 
     def __getitem__(self, name: str) -> Tensor:
         value = codec.decode(self._nodes[name], self._loader.mapped, self._loader.check)
@@ -138,9 +140,6 @@ class _MappedWeights(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._nodes)
-
-    def __del__(self) -> None:
-        self._reader.close()
 
 
 def open_flat(

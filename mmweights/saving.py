@@ -14,7 +14,7 @@ from mmweights.arguments import StrPath
 from mmweights.format import contents, manifest
 from mmweights.ranks import solo
 from mmweights.ranks.channel import connect, position, together
-from mmweights.state import capture
+from mmweights.state import capture, timing, unsaved
 from mmweights.state.live import Live, Models, modules_in
 from mmweights.store.draft import Draft, Request, StepDraft, TreeDraft
 from mmweights.store.run import Job, wait_for_saves
@@ -91,15 +91,16 @@ def save_flat(
             )
             options = _options(io, progress, blocking, overlap, share)
             wait_for_saves(run)
-            snapshot = capture.of_training(Live(model, opt, extra), options.overlap)
-            request = replace(request, model=snapshot.fingerprint())
+            timing.require_rest(live := Live(model, opt, extra))
+            snapshot = capture.of_training(live, options.overlap)
+            request = replace(request, model=snapshot.fingerprint(), cleared=unsaved.cleared(live))
         if channel:
             name, saved_step, job = collective.save(
                 channel, run.absolute(), snapshot, request, options
             )
             return Saved(run / name, saved_step, job)
         if writer := solo.writer(run):
-            solo.require_replica(run, writer, step, snapshot.sample())
+            solo.require_replica(run, writer, step, snapshot.digest())
         return add_step(run, snapshot, replace(request, writer=writer), options)
 
 
@@ -108,7 +109,7 @@ def add_step(run: Path, snapshot: capture.Snapshot, request: Request, options: O
     with ExitStack() as cleanup:
         # Absolute, since a background save must not follow a later chdir.
         draft = cleanup.enter_context(StepDraft(run.absolute()))
-        found = draft.look()
+        found = draft.look(request.step)
         if request.writer:
             if other := solo.saved_already(request, found):
                 return Saved(run / other.path.name, other.step)

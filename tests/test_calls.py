@@ -195,3 +195,10 @@ def test_mistaken_arguments_are_named_and_change_nothing(run, tmp_path):
     with pytest.raises(CheckpointError, match="which is a file"):
         load_flat(model, opt, run / "step-00000005/manifest.msgpack/run", missing_ok=True)
     assert steps_in(run) == [5]
+
+
+@pytest.mark.parametrize("url", [Path("s3://bucket/run"), Path("gs://bucket/run").absolute()])
+def test_a_url_that_path_has_mangled_is_not_a_local_folder(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="mounted filesystem"):
+        save_flat(*tiny_run(), url)

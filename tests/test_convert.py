@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import zipfile
 from collections import OrderedDict
 from pathlib import Path
 
@@ -618,3 +619,15 @@ def test_the_optimizer_and_the_step_are_found_beside_a_nested_model(convert):
     assert load_flat(*(other := tiny_run(seed=1)), "run").step == 7
     assert state_of(*other) == state_of(model, opt)
     assert any("the optimizer" in note for note in convert("run", "new.safetensors")["notes"])
+
+
+def test_a_torch_file_that_was_zipped_again_keeps_its_values(tmp_path):
+    torch.save(weights := tiny_run()[0].state_dict(), tmp_path / "first.pt")
+    with (
+        zipfile.ZipFile(tmp_path / "first.pt") as stored,
+        zipfile.ZipFile(tmp_path / "again.pt", "w", zipfile.ZIP_DEFLATED) as packed,
+    ):
+        for name in stored.namelist():
+            packed.writestr(name, stored.read(name))
+    assert main(["convert", str(tmp_path / "again.pt"), str(tmp_path / "run")]) == 0
+    assert frozen(dict(open_flat(tmp_path / "run"))) == frozen(dict(weights))

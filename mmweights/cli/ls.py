@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mmweights.cli import common
-from mmweights.errors import DamageError, size
+from mmweights.errors import UnreadableError, size
 from mmweights.store import fs, listing, spare
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Progress
@@ -34,7 +34,7 @@ def _is_complete(checkpoint: listing.Checkpoint) -> bool:
         with Reader(checkpoint.manifest) as reader:
             for index in range(len(reader.manifest.files)):
                 reader.file(index)
-    except DamageError:
+    except UnreadableError:
         return False
     return True
 

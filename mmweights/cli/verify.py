@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from mmweights.cli import common
-from mmweights.errors import DamageError, printable
+from mmweights.errors import DamageError, UnreadableError, printable
 from mmweights.store import listing
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Progress
@@ -27,7 +27,7 @@ def _check(checkpoint: listing.Checkpoint, progress: Progress | None) -> dict[st
                     problems.append(str(error))
                     bad = {(index, extent.offset) for extent in file.extents}
                 tensors += reader.names(bad) if bad else []
-    except (DamageError, OSError) as error:
+    except (UnreadableError, OSError) as error:
         problems.append(str(error))
     return {
         "path": str(checkpoint.path),

@@ -52,6 +52,16 @@ def rows(node: Node) -> Iterator[int]:
     return (row for row in map(tensor_row, _tagged(node)) if row is not None)
 
 
+def has_key(node: Node, key: str) -> bool:
+    """Whether a dict with string keys, at any depth, has this one."""
+    pending = [node]
+    while pending:
+        if type(node := pending.pop()) is dict and key in node:
+            return True
+        pending += node.values() if type(node) is dict else node if type(node) is tuple else ()
+    return False
+
+
 def tags(node: Node) -> set[str]:
     return {inner[0] for inner in _tagged(node)}
 
@@ -67,6 +77,7 @@ class OtherRanks(NamedTuple):
 
     withheld: list[tuple[str, str]]  # By section and name.
     differed: list[str]  # Buffers, of which it gets the first rank's.
+    borrowed: list[str]  # Objects that it gets as the one rank that saved had them.
     reason: str
 
 
@@ -100,4 +111,7 @@ def for_rank(contents: Contents, rank: int, world: int) -> tuple[Contents, Other
     reason += f"and this is rank {rank} of {world}."
     if len(ranks) < contents.world:
         reason += " To keep every rank's, call save_flat on all of them with group=."
-    return replace(contents, **sections), OtherRanks([*withheld], [*differed], reason)
+    is_other = len(ranks) == 1 < contents.world and rank != ranks[0].rank
+    records = sections["objects"].items() if is_other else ()
+    borrowed = [n for n, r in records if r.get("kind") == "object" and not r.get("schedulers")]
+    return replace(contents, **sections), OtherRanks([*withheld], [*differed], borrowed, reason)

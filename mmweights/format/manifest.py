@@ -6,7 +6,7 @@ from typing import Any
 import msgpack
 from xxhash import xxh3_64_intdigest
 
-from mmweights.errors import CheckpointError, DamageError
+from mmweights.errors import CheckpointError, DamageError, ManifestError
 from mmweights.format import magic, records, validate
 from mmweights.format.magic import MAGIC
 from mmweights.format.records import Contents, Header, Manifest
@@ -101,14 +101,21 @@ def decode(data: bytes, where: str) -> Manifest:
         body = _unpack(data[offset:])
         if type(body) is not bytes or checksum(body) != fields["body"]:
             raise ValueError("its body fails its checksum")
-        return validate.manifest(validate.header(fields), _unpack(body))
     except _MALFORMED as error:
         raise _damaged(where, error) from None
+    try:
+        return validate.manifest(validate.header(fields), _unpack(body))
+    except _MALFORMED as error:  # It passed its checksums, so an older one is no substitute.
+        raise ManifestError(f"{where} cannot be read: {_reason(error)}") from None
 
 
 def _damaged(where: str, error: Exception) -> DamageError:
+    return DamageError(f"{where} is damaged: {_reason(error)}")
+
+
+def _reason(error: Exception) -> str:
     if isinstance(error, msgpack.OutOfData):
-        return DamageError(f"{where} is damaged: it is cut short")
+        return "it is cut short"
     if isinstance(error, KeyError):
-        return DamageError(f"{where} is damaged: the field {error} is missing")
-    return DamageError(f"{where} is damaged: {str(error)[:300] or type(error).__name__}")
+        return f"the field {error} is missing"
+    return str(error)[:300] or type(error).__name__

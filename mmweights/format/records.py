@@ -100,6 +100,7 @@ class Header:
     mode: str = "min"
     model: int | None = None
     writer: tuple[str, int, int] | None = None
+    cleared: bool = False  # The loop had cleared its gradients.
 
 
 SECTIONS = ("weights", "metadata", "optimizers", "objects", "extra", "rng")

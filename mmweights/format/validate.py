@@ -65,7 +65,8 @@ def header(fields: dict[str, Any]) -> Header:
         writer = (text(job, "job"), integer(rank, "rank"), integer(call, "call"))
     step = None if step is None else integer(step, "step")
     model = None if model is None else integer(model, "model", most=2**64 - 1)
-    return Header(fields["id"], time, step, metric, mode, model, writer)
+    cleared = fields.get("cleared") is True
+    return Header(fields["id"], time, step, metric, mode, model, writer, cleared)
 
 
 def manifest(head: Header, body: Any) -> Manifest:

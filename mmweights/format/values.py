@@ -137,11 +137,14 @@ def encode(value: Any, path: str, hook: Hook, depth: int = 0) -> Node:
             "tensors. An object with state_dict() and load_state_dict() goes in extra, by itself "
             "or in lists and dicts.",
         )
-    if set(map(type, fields)) <= _NATIVE:
+    is_set = kind in (set, frozenset)
+    if set(map(type, fields)) <= _NATIVE and not is_set:
         return (tag, *fields)
     names = _field_paths(tag, fields, path)
     nodes = [encode(field, name, hook, depth) for field, name in zip(fields, names)]
-    keys = nodes[KEYED[tag] :: 2] if tag in KEYED else nodes if kind in (set, frozenset) else ()
+    if is_set:
+        nodes.sort(key=repr)  # Hash order differs between processes, and ranks compare nodes.
+    keys = nodes[KEYED[tag] :: 2] if tag in KEYED else nodes if is_set else ()
     if not all(map(_is_hashable, keys)):
         raise refuse(path, "a key or a member of it would come back as a dict or a list")
     return (tag, *nodes)
@@ -198,14 +201,18 @@ def decode(node: Node, builders: Mapping[str, Callable[..., Any]], depth: int = 
     if tag in _WRAPPERS and tag not in builders:
         return decode(node[-1], builders, depth)
     if tag not in builders and tag not in _TYPES:
-        raise ManifestError(f"the manifest holds a value of unknown kind {tag[:50]!r}")
+        raise ManifestError(
+            f"the manifest holds a value of unknown kind {tag[:50]!r}. Upgrade mmweights."
+        )
+    if (row := tensor_row(node)) is not None:
+        return builders[tag](row)  # Torch's error for a lack of memory must stay what it is.
     fields = [f if type(f) in _SCALARS else decode(f, builders, depth) for f in node[1:]]
     try:
         return (builders.get(tag) or _TYPES[tag][2])(*fields)
     except (CheckpointError, OSError, MemoryError):
         raise
     except Exception as error:
-        raise ManifestError(f"the manifest holds a malformed {tag}: {str(error)[:200]}") from None
+        raise ManifestError(f"a saved {tag} cannot be built: {str(error)[:200]}") from None
 
 
 def _descend(node: Node, depth: int) -> int:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import pickle
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from mmweights.errors import CheckpointError, DamageError
-from mmweights.ranks import private, shards
+from mmweights.ranks import meeting, private, shards
 from mmweights.store.run import wait_for_saves
 
 _Message = tuple[Any, tuple[int, Exception] | None]  # A value, or a rank and its error.
@@ -35,20 +35,19 @@ def job_cache() -> dict[Any, Any]:
     return _made.setdefault(dist.group.WORLD, {})
 
 
-def store(purpose: str) -> Any:
-    # torchrun's store outlives the workers, and still holds what they left before a restart.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    prefix = f"mmweights/{attempt}/{purpose}"
-    return dist.PrefixStore(prefix, private.default_store())  # type: ignore[attr-defined]
-
-
-def _new_group(group: Any, ranks: tuple[int, ...]) -> Any:
-    name = f"wire/{hash(ranks)}"
-    # A second init_process_group may find the same store, with the addresses of the first in it.
-    generation = (store(name).add("arrivals", 1) - 1) // len(ranks)
-    meeting, timeout = store(f"{name}/{generation}"), private.group_timeout(group)
+def _is_broken(own_store: Any) -> bool:
     try:
-        return dist.ProcessGroupGloo(meeting, dist.get_rank(group), len(ranks), timeout)
+        return bool(own_store.check(["broken"]))
+    except RuntimeError:  # The rank that served the store has gone, which gloo will report.
+        return False
+
+
+def _new_group(group: Any, ranks: tuple[int, ...]) -> tuple[Any, Any]:
+    """A gloo group, and its part of the store."""
+    rank, timeout = dist.get_rank(group), private.group_timeout(group)
+    try:
+        own = meeting.meet(f"channel/{hash(ranks)}", rank, len(ranks), timeout)
+        return dist.ProcessGroupGloo(own, rank, len(ranks), timeout), own
     except RuntimeError as error:
         raise CheckpointError(
             "not every rank joined this call. With group= or sharded state, all of them must "
@@ -96,9 +95,10 @@ class Channel:
 
     def __init__(self, group: Any) -> None:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        if (ranks := tuple(dist.get_process_group_ranks(group))) not in job_cache():
+        ranks = tuple(dist.get_process_group_ranks(group))
+        if ranks not in job_cache() or _is_broken(job_cache()[ranks][1]):
             job_cache()[ranks] = _new_group(group, ranks)
-        self._gloo = job_cache()[ranks]
+        (self._gloo, self._store), self._timeout = job_cache()[ranks], private.group_timeout(group)
 
     def exchange(self, offer: Callable[[], Any], answer: Callable[[list[Any]], list[Any]]) -> Any:
         """Every rank makes an offer; the first rank turns all of them into an answer for each."""
@@ -148,11 +148,15 @@ class Channel:
                 self._gloo.send([tensor], rank, 0).wait()
 
     def _receive(self, rank: int) -> _Message:
-        size = torch.zeros(1, dtype=torch.int64, device="cpu")
+        size, began = torch.zeros(1, dtype=torch.int64, device="cpu"), time.monotonic()
         try:
             self._gloo.recv([size], rank, 0).wait()
             data = torch.empty(int(size), dtype=torch.uint8, device="cpu")
             self._gloo.recv([data], rank, 0).wait()
         except RuntimeError as error:
+            # One timeout closes a gloo group for good. A rank that died is not worth waiting for.
+            if time.monotonic() - began > 0.9 * self._timeout.total_seconds():
+                with suppress(RuntimeError):
+                    self._store.set("broken", "")
             return None, (rank, CheckpointError(f"lost contact with rank {rank}: {error}"))
         return pickle.loads(data.numpy().data)  # type: ignore[no-any-return]

@@ -17,7 +17,6 @@ def group_timeout(group: Any) -> Any:
         return torch.distributed.default_pg_timeout
 
 
-def shard_start(tensor: Any) -> tuple[int, ...]:
-    """Where a DTensor's local shard lies in the whole, as torch.distributed.checkpoint sees it."""
-    (chunk,) = tensor.__create_chunk_list__()
-    return tuple(chunk.offsets)
+def split_factor(placement: Any) -> int:
+    """How many parts a dimension was in before this placement, a _StridedShard, cut them."""
+    return int(getattr(placement, "split_factor", 1))

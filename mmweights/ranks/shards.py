@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -11,8 +12,6 @@ from torch import Tensor, nn
 from mmweights.errors import CheckpointError
 from mmweights.format.records import Shape
 from mmweights.ranks import private
-
-_starts: dict[tuple[object, ...], Shape] = {}
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -51,27 +50,51 @@ def local_part(tensor: Any) -> tuple[Tensor, Shape]:
     """The part of a tensor that this rank holds, and where in the whole it starts."""
     if not is_sharded(tensor):
         return tensor, (0,) * tensor.ndim
-    # Torch takes far longer to work this out than a small shard takes to copy.
     mesh = tensor.device_mesh
-    key = (tensor.shape, repr(tensor.placements), mesh.shape, repr(mesh.get_coordinate()))
-    if key not in _starts:
-        _starts[key] = _start(tensor)
     with torch.no_grad():
-        return tensor.to_local(), _starts[key]
+        local = tensor.to_local()
+    place = tuple(mesh.get_coordinate() or ())
+    start, shape = _box(tuple(tensor.shape), tuple(tensor.placements), tuple(mesh.shape), place)
+    if local.shape != shape and (local.numel() or prod(shape)):
+        raise CheckpointError(
+            f"a DTensor of shape {list(tensor.shape)} with placements {tensor.placements} is not "
+            f"supported: this rank should hold {list(shape)} of it, and holds {list(local.shape)}"
+        )
+    return local, start
 
 
-def _start(tensor: Any) -> Shape:
-    mesh = list(zip(tensor.device_mesh.shape, tensor.placements))
-    for at, (size, placement) in enumerate(mesh):
-        # A strided shard is one box only where later shards of that dimension undo the stride.
-        if size > 1 and hasattr(placement, "split_factor"):
-            later = (n for n, p in mesh[at + 1 :] if getattr(p, "dim", None) == placement.dim)
-            if placement.split_factor != prod(later):
+@lru_cache(4096)
+def _box(whole: Shape, placed: tuple[Any, ...], mesh: Shape, place: Shape) -> tuple[Shape, Shape]:
+    """A rank's start and shape. Each mesh dimension cuts what it is given as torch.chunk does.
+
+    Torch's own answer is wrong where FSDP2 cuts uneven parts from tensor parallelism.
+    """
+    if not place:
+        return (0,) * len(whole), (0,) * len(whole)
+    start, shape = [0] * len(whole), list(whole)
+    for dim in range(len(whole)):
+        for parts, index in _cuts(dim, len(whole), placed, mesh, place):
+            most = -(-shape[dim] // parts)
+            first = min(most * index, shape[dim])
+            start[dim], shape[dim] = start[dim] + first, min(most, shape[dim] - first)
+    return tuple(start), tuple(shape)
+
+
+def _cuts(
+    dim: int, ndim: int, placed: tuple[Any, ...], mesh: Shape, place: Shape
+) -> list[tuple[int, int]]:
+    """In their order. A strided shard comes after those later in the mesh that it strides over."""
+    cuts: list[tuple[int, int]] = []
+    for placement, parts, index in reversed([*zip(placed, mesh, place)]):
+        if parts > 1 and hasattr(placement, "dim") and placement.dim % ndim == dim:
+            before = [prod(n for n, _ in cuts[:at]) for at in range(len(cuts) + 1)]
+            if (factor := private.split_factor(placement)) not in before:
                 raise CheckpointError(
-                    f"a DTensor with placements {tensor.placements} is not supported: "
+                    f"a DTensor with placements {placed} is not supported: "
                     "a rank's part is not one box"
                 )
-    return private.shard_start(tensor)
+            cuts.insert(before.index(factor), (parts, index))
+    return cuts
 
 
 def placements(tensor: Any) -> tuple[Any, ...] | None:

@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from mmweights.errors import CheckpointError
-from mmweights.ranks.channel import job_cache, position, store
+from mmweights.ranks.channel import job_cache, position
+from mmweights.ranks.meeting import store
 from mmweights.store.draft import Request
 from mmweights.store.listing import Checkpoint
 
 
-def _set_once(key: str, value: str) -> str:
+def _set_once(key: str, value: str, replacing: str = "") -> str:
     """The value that the first rank to come set this key to. This waits for nobody."""
     try:
-        return str(store("lone").compare_set(key, "", value), "utf-8")
+        return str(store("lone").compare_set(key, replacing, value), "utf-8")
     except RuntimeError:  # The rank that served the store has finished.
         return value
 
@@ -25,18 +26,21 @@ def writer(run: Path) -> tuple[str, int, int] | None:
     if world == 1:
         return None
     made = job_cache()
-    if "job" not in made:
-        made["job"] = _set_once("job", secrets.token_hex(8))
+    token = made.setdefault("token", secrets.token_hex(8))
+    made["job"] = _set_once("job", made.get("job", token))
+    if _set_once(f"{made['job']}/{rank}", token) != token:  # This rank has been restarted since.
+        made["job"] = _set_once("job", token, replacing=made["job"])
+        _set_once(f"{made['job']}/{rank}", token)
     calls = "calls", os.path.realpath(run)
     made[calls] = made.get(calls, 0) + 1
     return made["job"], rank, made[calls]
 
 
-def require_replica(run: Path, writer: tuple[str, int, int], step: Any, sample: int) -> None:
+def require_replica(run: Path, writer: tuple[str, int, int], step: Any, digest: int) -> None:
     """One rank's checkpoint may stand for another's only if they hold the same parameters."""
-    _, rank, call = writer
-    first = _set_once(f"{os.path.realpath(run)}/{step}/{call}", f"{rank} {sample}").split()
-    if int(first[0]) != rank and int(first[1]) != sample:
+    job, rank, call = writer
+    first = _set_once(f"{job}/{os.path.realpath(run)}/{step}/{call}", f"{rank} {digest}").split()
+    if int(first[0]) != rank and int(first[1]) != digest:
         raise CheckpointError(
             f"cannot save to {run}: ranks {first[0]} and {rank} hold different parameters, so "
             "either's checkpoint would be only part of the model. Pipeline stages must save "

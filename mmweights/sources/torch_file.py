@@ -5,6 +5,7 @@ import pathlib
 import pickle
 import re
 import warnings
+import zipfile
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -76,6 +77,9 @@ def read(path: Path) -> Contents:
     with open(path, "rb") as file:
         mappable = file.read(4) == ZIP  # Not so before torch 1.6.
     try:
+        if mappable:  # Torch would map compressed records as if they were the values.
+            with zipfile.ZipFile(path) as archive:
+                mappable = not any(record.compress_type for record in archive.infolist())
         with torch.serialization.safe_globals(_ALLOWED), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # About pickle protocols and TorchScript.
             tree = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)

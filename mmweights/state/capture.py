@@ -18,7 +18,7 @@ from mmweights.state.live import Live, optimizer_label
 from mmweights.state.names import prefix_of
 from mmweights.tensors import codec
 from mmweights.tensors.table import Table
-from mmweights.transfer import pieces
+from mmweights.transfer import pieces, staging, sums
 
 LABELS = "safetensors_metadata"  # The key in `extra` of a converted file's labels.
 
@@ -40,15 +40,14 @@ class Snapshot:
         }
         return checksum(pack(sorted(shapes.items())))
 
-    def sample(self) -> int:
-        """A hash of the start of a few parameters, which tells a replica from another stage."""
-        tensors = [live for live in self.table.tensors if live.info.name in self.parameters]
-        sums = [
-            pieces.with_bytes(live.local, 0, min(live.local.nbytes, 1024), checksum)
-            for live in tensors[:: len(tensors) // 32 + 1]
-            if live.local.numel() and not shards.is_sharded(live.whole)
-        ]
-        return checksum(pack([self.fingerprint(), sums]))
+    def digest(self) -> int:
+        """A hash of all of the parameters, which tells a replica from anything else."""
+        own = [t.whole for t in self.table.tensors if t.info.name in self.parameters]
+        staging.wait_for_devices(own := [t for t in own if t.numel() and not shards.is_sharded(t)])
+        raws = [sums.as_bytes(tensor) for tensor in own]
+        digests = [total.digest() for total in sums.take([r for r in raws if r is not None])]
+        digests += [pieces.digest(tensor) for tensor, raw in zip(own, raws) if raw is None]
+        return checksum(pack([self.fingerprint(), str(digests)]))
 
 
 def of_tree(tree: Any) -> Snapshot:
@@ -75,7 +74,7 @@ def of_training(live: Live, overlap: bool = False) -> Snapshot:
     for key, value in live.plain.items():
         found.extra[key] = codec.encode(value, f"extra.{key}", table, "extra")
     # Last, because asking a data loader for its state can draw a seed.
-    for key, value in generators.capture_globals().items():
+    for key, value in (generators.capture_globals() | generators.capture_devices(names)).items():
         found.rng[key] = codec.encode(value, f"rng.{key}", table, "extra")
     for row in _late_rows(found, live) if overlap else ():
         table.tensors[row].late = True

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -68,3 +68,4 @@ class Load:
     assign: bool
     report: Report = field(default_factory=Report)
     weights: Weights = field(default_factory=Weights)
+    generators: list[Any] = field(default_factory=list)  # Those in `extra`.

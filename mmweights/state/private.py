@@ -1,4 +1,9 @@
-"""What is used of a module that torch does not make public. Each use has a test."""
+"""What is used of a module or a loader that torch does not make public. Each use has a test."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -35,3 +40,19 @@ def sees_loaded_values(module: nn.Module) -> bool:
 
 def has_post_hooks(module: nn.Module) -> bool:
     return bool(module._load_state_dict_post_hooks)
+
+
+def around_next_start(loader: Any, around: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Have a stateful loader make its next iterator, whenever that is, within `around`."""
+    vars(loader)["_get_iterator"] = partial(_start, loader, around)
+
+
+def _start(loader: Any, around: Callable[[], AbstractContextManager[Any]]) -> Any:
+    del vars(loader)["_get_iterator"]
+    with around():
+        return loader._get_iterator()
+
+
+def unstarted_state(loader: Any) -> Any:
+    """The state that a stateful loader has been given and has yet to start from, or None."""
+    return getattr(loader, "next_iter_state", None)

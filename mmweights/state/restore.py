@@ -8,7 +8,7 @@ from mmweights.errors import CheckpointError, some
 from mmweights.format import values
 from mmweights.format.contents import OtherRanks
 from mmweights.format.records import Contents, Node
-from mmweights.state import handlers, ties
+from mmweights.state import handlers, ties, unsaved
 from mmweights.state.handlers import generators, modules, optimizers
 from mmweights.state.handlers.module_load import ModuleLoad
 from mmweights.state.hooks.undo import Undo
@@ -46,6 +46,8 @@ class Restore:
         if with_rng and self._saved.rng:
             self._match_generators()
         self._report_ranks(with_rng)
+        cleared = loader.reader.manifest.header.cleared
+        self.report.warnings += unsaved.warnings(live, self._saved, cleared, with_rng)
 
     def _match_models(self) -> None:
         saved, load, models = self._saved, self._load, self._live.models
@@ -117,18 +119,11 @@ class Restore:
         states = {name: self._load.loader.value(node) for name, node in self._saved.rng.items()}
         restore = generators.plan_globals(states, self.report.warnings)
         self._steps.append(Step(Phase.GENERATORS, restore))
-        if layers := [
-            prefix.rstrip(".") or type(module).__name__
-            for prefix, module in self._live.names.modules()
-            if generators.uses_cudnn_dropout(module)
-        ]:
-            self._warn(
-                f"The resume is not exact: cuDNN keeps the dropout state of {some(layers)} to "
-                "itself. Stack single layers with nn.Dropout between them instead."
-            )
+        for device in generators.other_devices(self._live.names):
+            self._steps += generators.plan_device(device, states, self.report.warnings)
 
     def _report_ranks(self, with_rng: bool) -> None:
-        live, (withheld, differed, reason) = self._live, self._others
+        live, (withheld, differed, borrowed, reason) = self._live, self._others
         for section, name in withheld:
             wanted, label = {
                 "rng": (with_rng, "rng"),
@@ -139,6 +134,8 @@ class Restore:
             self._withheld += [label] if wanted else []
         if self._withheld:
             self._warn(f"Not restored: {some(self._withheld)}. {reason}")
+        if shared := [f"extra.{key}" for key in borrowed if key in live.objects]:
+            self._warn(f"Restored as another rank had it: {some(shared)}. {reason}")
         if differed and live.optimizers:
             self._warn(
                 f"The ranks had different values for {some(differed)}; "

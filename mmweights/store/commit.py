@@ -7,44 +7,56 @@ The order of calls follows from three invariants:
 3. A file is deleted or reused only when no manifest that could survive a power cut names it.
 """
 
+import errno
 import os
 import re
 import secrets
-import sys
 import threading
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from mmweights.errors import CheckpointError
+from mmweights.errors import CheckpointError, warn
 from mmweights.format.manifest import checksum
 from mmweights.format.records import DATA_FILE, MANIFEST
 from mmweights.store import fs, listing, retention, spare
-from mmweights.store.listing import Checkpoint
+from mmweights.store.listing import RETIRED, Checkpoint
 from mmweights.store.lock import Lock, is_abandoned, signature
 from mmweights.store.reader import read_manifest
-from mmweights.store.run import Run
+from mmweights.store.run import Run, making_room
 
 _HIDDEN = re.compile(
     r"(?P<prefix>\.[0-9a-f]{16}|)\.(?:new|old-(?P<was>step-[0-9]+|))-(?P<id>[0-9a-f]{8})"
     r"-[0-9a-f]{8}-[0-9]{1,9}|\.removed-[0-9a-f]{8}"  # The last from the Lightning plugin of 0.1.0.
 )
+_LOCK = re.compile(r"(\.[0-9a-f]{16})\.lock")
+_STILL_OPEN = (".nfs", ".fuse_hidden", ".smbdelete")  # What a deleted file is called meanwhile.
+_NO_RENAME = fs.UNSUPPORTED | {errno.EMFILE, errno.EPERM, errno.EXDEV}  # gcsfuse says EMFILE.
 
 
 def new_id() -> str:
     return secrets.token_hex(4)
 
 
+def _prefix(name: str) -> str:
+    # Not the name itself: other tools take whatever contains it for one of their checkpoints.
+    return f".{checksum(os.fsencode(name)):016x}"
+
+
 class Transaction(ExitStack):
     """The right to change a run, or one checkpoint with no run around it, until it is closed."""
 
+    lock: Lock | None = None
+
     def __init__(self, directory: Path, only: str | None = None) -> None:
         super().__init__()
-        # Not the name itself: other tools take whatever contains it for one of their checkpoints.
-        self.prefix = f".{checksum(os.fsencode(only)):016x}" if only else ""
+        self.prefix = _prefix(only) if only else ""
         self.directory, self.run = directory, Run.at(directory)
+        self.failures: list[OSError] = []  # Of housekeeping.
         self._synced = False  # Whether all the checkpoints that we can see are durable.
 
-    def take_lock(self) -> None:
+    def take_lock(self, only_removing: bool = False) -> None:
         if (key := (threading.get_ident(), self.prefix)) in self.run.writers:
             raise CheckpointError(
                 f"cannot save into {self.directory}: this thread is in the middle of a save there. "
@@ -52,33 +64,75 @@ class Transaction(ExitStack):
             )
         self.callback(self.run.writers.pop, key, None)
         self.run.writers[key] = self
-        _make_directories(self.directory)
-        self.lock = Lock(self.directory / f"{self.prefix}.lock")
-        self.callback(self.lock.release)
+        making_room(self.directory, partial(_make_directories, self.directory))
+        path = self.directory / f"{self.prefix}.lock"
+        try:
+            self.lock = making_room(self.directory, partial(Lock, path))
+            self.callback(self.lock.release)
+        except OSError as error:
+            # A lock file that cannot be made is held by nobody, and this is how room is made.
+            if not (only_removing and error.errno in fs.FULL):
+                raise
+
+    @contextmanager
+    def housekeeping(self, path: Path) -> Iterator[None]:
+        """Work that training does not depend on. The next transaction finds what is left of it."""
+        try:
+            yield
+        except OSError as error:
+            error.filename = str(path)
+            self.failures.append(error)
+
+    def warn_of_failures(self) -> None:
+        failures, self.failures = self.failures, []
+        for error in failures:
+            if (problem := f"{error.filename}: {error.strerror}") not in self.run.warned:
+                self.run.warned.add(problem)
+                warn(f"Could not tidy up {problem}. Later saves will try again.")
 
     def _hidden(self, kind: str, checkpoint_id: str) -> Path:
         return self.directory / f"{self.prefix}.{kind}-{checkpoint_id}-{signature()}"
 
-    def _work_in_progress(self) -> dict[Path, re.Match[str]]:
-        matches = map(_HIDDEN.fullmatch, fs.list_directory(self.directory))
-        return {self.directory / match[0]: match for match in matches if match}
+    def _work_in_progress(self, names: list[str]) -> dict[Path, re.Match[str]]:
+        matches = filter(None, map(_HIDDEN.fullmatch, names))
+        return {self.directory / match[0]: match for match in matches}
 
     def clear_leftovers(self, found: list[Checkpoint]) -> None:
-        """Remove what writers that failed or were killed left behind."""
-        hidden = self._work_in_progress()
-        ours = {path for path in hidden if hidden[path]["prefix"] == self.prefix and self.lock.held}
-        dead = [p for p in hidden if p in ours or not hidden[p]["id"] or is_abandoned(p)]
-        if dead:
-            fs.sync_directory(self.directory)  # Their last rename may not be durable yet.
-        for directory in dead:
-            self._empty(directory, hidden[directory]["was"])
+        """Remove what writers that failed or were killed left behind, under any name."""
+        names = fs.list_directory(self.directory)
+        dotted = [name for name in names if name[0] == "."]
+        hidden = self._work_in_progress(dotted)
+        with ExitStack() as held:
+            locks = {self.prefix: self.lock}
+            for match in filter(None, map(_LOCK.fullmatch, dotted)):
+                if match[1] not in locks:
+                    with self.housekeeping(self.directory / match[0]):
+                        locks[match[1]] = lock = Lock(self.directory / match[0], wait=False)
+                        held.callback(lock.release)
+            dead = [p for p, m in hidden.items() if _is_dead(p, m, locks.get(m["prefix"]))]
+            if dead:
+                fs.sync_directory(self.directory)  # Their last rename may not be durable yet.
+            for directory in dead:
+                with self.housekeeping(directory):
+                    self._empty(directory, hidden[directory]["was"])
+            if others := {hidden[path]["prefix"] for path in dead} - {self.prefix, "", None}:
+                targets = (self.directory / name for name in names if _prefix(name) in others)
+                found = found + [c for t in targets if t.is_dir() for c in listing.locate(t)]
         for checkpoint in found:
-            if checkpoint.header and fs.is_directory(checkpoint.path, follow=False):
-                self._remove_strays(checkpoint.path, checkpoint.header.id)
+            if checkpoint.header and not checkpoint.is_link:
+                with self.housekeeping(checkpoint.path):
+                    self._remove_strays(checkpoint.path, checkpoint.header.id)
+        for directory in () if self.prefix else listing.half_retired(self.directory, names):
+            with self.housekeeping(directory):
+                _clear_marked(directory)
 
     def _empty(self, hidden: Path, was: str | None) -> None:
         """Delete a hidden directory. Files that others put in a checkpoint go back to its name."""
-        if not spare.remove(hidden) and was and not fs.stat(self.directory / was, follow=False):
+        if spare.remove(hidden) or not was or fs.stat(self.directory / was, follow=False):
+            return
+        if theirs := [n for n in fs.list_directory(hidden) if not n.startswith(_STILL_OPEN)]:
+            if listing.looks_copied(theirs):  # Such as manifest.msgpack.md5.
+                _write(hidden / RETIRED, b"", sync=False)
             fs.sync_directory(hidden)
             fs.rename(hidden, self.directory / was)
 
@@ -90,7 +144,7 @@ class Transaction(ExitStack):
             return
         # In this order, a file that an unlocked writer is moving in is either still in
         # progress or already named by the manifest.
-        busy = {match["id"] for match in self._work_in_progress().values()}
+        busy = {m["id"] for m in self._work_in_progress(fs.list_directory(self.directory)).values()}
         try:
             named = {file.name for file in read_manifest(directory / MANIFEST).files}
         except CheckpointError:
@@ -100,25 +154,31 @@ class Transaction(ExitStack):
             if match[0] not in named and match[2] not in busy:
                 fs.unlink(directory / match[0])
 
-    def make_draft(self, checkpoint_id: str) -> Path:
+    def make_draft(self, checkpoint_id: str, target: Path) -> Path:
         """Make the draft: the hidden directory that a checkpoint is written in."""
-        draft = self._hidden("new", checkpoint_id)
-        fs.make_directory(draft)
+        draft, trial = self._hidden("new", checkpoint_id), self._hidden("old-", checkpoint_id)
+        if fs.is_directory(target, follow=False):
+            making_room(self.directory, partial(fs.make_directory, draft))
+            return draft
+        # Find out now whether the commit can work. Some mounts rename only empty directories.
+        try:
+            making_room(self.directory, partial(fs.make_directory, trial))
+            making_room(self.directory, partial(_write, trial / MANIFEST, b"", sync=False))
+            _require_rename(trial, draft)
+        except BaseException:
+            with suppress(OSError):
+                spare.remove(trial)
+            raise
         return draft
 
     def publish(self, draft: Path, checkpoint_id: str, manifest: bytes, target: Path) -> None:
         """Publish a draft whose data files are durable."""
-        fd = fs.open_file(draft / MANIFEST, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
-        try:
-            fs.write(fd, memoryview(manifest), 0)
-            fs.sync_file(fd)
-        finally:
-            fs.close(fd)
+        _write(draft / MANIFEST, manifest, sync=True)
         self._synced = True  # Once this has returned, and nobody retires anything if it raises.
         if not fs.is_directory(target, follow=False):
             fs.sync_directory(draft)
             fs.unlink(target)  # No rename puts a directory in the place of a file or a link.
-            fs.rename(draft, target)
+            making_room(self.directory, partial(fs.rename, draft, target))
             fs.sync_directory(self.directory)
             return
         # A rename cannot replace a directory, but it can replace the manifest. Data files have
@@ -129,40 +189,48 @@ class Transaction(ExitStack):
         fs.rename(draft / MANIFEST, target / MANIFEST)
         fs.sync_directory(target)
         fs.sync_directory(self.directory)  # Whoever made the directory may have died too soon.
-        fs.remove_directory(draft)
-        with suppress(PermissionError):  # Windows cannot delete a file that is open.
+        with self.housekeeping(target):
+            fs.unlink(target / RETIRED)
             self._remove_strays(target, checkpoint_id)
+            fs.remove_directory(draft)
 
     def retire(self, checkpoint: Path, reuse: bool = False) -> None:
         """Take a checkpoint out of the run. Files that others put in its directory stay."""
-        self.run.verified.pop(checkpoint.name, None)
         if not self._synced:
             fs.sync_directory(self.directory)  # The newest one's writer may have died too soon.
             self._synced = True
+        self.run.verified.pop(checkpoint.name, None)
         if not fs.is_directory(checkpoint, follow=False):
             fs.unlink(checkpoint)  # The link, never what it points to.
             fs.sync_directory(self.directory)
             return
+        if not fs.may_change(checkpoint):  # Renaming it would only hide it.
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(checkpoint))
         retired = self._hidden(f"old-{'' if self.prefix else checkpoint.name}", new_id())
         try:
             fs.rename(checkpoint, retired)
         except FileNotFoundError:
             return
+        except OSError as error:
+            # A lower layer of an image cannot be renamed, and a full disk has no room for a name.
+            if error.errno not in (errno.EXDEV, *fs.FULL):
+                raise
+            fs.rename(checkpoint / MANIFEST, checkpoint / RETIRED)
+            _clear_marked(checkpoint)
+            return
         fs.sync_directory(self.directory)
-        if reuse and self.lock.held:
-            spare.adopt(retired)
-        self._empty(retired, checkpoint.name)
+        with self.housekeeping(checkpoint):
+            if reuse and self.lock and self.lock.held:
+                spare.adopt(retired)
+            self._empty(retired, checkpoint.name)
 
     def retire_expired(
         self, found: list[Checkpoint], keep: int, keep_best: int, reuse: bool = False
     ) -> list[Checkpoint]:
         expired = retention.expired(found, keep, keep_best, self.run.verified)
         for checkpoint in expired:
-            try:
+            with self.housekeeping(checkpoint.path):
                 self.retire(checkpoint.path, reuse and checkpoint is expired[-1])
-            except PermissionError:
-                if sys.platform != "win32":  # There it is open: the next save looks again.
-                    raise
         return expired
 
     def sync_parents(self) -> None:
@@ -180,10 +248,13 @@ def prune(directory: Path, keep: int, keep_best: int, dry_run: bool) -> list[Che
     with Transaction(directory) as change:
         if dry_run:
             return retention.expired(listing.scan(directory), keep, keep_best, change.run.verified)
-        change.take_lock()
+        change.take_lock(only_removing=True)
+        with change.housekeeping(directory / spare.NAME):
+            spare.remove(directory / spare.NAME)
         change.clear_leftovers(found := listing.scan(directory))
         expired = change.retire_expired(found, keep, keep_best)
-        spare.remove(directory / spare.NAME)
+        if change.failures:
+            raise change.failures[0]
         return expired
 
 
@@ -191,9 +262,49 @@ def remove(checkpoint: Path) -> None:
     """Take away a checkpoint that stands alone, all at once, or a file or a link of that name."""
     if fs.stat(checkpoint, follow=False):
         with Transaction(checkpoint.parent, checkpoint.name) as change:
-            change.take_lock()
-            change.clear_leftovers([])
-            change.retire(checkpoint)
+            with change.housekeeping(checkpoint):
+                change.take_lock(only_removing=True)
+                change.clear_leftovers([])
+                change.retire(checkpoint)
+            change.warn_of_failures()
+
+
+def _is_dead(hidden: Path, name: re.Match[str], lock: Lock | None) -> bool:
+    return not name["id"] or bool(lock and lock.rules_out(hidden)) or is_abandoned(hidden)
+
+
+def _clear_marked(directory: Path) -> None:
+    """Delete a checkpoint where it stands, once its manifest has become the mark."""
+    fs.sync_directory(directory)
+    spare.remove(directory)
+    if fs.list_directory(directory) == [RETIRED]:
+        fs.sync_directory(directory)
+        fs.unlink(directory / RETIRED)
+        fs.remove_directory(directory)
+
+
+def _write(path: Path, data: bytes, sync: bool) -> None:
+    fd = fs.open_file(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    try:
+        if data:
+            making_room(path.parent.parent, partial(fs.write, fd, memoryview(data), 0))
+        if sync:
+            fs.sync_file(fd)
+    finally:
+        fs.close(fd)
+
+
+def _require_rename(source: Path, target: Path) -> None:
+    try:
+        making_room(source.parent, partial(fs.rename, source, target))
+    except OSError as error:
+        if error.errno not in _NO_RENAME:
+            raise
+        raise CheckpointError(
+            f"cannot save into {source.parent}: its filesystem cannot rename a directory "
+            f"({error.strerror}), so no checkpoint could appear whole. Save to a local disk, and "
+            "pass this directory or its bucket's URL as mirror=."
+        ) from None
 
 
 def _make_directories(directory: Path) -> None:

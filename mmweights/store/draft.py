@@ -3,7 +3,7 @@
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from mmweights.errors import CheckpointError, DamageError
@@ -27,6 +27,11 @@ class Request:
     model: int | None = None
     with_optimizer: bool = True
     writer: tuple[str, int, int] | None = None  # Job, rank and call, if ranks save on their own.
+    cleared: bool = False
+
+    def header(self, step: int) -> Header:
+        recorded = {f.name: getattr(self, f.name) for f in fields(Header) if hasattr(self, f.name)}
+        return Header(**{**recorded, "step": step}, id=new_id(), time=time.time())
 
 
 def _refusal(target: Path, reason: str) -> CheckpointError:
@@ -49,7 +54,7 @@ class Draft(Transaction):
     def _make(self, target: Path, header: Header, found: list[Checkpoint]) -> None:
         self.target, self.header = target, header
         self.previous = next((c.manifest for c in found if c.header), None)
-        self.path = self.make_draft(header.id)
+        self.path = self.make_draft(header.id, target)
         self._open = True
         self.callback(self._discard)
 
@@ -66,6 +71,7 @@ class Draft(Transaction):
                 self.sync_parents()
             self.publish(self.path, self.header.id, manifest, self.target)
             self._retire_others()
+            self.warn_of_failures()
 
     def _retire_others(self) -> None:
         """Nothing else depends on a checkpoint that stands alone."""
@@ -96,15 +102,15 @@ class TreeDraft(Draft):
 class StepDraft(Draft):
     """For a step of a run."""
 
-    def look(self) -> list[Checkpoint]:
-        """Take the lock, and return the run's checkpoints."""
+    def look(self, step: int | None = None) -> list[Checkpoint]:
+        """Take the lock, and return those of the run's checkpoints that bear on this save."""
         if listing.is_checkpoint(self.directory):
             raise CheckpointError(
                 f"cannot save into {self.directory}: it is one checkpoint, not a run. "
                 f"Pass a run directory, such as {self.directory.parent}."
             )
         self.take_lock()
-        self.clear_leftovers(found := listing.scan(self.directory))
+        self.clear_leftovers(found := listing.recent(self.directory, step))
         self.run.claim_spare()
         return found
 
@@ -117,10 +123,10 @@ class StepDraft(Draft):
         if step > MAX_STEP:
             raise CheckpointError(f"{directory} has no step after {step - 1}")
         same = next((c for c in found if c.step == step), None)
-        header = Header(
-            new_id(), time.time(), step, metric, request.mode, request.model, request.writer
-        )
+        header = request.header(step)
         if not request.overwrite:
+            if metric is not None and not listing.recorded_mode(found):
+                found = self.run.history.scan(directory)
             retention.admit(directory, found, header, request.with_optimizer, self.run.verified)
             if metric is None and same and same.header:  # A final save must not unseat the best.
                 header = replace(header, metric=same.header.metric, mode=same.header.mode)
@@ -130,13 +136,15 @@ class StepDraft(Draft):
         self._make(target, header, found)
 
     def _retire_others(self) -> None:
-        self.run.verified.add(self.target)
-        request, step, found = self._request, self.header.step or 0, listing.scan(self.directory)
-        # Oldest first: until the last is gone, a crash leaves the run as it was.
-        for later in reversed(found) if request.overwrite else ():
+        request, step = self._request, self.header.step or 0
+        # Not housekeeping: a load would prefer these. Oldest first, so that until the last is
+        # gone, a crash leaves the run as it was.
+        for later in reversed(self.run.history.scan(self.directory)) if request.overwrite else ():
             if later.step > step:
                 self.retire(later.path)
         if request.keep is not None:
-            # Any that are later are damaged, and must not count against this one.
-            earlier = [c for c in found if c.step <= step]
-            self.retire_expired(earlier, request.keep, request.keep_best, reuse=True)
+            with self.housekeeping(self.directory):
+                self.run.verified.add(self.target)
+                # Any that are later are damaged, and must not count against this one.
+                earlier = [c for c in self.run.history.scan(self.directory) if c.step <= step]
+                self.retire_expired(earlier, request.keep, request.keep_best, reuse=True)

@@ -1,4 +1,4 @@
-"""Every filesystem call, and what each system makes of it.
+"""The store's filesystem calls, and what each system makes of it.
 
 The rest of the package calls these as `fs.name(...)`, so that tests can fail each call in turn.
 """
@@ -23,6 +23,7 @@ else:
 
 LINUX = sys.platform == "linux" and sys.maxsize > 2**32
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOLCK}
+FULL = {errno.ENOSPC, errno.EDQUOT}
 
 # statfs(2) types. Mapping is slow on network and FUSE mounts, and on a copy-on-write filesystem
 # no call reserves the space that a store into a mapping will need.
@@ -114,6 +115,11 @@ def is_directory(path: Path, follow: bool = True) -> bool:
 def is_file(path: Path) -> bool:
     found = stat(path)
     return found is not None and modes.S_ISREG(found.st_mode)
+
+
+def may_change(directory: Path) -> bool:
+    effective = os.access in os.supports_effective_ids
+    return os.access(directory, os.R_OK | os.W_OK | os.X_OK, effective_ids=effective)
 
 
 def wait_for_directory(path: Path, seconds: float = 3.0) -> bool:
@@ -264,6 +270,18 @@ def lock(fd: int) -> bool:
                 raise
 
 
+def try_lock(fd: int) -> bool:
+    """Take the same lock only if it is free."""
+    try:
+        if sys.platform == "win32":
+            msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
 def _kind(fd: int) -> int:
     fields = (ctypes.c_long * 32)()
     return fields[0] & 0xFFFFFFFF if LINUX and libc.fstatfs(fd, fields) == 0 else 0
@@ -282,7 +300,7 @@ def is_local(fd: int) -> bool:
 
 
 def is_sole_user(fd: int) -> bool:
-    """Whether the file has no other name, and no program has it open or mapped."""
+    """Whether the file has no other name, and a lease sees no program that has it open."""
     if sys.platform != "linux" or not is_local(fd) or os.fstat(fd).st_nlink != 1:
         return False
     try:

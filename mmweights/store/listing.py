@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from math import isnan
 from pathlib import Path
 
@@ -16,7 +20,10 @@ from mmweights.store.reader import read_head, read_header
 
 _STEP_NAME = re.compile(r"step-([0-9]{1,19})")
 # Copying tools write under a longer name first, such as .manifest.msgpack.Xa91bc.
-_OURS_IN_TRANSIT = re.compile(f"{re.escape(MANIFEST)}|{DATA_FILE.pattern}")
+# What macOS and Windows keep beside a file, as ._NAME or NAME:Zone.Identifier, is not that.
+_OURS_IN_TRANSIT = re.compile(rf"(?!\._)[^:]*({re.escape(MANIFEST)}|{DATA_FILE.pattern})[^:]*")
+RETIRED = ".retired"  # Marks a directory that was a checkpoint, and could not go at once.
+RECENT = 16  # How many of the newest checkpoints every call looks at.
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +33,8 @@ class Checkpoint:
     manifest: Path
     step: int
     header: Header | None
+    is_link: bool = False
+    is_empty: bool = False
 
     @property
     def path(self) -> Path:
@@ -49,30 +58,91 @@ def is_checkpoint(directory: Path) -> bool:
     return any(map(is_ours, fs.list_directory(directory)))
 
 
+def looks_copied(names: Iterable[str]) -> bool:
+    """Whether a directory with these names would be taken for a checkpoint, whole or in part."""
+    return any(map(_OURS_IN_TRANSIT.fullmatch, names))
+
+
 def _look(directory: Path, step: int) -> Checkpoint:
+    is_link = not fs.is_directory(directory, follow=False)
     try:
         header = read_header(directory)
-    except DamageError:
+    except (DamageError, PermissionError):
+        return Checkpoint(directory / MANIFEST, step, None, is_link)
+    step = step if header.step is None else header.step
+    return Checkpoint(directory / MANIFEST, step, header, is_link)
+
+
+def _examine(directory: Path, step: int) -> Checkpoint | None:
+    """None for what retention leaves of a checkpoint that other people put files in."""
+    try:
+        inside = fs.list_directory(directory)
+    except PermissionError:
         return Checkpoint(directory / MANIFEST, step, None)
-    return Checkpoint(directory / MANIFEST, step if header.step is None else header.step, header)
+    if RETIRED in inside and MANIFEST not in inside:
+        return None
+    if not inside and not fs.is_file(directory):
+        return Checkpoint(directory / MANIFEST, step, None, is_empty=True)
+    return _look(directory, step) if looks_copied(inside) else None
 
 
 def _newest_first(found: list[Checkpoint]) -> list[Checkpoint]:
     # What save() wrote has no step, and is not part of a run.
     steps = [c for c in found if not c.header or c.header.step is not None]
+    # An empty directory is a copy that has only begun, unless it is the end of a deletion.
+    newest = max((c.step for c in steps if c.header), default=0)
+    steps = [c for c in steps if not c.is_empty or c.step >= newest]
     return sorted(steps, key=lambda c: (c.step, c.header.time if c.header else 0), reverse=True)
+
+
+def _named(run: Path) -> list[tuple[int, str]]:
+    matches = filter(None, map(_STEP_NAME.fullmatch, fs.list_directory(run)))
+    return sorted([(int(match[1]), match[0]) for match in matches], reverse=True)
 
 
 def scan(run: Path) -> list[Checkpoint]:
     """The checkpoints of a run, newest first, damaged ones included."""
-    found = []
-    for name in fs.list_directory(run):
-        if match := _STEP_NAME.fullmatch(name):
+    return _newest_first([*filter(None, (_examine(run / n, step) for step, n in _named(run)))])
+
+
+def recent(run: Path, step: int | None = None) -> list[Checkpoint]:
+    """Like `scan`, but of a long run only the newest, and the one that is named for `step`."""
+    named, found = _named(run), list[Checkpoint]()
+    wanted = named[:RECENT] + [pair for pair in named[RECENT:] if pair[0] == step]
+    for number, name in wanted:
+        if checkpoint := _examine(run / name, number):
+            if checkpoint.step != number:
+                return scan(run)  # Somebody has renamed checkpoints, so names tell nothing.
+            found.append(checkpoint)
+    enough = len(named) <= RECENT or any(c.header and c.step != step for c in found)
+    return _newest_first(found) if enough else scan(run)
+
+
+def half_retired(run: Path, names: list[str]) -> Iterator[Path]:
+    """Checkpoints that were being deleted where they stood. Those would be among the oldest."""
+    for name in islice(filter(_STEP_NAME.fullmatch, names), RECENT):
+        if os.path.lexists(f"{run}/{name}/{RETIRED}") and not os.path.islink(run / name):
             inside = fs.list_directory(run / name)
-            # Only other people's files: what retention leaves of a checkpoint they were put in.
-            if any(map(_OURS_IN_TRANSIT.search, inside)) or not (inside or fs.is_file(run / name)):
-                found.append(_look(run / name, int(match[1])))
-    return _newest_first(found)
+            if MANIFEST not in inside and (inside == [RETIRED] or any(map(is_ours, inside))):
+                yield run / name
+
+
+class History:
+    """Scans one run again and again, and reads its older checkpoints only once."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, Checkpoint | None] = {}
+
+    def scan(self, run: Path) -> list[Checkpoint]:
+        named = _named(run)
+        fresh = {name: _examine(run / name, step) for step, name in named[:RECENT]}
+        # A save that replaces an older step drops all later ones, so one of these would be gone.
+        pairs = ((self._seen.get(name), now) for name, now in fresh.items())
+        old = self._seen if any(was and now and was.is_same(now) for was, now in pairs) else {}
+        for step, name in named[RECENT:]:
+            fresh[name] = old[name] if name in old else _examine(run / name, step)
+        self._seen = fresh
+        return _newest_first([*filter(None, fresh.values())])
 
 
 def recorded_mode(found: list[Checkpoint]) -> str | None:
@@ -91,8 +161,11 @@ def best_first(found: list[Checkpoint]) -> list[Checkpoint]:
     return [found[index] for *_, index in sorted(scored)]
 
 
-def locate(path: Path) -> list[Checkpoint]:
-    """What a reader's path stands for: a run's checkpoints, or the one that it names."""
+def locate(path: Path, step: int | str | None = "all") -> list[Checkpoint]:
+    """What a reader's path stands for: a run's checkpoints, or the one that it names.
+
+    With a number or None for `step`, the older checkpoints of a long run may be left out.
+    """
     if fs.stat(path) is None:
         if any(fs.stat(p, follow=False) and not fs.stat(p) for p in (path, *path.parents)):
             raise CheckpointError(f"{path} leads through a broken symbolic link")
@@ -107,11 +180,28 @@ def locate(path: Path) -> list[Checkpoint]:
         return [Checkpoint(path, header.step or 0, header)]
     if is_checkpoint(path):
         return [_look(path, 0)]
-    if found := scan(path):
-        return found
+    found = scan(path) if isinstance(step, str) else recent(path, step)
+    if isinstance(step, int) and all(c.step != step for c in found):
+        found = scan(path)
     # A run whose checkpoints have all been renamed is not a fresh start.
-    names = [name for name in fs.list_directory(path) if not name.startswith(".")]
-    return _newest_first([_look(path / n, 0) for n in names if fs.stat(path / n / MANIFEST)])
+    return found or _newest_first([_look(d, 0) for d, held in _folders(path) if MANIFEST in held])
+
+
+def _folders(path: Path) -> Iterator[tuple[Path, list[str]]]:
+    """What is visible in a directory and may be read, with the names in each."""
+    for name in fs.list_directory(path):
+        with suppress(PermissionError):  # Such as lost+found.
+            yield path / name, [] if name.startswith(".") else fs.list_directory(path / name)
+
+
+def folders_with_checkpoints(path: Path) -> list[str]:
+    """Those just below a directory, which somebody who finds none in it may have meant."""
+    return [
+        folder.name
+        for folder, held in _folders(path)
+        if not _STEP_NAME.fullmatch(folder.name)
+        if any(_STEP_NAME.fullmatch(n) or n.endswith(magic.OTHER_SUFFIXES) for n in held)
+    ]
 
 
 def foreign_files(path: Path) -> list[str]:

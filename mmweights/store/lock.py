@@ -1,5 +1,6 @@
 """One writer at a time, by a lock that dies with its holder."""
 
+import errno
 import os
 import socket
 import sys
@@ -18,19 +19,32 @@ class Lock:
 
     fd: int | None = None
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, wait: bool = True) -> None:
         self.path = path
         try:
-            while True:
-                self.fd = _open(path)
-                self.held = fs.lock(self.fd)
-                # The holder before us removed the file that we waited on: take the new one.
-                if not self.held or fs.is_same_file(self.fd, path):
-                    return
+            while not self._take(wait):
                 self._close()
         except BaseException:
             self._close()
             raise
+
+    def _take(self, wait: bool) -> bool:
+        """False if the holder before us removed the file that we opened: then take the new one."""
+        try:
+            self.fd = _open(self.path)
+            self.held = fs.lock(self.fd) if wait else fs.try_lock(self.fd)
+            self.is_local = fs.is_local(self.fd)  # Elsewhere it may hold on this host only.
+            if not (self.held or wait):
+                self._close()
+            return self.fd is None or not self.held or fs.is_same_file(self.fd, self.path)
+        except OSError as error:
+            if error.errno != errno.ESTALE or self.fd is None:  # That is how NFS tells of it.
+                raise
+            return False
+
+    def rules_out(self, work: Path) -> bool:
+        """Whether holding this lock shows that nobody is working in a hidden directory."""
+        return self.held and (self.is_local or work.name.endswith(f"-{signature()}"))
 
     def _close(self) -> None:
         fd, self.fd = self.fd, None

@@ -5,9 +5,21 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import TypeVar
 
-from mmweights import errors
-from mmweights.errors import CheckpointError, DamageError, NoCheckpointError, some, warn
-from mmweights.store.listing import Checkpoint, best_first, foreign_files, locate
+from mmweights.errors import (
+    CheckpointError,
+    DamageError,
+    ManifestError,
+    NoCheckpointError,
+    some,
+    warn,
+)
+from mmweights.store.listing import (
+    Checkpoint,
+    best_first,
+    folders_with_checkpoints,
+    foreign_files,
+    locate,
+)
 from mmweights.store.reader import Reader
 from mmweights.store.run import Run
 
@@ -19,14 +31,14 @@ def open_first(
     step: int | str | None,
     attempt: Callable[[Reader], T],
     io: str = "auto",
-    find: Callable[[Path], list[Checkpoint]] = locate,
+    find: Callable[[Path, int | str | None], list[Checkpoint]] = locate,
     around: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> tuple[Reader, T]:
     """Run `attempt` on the wanted checkpoint, or the next while it finds damage.
 
     The caller closes the reader. Each checkpoint is opened and tried within `around`.
     """
-    found, problems = find(path), list[str]()
+    found, problems, tried = find(path, step), list[str](), list[Checkpoint]()
     candidates = _choose(path, found, step)
     while candidates:
         candidate, *candidates = candidates
@@ -37,17 +49,22 @@ def open_first(
                     if candidate.header and reader.manifest.header.id != candidate.header.id:
                         raise DamageError(f"{candidate.path} was replaced as it was opened")
                     result = attempt(reader)
+            except ManifestError as error:
+                where = "" if str(candidate.path) in str(error) else f"{candidate.path}: "
+                raise ManifestError(f"{where}{error}") from None
             except DamageError as error:
-                where = f"{candidate.path}: " if isinstance(error, errors.ManifestError) else ""
-                problems.append(f"{where}{error}")
+                problems.append(str(error))
             else:
                 for problem in problems:
                     warn(f"Skipped a damaged checkpoint and used {candidate.path}: {problem}")
                 unless_returned.pop_all()
                 return reader, result
-        if any(map(candidate.is_same, found := find(path))):
+        if any(map(candidate.is_same, found := find(path, "all"))):
             # Damage leaves no trace in sizes and times, and other checkpoints may share the file.
             Run.at(candidate.path.parent).verified.clear()
+            tried.append(candidate)
+            if step is None and not candidates:  # A long run has more than were looked at.
+                candidates = [c for c in found if not any(map(c.is_same, tried))]
         else:  # Not damage: a writer retired or replaced it meanwhile.
             candidates, problems = _choose(path, found, step), []
     if len(problems) == 1:
@@ -59,6 +76,8 @@ def _choose(path: Path, found: list[Checkpoint], step: int | str | None) -> list
     if not found:
         others = foreign_files(path)
         hint = f" To use {some(others)}, run: mmweights convert SRC DST" if others else ""
+        if below := folders_with_checkpoints(path):
+            hint += f" There are some in {some(below)}."
         raise NoCheckpointError(f"there is no mmweights checkpoint in {path}.{hint}")
     if step is None:
         return found

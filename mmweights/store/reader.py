@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from mmweights.errors import DamageError, some
+from mmweights.errors import DamageError, ManifestError, UnreadableError, some
 from mmweights.format import magic, records
 from mmweights.format import manifest as codec
 from mmweights.format.records import MANIFEST, Extent, Header, Manifest, TensorInfo, pieces
@@ -54,7 +54,7 @@ def read_manifest(path: Path) -> Manifest:
 def has_optimizer(manifest: Path) -> bool:
     try:
         return bool(read_manifest(manifest).contents.optimizers)
-    except DamageError:
+    except UnreadableError:
         return False
 
 
@@ -70,7 +70,7 @@ class Reader(ExitStack):
 
     def info(self, row: object) -> TensorInfo:
         if type(row) is not int or not 0 <= row < len(self.manifest.tensors):
-            raise DamageError(f"{self.path / MANIFEST} refers to a tensor that it does not list")
+            raise ManifestError("the manifest refers to a tensor that it does not list")
         return self.manifest.tensors[row]
 
     def file(self, index: int) -> DataFile:

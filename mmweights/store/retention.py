@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from mmweights.errors import CheckpointError, DamageError, warn
+from mmweights.errors import CheckpointError, UnreadableError, warn
 from mmweights.format.records import Header
-from mmweights.store import fs
+from mmweights.store import fs, listing
 from mmweights.store.listing import Checkpoint, best_first, directory_name, is_ours, recorded_mode
 from mmweights.store.reader import Reader, has_optimizer
 
@@ -16,7 +16,7 @@ def _passes_checks(checkpoint: Checkpoint, role: str | None = None) -> bool:
         with Reader(checkpoint.manifest) as reader:
             files = enumerate(reader.manifest.files)
             return not reader.find_damage(n for n, file in files if role in (None, file.role))
-    except DamageError:
+    except (UnreadableError, PermissionError):
         return False
 
 
@@ -95,12 +95,14 @@ def _until_intact(ranked: list[Checkpoint], count: int, verified: Verified) -> I
     if len(ranked) <= count:
         yield from ranked
         return
+    intact = 0
     for checkpoint in ranked:
-        if count == 0:
+        if intact == count:
             return
         yield checkpoint
         try:
-            count -= verified.is_intact(checkpoint)
+            # With that many to fall back on, a large `keep` need not have the whole run read.
+            intact += intact >= listing.RECENT or verified.is_intact(checkpoint)
         except OSError:
             continue  # Unreadable now, so nothing may be retired on its account.
 
@@ -110,7 +112,7 @@ def expired(
 ) -> list[Checkpoint]:
     """The checkpoints that the run no longer needs, oldest first."""
     # A link is not ours to remove, nor is a directory with no readable manifest.
-    own = [c for c in found if c.header and fs.is_directory(c.path, follow=False)]
+    own = [c for c in found if c.header and not c.is_link]
     kept = set(_until_intact(own, keep, verified))
     if len(kept) < len(own):
         kept.update(_until_intact(best_first(own), keep_best, verified))

@@ -13,10 +13,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.util import Finalize
 from pathlib import Path
+from typing import TypeVar
 
-from mmweights.store import spare
+from mmweights.store import fs, spare
+from mmweights.store.listing import History
 from mmweights.store.retention import Verified
 
+T = TypeVar("T")
 _MOST_SPARES = 4
 _runs: dict[int, dict[Path, Run]] = {}  # By process: a forked child owns nothing of its parent's.
 
@@ -24,7 +27,9 @@ _runs: dict[int, dict[Path, Run]] = {}  # By process: a forked child owns nothin
 class Run:
     def __init__(self, directory: Path) -> None:
         self.directory, self.verified = directory, Verified()
-        self.job: Job | None = None  # Until somebody has heard how it ended.
+        self.history = History()
+        self.jobs: list[Job] = []  # Each until somebody has heard how it ended.
+        self.warned: set[str] = set()  # Of housekeeping that failed, and is being tried again.
         self.writers = weakref.WeakValueDictionary[tuple[int, str], object]()  # By thread and lock.
         self._last_save = 0.0  # When, for as long as the spare is this process's to remove.
 
@@ -64,7 +69,7 @@ class Job:
             threading.Thread(target=self._do, args=(work,), name="mmweights-save").start()
         except RuntimeError:  # No more threads, or the interpreter is already exiting.
             self._do(work)
-        run.job = self
+        run.jobs.append(self)
 
     def _do(self, work: Callable[[], None]) -> None:
         try:
@@ -78,8 +83,8 @@ class Job:
         if self._pid != os.getpid():
             return
         self.done.wait()
-        if self._run.job is self:
-            self._run.job = None
+        with suppress(ValueError):
+            self._run.jobs.remove(self)
         if self._error:
             raise self._error
 
@@ -96,8 +101,9 @@ def wait_for_saves(path: Path | None) -> None:
     real = path and Path(os.path.realpath(path))
     for run in _own().copy().values():
         is_there = not real or real.is_relative_to(run.directory)
-        if (job := run.job) and (is_there or job.done.is_set()):
-            job.wait()
+        for job in run.jobs.copy():
+            if is_there or job.done.is_set():
+                job.wait()
 
 
 def give_back_spares() -> None:
@@ -105,16 +111,29 @@ def give_back_spares() -> None:
         run.give_back_spare()
 
 
+def making_room(directory: Path, call: Callable[[], T]) -> T:
+    """If the disk is full, give back the spares and call again. Not for a sync."""
+    try:
+        return call()
+    except OSError as error:
+        if error.errno not in fs.FULL:
+            raise
+    give_back_spares()
+    with suppress(OSError):
+        spare.remove(directory / spare.NAME)
+    return call()
+
+
 def _at_exit() -> None:
     failed = False
     for run in _own().copy().values():
-        try:
-            if run.job:
-                run.job.wait()
-        except Exception:
-            failed = True
-            print(f"mmweights: the background save to {run.directory} failed:", file=sys.stderr)
-            traceback.print_exc()
+        for job in run.jobs.copy():
+            try:
+                job.wait()
+            except Exception:
+                failed = True
+                print(f"mmweights: the background save to {run.directory} failed:", file=sys.stderr)
+                traceback.print_exc()
     give_back_spares()
     if failed:
         # The only way left to keep a job that lost its last checkpoint from reporting success.

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from mmweights.format.records import DATA_FILE, MANIFEST
-from mmweights.store import fs, pinned
+from mmweights.store import fs, memory, pinned
 from mmweights.store.listing import is_ours
 
 NAME = ".spare"
@@ -38,21 +38,40 @@ def adopt(retired: Path) -> None:
         return
     files = [s for name in names if (s := fs.stat(retired / name, follow=False))]
     size = sum(s.st_size for s in files if s.st_nlink == 1)
+    if not (names := [n for n in names if (s := fs.stat(retired / n)) and s.st_nlink == 1]):
+        return
     fd = fs.open_file(retired / names[0])
     try:
         useful = fs.writes_in_place(fd) and fs.free_space(retired) >= 2 * size
+        useful = useful and _lease_sees_mapping(fd, retired / names[0])
     finally:
         fs.close(fd)
+    if fs.is_directory(spare, follow=False) and not fs.may_change(spare):
+        return  # Another user's.
     if remove(spare) and useful and not fs.stat(spare, follow=False):
         fs.unlink(retired / MANIFEST)
         fs.rename(retired, spare)
+
+
+def _lease_sees_mapping(fd: int, path: Path) -> bool:
+    """Try it: on overlayfs a lease is granted over a mapping whose descriptor has been closed."""
+    other = fs.open_file(path)
+    try:
+        mapping = memory.map_private(other, 0, 1)
+    finally:
+        fs.close(other)
+    try:
+        return mapping is not None and not fs.is_sole_user(fd)
+    finally:
+        if mapping:
+            mapping.release()
 
 
 def take(target: Path) -> int | None:
     """Move the spare file that played the same part to `target`, and return it open."""
     spare = target.parent.parent / NAME
     role, _, part = target.name.split("-")
-    if not fs.is_directory(spare, follow=False):
+    if not fs.is_directory(spare, follow=False) or not fs.may_change(spare):
         return None
     for name in fs.list_directory(spare):
         if DATA_FILE.fullmatch(name) and name.split("-")[::2] == [role, part]:
@@ -67,7 +86,7 @@ def take(target: Path) -> int | None:
             else:
                 sole = False
                 try:
-                    if sole := fs.is_sole_user(fd):
+                    if sole := fs.is_sole_user(fd) and _lease_sees_mapping(fd, target):
                         return fd
                 finally:
                     if not sole:

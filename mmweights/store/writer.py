@@ -1,11 +1,11 @@
 """Write the data files of a draft."""
 
-import errno
 import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -95,27 +95,20 @@ class Writer(ExitStack):
             fd = spare.take(path)
             reused = fd is not None
             if fd is None:
-                fd = fs.open_file(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+                fd = self._with_room(fs.open_file, path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
             self.callback(fs.close, fd)
             if reused:
                 pinned.before_resize(fd, size)
                 fs.resize(fd, size)
             in_place = fs.writes_in_place(fd)
-            reserved = (in_place or self.io == "mmap") and self._reserve(fd, size)
+            reserved = (in_place or self.io == "mmap") and self._with_room(fs.reserve, fd, size)
         except OSError as error:
             error.filename = error.filename or str(path)
             raise
         return DataFile(path, fd, reserved and self.io != "plain", reused)
 
-    def _reserve(self, fd: int, size: int) -> bool:
-        try:
-            return fs.reserve(fd, size)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            run.give_back_spares()
-            spare.remove(self.draft.parent / spare.NAME)
-            return fs.reserve(fd, size)
+    def _with_room(self, call: Callable[..., run.T], *args: Any) -> run.T:
+        return run.making_room(self.draft.parent, partial(call, *args))
 
     def sources(self) -> Iterator[Any]:
         """What the next `write` will copy."""

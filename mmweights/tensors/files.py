@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from mmweights.errors import DamageError
+from mmweights.errors import UnreadableError
 from mmweights.format import records
 from mmweights.format.manifest import checksum
 from mmweights.format.outline import Written
@@ -17,7 +17,7 @@ from mmweights.store.reader import Reader
 from mmweights.store.windows import Task
 from mmweights.store.writer import Writer
 from mmweights.tensors.table import Block
-from mmweights.transfer import pieces, sums, views
+from mmweights.transfer import pieces, staging, sums, views
 
 _WORTH_A_FILE = 4096
 _NO_LINKS = fs.UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK, errno.ENOENT}
@@ -90,7 +90,7 @@ class Files:
             with Reader(previous, self.writer.io) as reader:
                 places = self._find(reader, blocks, kinds)
                 changed, damaged = _compare(reader, blocks, places)
-        except DamageError:
+        except (UnreadableError, PermissionError):
             return set()
         by_file: dict[int, dict[int, int]] = defaultdict(dict)
         for n, (file, extent) in places.items():
@@ -156,5 +156,5 @@ def _compare(
         for (start, stop), expected in zip(cuts, checksums):
             args = n, start - offset, expected
             tasks.append(Task(reader.file(file), start, stop, compare, args))
-    windows.run(tasks, WINDOW)
+    windows.run(tasks, WINDOW, threads=staging.threads_for(blocks[n].source for n in places))
     return changed, damaged

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MutableMapping
 from functools import cached_property, partial
 from operator import add, sub
 from typing import Any
@@ -38,11 +38,15 @@ class Loader:
         self._seen: set[tuple[int, int]] = set()
         self._unchecked: list[tuple[int, Extent]] = []
         self._fills: list[Read] = []
-        self._made: dict[tuple[Any, ...], Tensor] = {}
+        self._made: MutableMapping[tuple[Any, ...], Tensor] = {}
         self._mappings: dict[tuple[int, int, bool], memory.Mapping | None] = {}
         self._lent: dict[int, weakref.ref[memory.Mapping]] = {}  # By address.
         # Lent tensors that belong on the GPU and are still on the host, by id.
         self.on_host: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def hold_weakly(self) -> None:
+        """For a loader that lasts: what it had to read into memory goes when its user lets go."""
+        self._made = weakref.WeakValueDictionary()
 
     def _extent(self, shard: Shard) -> Extent:
         """Open a shard's file, and put its extent down to be checked."""
@@ -58,7 +62,7 @@ class Loader:
         info = self.info(row)
         layout.dtype_of(info.dtype)
         wanted: Iterable[Shard] = info.shards
-        if target is not None and len(info.shards) > 1:
+        if target is not None and (len(info.shards) > 1 or shards.is_sharded(target)):
             local, start = shards.local_part(target)
             wanted = [shard for shard, *_ in _crossings(info, start, tuple(local.shape))]
         for shard in wanted:
@@ -112,13 +116,13 @@ class Loader:
     def owned(self, row: int, device: torch.device = CPU) -> Tensor:
         """Like `new`, except that tensors which shared memory share it again."""
         info = self.info(row)
-        if (key := ("owned", row, device)) not in self._made:
+        if (tensor := self._made.get(key := ("owned", row, device))) is None:
             if len(info.shards) == 1 and info.shards[0][:2] in self._overlapping:
                 extent = self._extent(info.shards[0])
-                self._made[key] = _view(self._raw(info.shards[0], extent, device), info, extent)
+                tensor = _view(self._raw(info.shards[0], extent, device), info, extent)
             else:
-                self._made[key] = self.new(row, device)
-        return self._made[key]
+                tensor = self.new(row, device)
+        return self._made.setdefault(key, tensor)
 
     @cached_property
     def _overlapping(self) -> set[tuple[int, int]]:
@@ -143,7 +147,7 @@ class Loader:
         What is lent is good until `recall`, and has a mapping to itself, to be told apart there.
         """
         info = self.info(row)
-        if len(info.shards) != 1 or self.reader.io == "plain":
+        if len(info.shards) != 1 or not self.reader.file(info.shards[0].file).mapped:
             return self.owned(row)
         if (key := ("mapped", row, lend)) in self._made:
             return self._made[key]
@@ -159,8 +163,8 @@ class Loader:
         if lend:
             self._lent[mapping.start + mapping.skip] = weakref.ref(mapping)
         data = mapping.bytes()[extent.offset - first :][: extent.size]
-        self._made[key] = _view(torch.frombuffer(data, dtype=torch.uint8), info, extent)
-        return self._made[key]
+        raw = torch.frombuffer(data, dtype=torch.uint8)
+        return self._made.setdefault(key, _view(raw, info, extent))
 
     def lent(self, row: int, lazily: bool = False) -> Tensor:
         """A tensor for somebody's load_state_dict, which costs no memory unless they keep it.

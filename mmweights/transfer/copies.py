@@ -30,7 +30,8 @@ def read(
     """Do the reads and the checks in one pass, each window while it is in the CPU's cache."""
     staging.wait_for_devices(request.target for request in reads)
     tasks = [*checks, *(task for request in reads for task in _tasks(request, window))]
-    windows.run(tasks, window, progress=progress)
+    threads = staging.threads_for(request.target for request in reads)
+    windows.run(tasks, window, progress=progress, threads=threads)
 
 
 def _tasks(request: Read, window: int) -> Iterator[Task]:
@@ -55,7 +56,7 @@ def _tasks(request: Read, window: int) -> Iterator[Task]:
 
 def write(writer: Writer, hash_now: bool, progress: Progress | None) -> None:
     """Fill the writer's new files with their tensors, while training waits."""
-    writer.write(_fill, hash_now, progress)
+    writer.write(_fill, hash_now, progress, threads=staging.threads_for(writer.sources()))
 
 
 def _fill(data: memoryview, parts: list[Part]) -> None:
@@ -69,7 +70,8 @@ def write_overlapped(writer: Writer, progress: Progress | None) -> None:
         writer.pin(lambda address, size: cuda.register(device, address, size))
         writer.write(_fill_overlapped, False, progress, cuda.WINDOW, cuda.THREADS)
     else:
-        writer.write(_fill_overlapped, False, progress)
+        threads = staging.threads_for(writer.sources())
+        writer.write(_fill_overlapped, False, progress, threads=threads)
 
 
 def _fill_overlapped(data: memoryview, parts: list[Part]) -> None:

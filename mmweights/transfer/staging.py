@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from mmweights.format.records import WINDOW
+from mmweights.store import windows
 
 _ring: dict[tuple[int, torch.device], list[tuple[Tensor, Any]]] = defaultdict(list)
 _kernel_streams: dict[tuple[int, torch.device], tuple[threading.Lock, Any]] = {}
@@ -28,6 +29,11 @@ def is_remote(tensor: Tensor) -> bool:
 def is_threadsafe(tensor: Tensor) -> bool:
     """Whether its device takes copies from one thread while another trains on it."""
     return tensor.is_cpu or tensor.is_cuda
+
+
+def threads_for(tensors: Iterable[Tensor]) -> int:
+    """MPS has one command queue, which is not safe to fill from two threads."""
+    return windows.THREADS if all(map(is_threadsafe, tensors)) else 1
 
 
 def synchronize(device: torch.device) -> None:

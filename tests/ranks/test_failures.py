@@ -10,6 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from mmweights import CheckpointError, CheckpointWarning, load_flat, open_flat, save_flat
+from mmweights.ranks import channel, meeting
 from mmweights.store import fs
 from tests.ranks.launch import launch
 from tests.ranks.runs import build, local, whole
@@ -163,3 +164,40 @@ def _absent_rank(rank, run, earlier, message):
 def test_a_rank_that_never_calls_is_an_error_after_the_timeout(run, earlier, message):
     launch(2, _absent_rank, run, earlier, message)
     assert not run.exists()
+
+
+def _slow_once(rank, run):
+    model, opt = build("fsdp")
+    group = dist.new_group(timeout=timedelta(seconds=2))
+    dist.barrier()
+    load_flat(model, opt, run, missing_ok=True, group=group)
+    if rank != 2:
+        with pytest.raises(CheckpointError, match="lost contact"):
+            save_flat(model, opt, run, step=1, group=group)
+    dist.barrier()
+    save_flat(model, opt, run, step=2, group=group)
+
+
+def test_ranks_meet_again_after_a_timeout(run):
+    launch(3, _slow_once, run)
+    assert steps_in(run) == [2]
+
+
+def _restarted(rank, root):
+    """As under torchrun: the store stays, and each node has its own count of restarts."""
+    for attempt in (1, 2, 3):
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = str(attempt * rank)
+        channel.job_cache().clear()
+        model, opt = build("plain", seed=attempt)
+        if attempt == 2 and rank:  # This attempt ends while one rank is waiting for the other.
+            with pytest.raises(RuntimeError):
+                meeting.meet(f"channel/{hash((0, 1))}", rank, 2, timedelta(0))
+        elif attempt != 2:
+            save_flat(model, opt, root / "together", group=dist.group.WORLD)
+            save_flat(model, opt, root / "alone")
+        dist.barrier()
+
+
+def test_ranks_meet_again_after_a_restart(tmp_path):
+    launch(2, _restarted, tmp_path)
+    assert steps_in(tmp_path / "together") == steps_in(tmp_path / "alone") == [1, 2]

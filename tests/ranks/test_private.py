@@ -2,17 +2,15 @@
 
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 
 from mmweights.ranks import private
 
 
-def test_a_shard_knows_where_it_starts(group):
-    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+def test_a_strided_shard_says_what_it_strides_over():
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
 
-    tensor = distribute_tensor(torch.ones(2, 3), init_device_mesh("cpu", (1,)), [Shard(0)])
-    assert private.shard_start(tensor) == (0, 0)
+    assert [private.split_factor(p) for p in (Shard(0), _StridedShard(0, split_factor=3))] == [1, 3]
 
 
 def test_the_store_and_the_timeout_of_a_group_are_found(group):

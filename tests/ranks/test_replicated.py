@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -230,3 +231,39 @@ def _unsupported(rank, run):
 def test_fsdp1_and_zero_are_refused_by_name(run):
     launch(2, _unsupported, run)
     assert not run.exists()
+
+
+def _one_value_apart(rank, run):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(40, 40) for _ in range(40)))
+    model[23].weight.data[-1, -1] = rank
+
+    def save():
+        with (
+            pytest.raises(CheckpointError, match="different parameters") if rank else nullcontext()
+        ):
+            return save_flat(model, None, run)
+
+    _in_turn(rank, [0, 1], save)
+
+
+def test_ranks_that_differ_in_one_value_do_not_pass_for_replicas(run):
+    launch(2, _one_value_apart, run)
+
+
+def _objects_of_the_first_rank(rank, run):
+    model, opt = build("ddp")
+    extra = {
+        "data": _loop_state(rank, 0)["loader"],
+        "sched": torch.optim.lr_scheduler.StepLR(opt, 1),
+    }
+    if rank == 0:
+        save_flat(model, opt, run, extra=extra)
+    dist.barrier()
+    named = pytest.warns(CheckpointWarning, match=r"another rank had it: extra\.data\. ")
+    with named if rank else nullcontext():
+        assert load_flat(model, opt, run, extra=extra, rng=False).missing == []
+
+
+def test_an_object_that_comes_from_another_rank_is_named(run):
+    launch(2, _objects_of_the_first_rank, run)

@@ -100,7 +100,8 @@ def _image(inode, directories, files):
     """What a reader can see: nested (name, content) pairs, without the hidden names."""
     if inode not in directories:
         return files.get(inode, b"")
-    visible = [(n, i) for n, i in directories[inode].items() if i and not n.startswith(".")]
+    named = directories[inode].items()
+    visible = [(n, i) for n, i in named if i and (not n.startswith(".") or n == ".retired")]
     return tuple((name, _image(child, directories, files)) for name, child in sorted(visible))
 
 

@@ -1,17 +1,19 @@
 """Each way to change a run, on a state so plain that any mix of two saves shows."""
 
+import errno
 import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
 
 from mmweights import CheckpointError, load, load_flat, save, save_flat
 from mmweights.cli.main import main
-from mmweights.store import listing, spare
+from mmweights.store import fs, listing, spare
 
 FROZEN = torch.arange(1024.0)  # Large enough for a file of its own, which saves then share.
 
@@ -110,6 +112,18 @@ def with_link(run):
     os.symlink(Path("..") / elsewhere.name, run / "step-00000003")
 
 
+def in_an_image(run):
+    """As on overlayfs, where a directory of a lower layer cannot be renamed."""
+
+    def rename(source, target, real=fs.rename):
+        if source.name == "step-00000001":
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+        real(source, target)
+
+    with mock.patch.object(fs, "rename", rename):
+        put(run, 2, keep=1)
+
+
 def prune(run):
     status = main(["prune", str(run), "--keep", "1"])
     if status == 130:
@@ -136,6 +150,7 @@ SCENARIOS = {
     "overwrite": Scenario(steps(2, 3), steps(1, overwrite=True), {2: 2, 3: 3}, {1: 1}),
     "overwrite a link": Scenario(with_link, steps(2, overwrite=True), {1: 1, 3: 3}, {1: 1, 2: 2}),
     "retire around notes": Scenario(with_notes, steps(2, keep=1), {1: 1}, {2: 2}),
+    "retire in place": Scenario(steps(1), in_an_image, {1: 1}, {2: 2}),
     "prune": Scenario(steps(1, 2), prune, {1: 1, 2: 2}, {2: 2}),
     "first tree": Scenario(steps(), lambda run: put_tree(run, 1), {}, {0: 1}),
     "tree": Scenario(lambda run: put_tree(run, 1), lambda run: put_tree(run, 2), {0: 1}, {0: 2}),

@@ -104,11 +104,13 @@ os.chdir("/")
 """
 
 
+@pytest.mark.once
 def test_a_normal_exit_finishes_it(run, tmp_path):
     python("-c", EXITING, "works", cwd=tmp_path)
     assert load_flat(torch.nn.Linear(2048, 2048), path=run).step == 1
 
 
+@pytest.mark.once
 def test_a_failure_at_exit_fails_the_process(run, tmp_path):
     done = python("-c", EXITING, "fails", cwd=tmp_path, check=False)
     assert done.returncode == 1

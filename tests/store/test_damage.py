@@ -2,13 +2,17 @@
 
 import os
 import shutil
+from unittest import mock
+from zoneinfo import ZoneInfo
 
 import pytest
 import torch
 from torch import nn
 
 from mmweights import CheckpointError, CheckpointWarning, load, load_flat, save, save_flat
+from mmweights.format import values
 from mmweights.state.handlers import generators
+from mmweights.tensors.loader import Loader
 from tests.store.scenarios import contents, get, put, state
 from tests.support import flip, frozen, state_of, steps_in
 
@@ -44,6 +48,7 @@ def stepped(seed):
     return model, opt
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("io", ["auto", "plain"])
 def test_every_flip_and_cut_is_refused_or_harmless(run, monkeypatch, io):
     monkeypatch.setattr(
@@ -64,6 +69,7 @@ def test_every_flip_and_cut_is_refused_or_harmless(run, monkeypatch, io):
     assert harmless == 2 * (64 - 24)  # The padding after the weight and after its momentum.
 
 
+@pytest.mark.once
 def test_every_flip_and_cut_of_a_tree_is_refused(tmp_path):
     save(tree := {"a": torch.arange(16.0), "b": (1, "x")}, path := tmp_path / "tree")
     for _ in each_damage(path):
@@ -165,3 +171,29 @@ def test_a_fifo_in_the_place_of_a_file_does_not_hang(run, role):
     os.mkfifo(path)
     with pytest.raises(CheckpointError, match="not a regular file"):
         get(run)
+
+
+def test_a_start_just_above_checkpoints_names_them(tmp_path):
+    put(tmp_path / "first-try", 4)
+    (tmp_path / "logs").mkdir()
+    with pytest.warns(CheckpointWarning, match=r"There are some in first-try\."):
+        assert load_flat(*state(0), tmp_path, missing_ok=True).step == 0
+
+
+@pytest.mark.parametrize("lacking", ["memory", "a time zone", "a tag"])
+def test_what_this_machine_lacks_is_not_damage(run, monkeypatch, lacking):
+    def failing(error):
+        return mock.Mock(side_effect=error)
+
+    put(run, 1)
+    save_flat(*state(2), run, step=2, extra={"log": [torch.ones(3), ZoneInfo("UTC")]})
+    if lacking == "memory":
+        monkeypatch.setattr(Loader, "owned", failing(RuntimeError("can't allocate memory")))
+    elif lacking == "a tag":
+        monkeypatch.delitem(values._TYPES, "ZoneInfo")
+    else:
+        monkeypatch.setitem(values._TYPES, "ZoneInfo", (ZoneInfo, None, failing(KeyError("UTC"))))
+    with pytest.raises(
+        RuntimeError if lacking == "memory" else CheckpointError, match=r"allo|Zone"
+    ):
+        load_flat(*state(0), run)

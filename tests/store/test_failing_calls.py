@@ -12,13 +12,13 @@ import shutil
 
 import pytest
 
-from mmweights import CheckpointError, load, load_flat, open_flat
-from mmweights.store.run import give_back_spares
+from mmweights import CheckpointError, CheckpointWarning, load, load_flat, open_flat
+from mmweights.store.run import Run, give_back_spares
 from tests.store.calls import intercepted
 from tests.store.scenarios import SCENARIOS, contents, get, leftovers, put, state
 from tests.support import state_of
 
-pytestmark = pytest.mark.usefixtures("quick")
+pytestmark = [pytest.mark.usefixtures("quick"), pytest.mark.once]
 FAULTS = list(itertools.product(("EIO", "ENOSPC", "interrupt"), ("once", "persistently")))
 EXHAUSTIVE = bool(os.environ.get("MMWEIGHTS_EXHAUSTIVE"))
 
@@ -56,6 +56,8 @@ class Fault:
             assert self.kind == "interrupt"
         except OSError as error:
             assert error.errno == getattr(errno, self.kind)
+        except CheckpointWarning as warning:  # The suite makes it an error.
+            assert "Could not tidy up" in str(warning) and "injected" in str(warning)
         except CheckpointError as error:
             assert "prune" in str(error)
         else:
@@ -93,6 +95,7 @@ def test_a_failed_call_loses_nothing_and_the_next_save_works(tmp_path, covered, 
 
     def attempt(fault):
         give_back_spares()
+        Run.at(run).warned.clear()
         shutil.rmtree(work, ignore_errors=True)
         shutil.copytree(template, work, symlinks=True)
         return fault.during(scenario.act, run)

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import subprocess
 import sys
 from contextlib import suppress
 
@@ -10,7 +9,7 @@ import pytest
 
 from mmweights.store import fs, memory
 from mmweights.store.lock import signature
-from mmweights.store.run import give_back_spares
+from tests.mounts import command, mounted
 from tests.store.calls import intercepted
 from tests.store.scenarios import SCENARIOS, contents, get, leftovers, put
 
@@ -18,19 +17,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="mounts, and pat
 SIZE = 30_000  # Two data files of 120,000 bytes.
 
 
-def mount(*args):
-    try:
-        subprocess.run(["mount", *map(str, args)], check=True, capture_output=True)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip("mounting is not allowed here")
-
-
 @pytest.fixture
 def small(tmp_path):
-    mount("-t", "tmpfs", "-o", "size=2m", "tmpfs", tmp_path)
-    yield tmp_path
-    give_back_spares()
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+    with mounted("tmpfs", tmp_path, options="size=2m") as point:
+        yield point
 
 
 def fill(path, leave):
@@ -52,6 +42,7 @@ def fill(path, leave):
     ],
     ids=str,
 )
+@pytest.mark.once
 @pytest.mark.parametrize("reserving", ["works", "is missing", "reserves nothing"])
 def test_a_full_disk_raises_and_loses_nothing(small, monkeypatch, options, reserving):
     if reserving == "is missing":
@@ -87,7 +78,7 @@ def test_a_quota_error_keeps_its_errno(run):
 
 def test_a_read_only_filesystem_loads(small):
     put(small / "run", 1)
-    mount("-o", "remount,ro", small)
+    command("mount", "-o", "remount,ro", small)
     assert get(small / "run") == get(small / "run", assign=True) == (1, 1)
     with pytest.raises(OSError, match="Read-only"):
         put(small / "run", 2)
@@ -147,6 +138,7 @@ def test_every_kind_of_save_works_without(tmp_path, monkeypatch, lack):
     ],
     ids=["ext4", "ext4 plain", "btrfs", "FUSE", "NFS", "Lustre", "NFS mmap"],
 )
+@pytest.mark.once
 def test_mapping_is_chosen_by_filesystem(run, monkeypatch, kind, io, mapped):
     seen = set()
 

@@ -18,7 +18,10 @@ from tests.store.calls import intercepted
 from tests.store.scenarios import Scenario, contents, put, steps
 from tests.support import ROOT
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the recorder needs O_PATH")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="the recorder needs O_PATH"),
+    pytest.mark.once,
+]
 RUN = "new/run"  # Its parent has to be made, and synced, too.
 
 

@@ -17,9 +17,9 @@ from tests.support import python, state_of, tiny_run, train
 
 @pytest.fixture(autouse=True)
 def only_where_files_are_reused(tmp_path):
-    with open(tmp_path / "probe", "w") as probe:
-        if not (fs.writes_in_place(probe.fileno()) and fs.is_sole_user(probe.fileno())):
-            pytest.skip("this filesystem has no leases, or does not write in place")
+    kind = subprocess.check_output(["stat", "-fc%T", tmp_path], text=True).strip()
+    if kind not in ("ext2/ext3", "xfs", "tmpfs"):
+        pytest.skip(f"files are not reused on {kind}")
 
 
 def rotate(run, model, opt, times):
@@ -124,6 +124,7 @@ def test_no_spare_is_kept_when_the_disk_is_short(run, monkeypatch):
     assert os.listdir(run) == ["step-00000003"]
 
 
+@pytest.mark.once
 def test_the_spare_is_given_back_at_exit_also_by_a_worker_process(tmp_path):
     script = """
 import multiprocessing, os, sys, torch

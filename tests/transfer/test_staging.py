@@ -1,6 +1,7 @@
 """The staged copy, driven with CPU tensors that pass for remote ones, and on CUDA if present."""
 
 import copy
+import threading
 import weakref
 from types import SimpleNamespace
 
@@ -250,3 +251,18 @@ def test_nothing_is_cloned_on_the_gpu(run, hooked):
     save_flat(model, opt, run)
     load_flat(model, opt, run)
     assert torch.cuda.max_memory_allocated() - before <= 64 << 20
+
+
+def test_a_device_that_is_not_threadsafe_is_copied_to_and_from_on_one_thread(run, monkeypatch):
+    threads, lend = set(), staging.buffer
+    monkeypatch.setattr(staging, "is_remote", lambda tensor: True)
+    monkeypatch.setattr(staging, "is_threadsafe", lambda tensor: False)
+    monkeypatch.setattr(staging, "synchronize", lambda device: None)
+    monkeypatch.setattr(
+        staging, "buffer", lambda *a: threads.add(threading.get_ident()) or lend(*a)
+    )
+    model = nn.Linear(2048, 4096).requires_grad_(False)
+    save_flat(model, None, run)
+    save_flat(model, None, run)
+    load_flat(model, None, run)
+    assert threads == {threading.get_ident()}

@@ -2,7 +2,8 @@
 
 import copy
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import nn
 
 from mmweights.errors import ManifestError
 from mmweights.format.records import Node
+from mmweights.state import private
 from mmweights.state.names import Names
 from mmweights.state.plan import Load, Phase, Step
 from mmweights.tensors import codec
@@ -33,6 +35,7 @@ def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Nod
 def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[Step]:
     if problem := rejects(value, state := load.loader.value(record["state"])):
         load.report.mismatched[label] = problem
+    load.generators.append(value)
     return [] if problem else [Step(Phase.GENERATORS, partial(set_state, value, state))]
 
 
@@ -127,6 +130,45 @@ def plan_globals(states: dict[str, Any], problems: list[str]) -> Callable[[], No
                 torch.cuda.set_rng_state(_tensor(cuda[saved_device]))
 
     return restore
+
+
+@contextmanager
+def left_alone(others: list[Any]) -> Iterator[None]:
+    """Undo what is drawn in this block from the host's global generators, and from some others."""
+    states = [(generator, get_state(generator)) for generator in (*_globals().values(), *others)]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            set_state(generator, state)
+
+
+def other_devices(names: Names) -> list[torch.device]:
+    """A device of each kind that the models are on, such as MPS or XPU, but the CPU and CUDA."""
+    first = (next(iter(private.own_parameters(m).values()), None) for _, m in names.modules())
+    found = {p.device.type: p.device for p in first if p is not None and not p.is_cpu}
+    return [device for kind, device in found.items() if kind not in ("cuda", "meta")]
+
+
+def _device_module(device: torch.device) -> Any:
+    module = getattr(torch, device.type, None)
+    return module if hasattr(module, "get_rng_state") else None
+
+
+def capture_devices(names: Names) -> dict[str, bytes]:
+    return {
+        device.type: module.get_rng_state(device).cpu().numpy().tobytes()
+        for device in other_devices(names)
+        if (module := _device_module(device))
+    }
+
+
+def plan_device(device: torch.device, states: dict[str, Any], problems: list[str]) -> list[Step]:
+    state, module = states.get(device.type), _device_module(device)
+    if module and type(state) is bytes and state:
+        return [Step(Phase.GENERATORS, partial(module.set_rng_state, _tensor(state), device))]
+    problems.append(f"The {device.type} generator was not restored: the checkpoint has none.")
+    return []
 
 
 def uses_cudnn_dropout(module: nn.Module) -> bool:

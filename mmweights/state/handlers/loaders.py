@@ -1,5 +1,6 @@
 """The handler for stateful data loaders, which need more than their state_dict to be exact."""
 
+from collections.abc import Sized
 from functools import partial
 from typing import Any
 
@@ -9,16 +10,17 @@ from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, Wei
 from mmweights.errors import warn
 from mmweights.format.records import Node
 from mmweights.format.values import refuse
+from mmweights.state import private
 from mmweights.state.handlers import generators, objects
 from mmweights.state.names import Names
 from mmweights.state.plan import Load, Phase, Step
 from mmweights.state.wrappers import inner_loader
 from mmweights.tensors import codec
+from mmweights.tensors.layout import tensors_in
 from mmweights.tensors.table import Table
 
 # These draw an epoch's order when it starts, and keep no record of what they drew it from.
 _FORGETFUL = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
-
 
 KINDS, export = objects.KINDS, objects.export
 
@@ -29,27 +31,57 @@ def matches(value: Any) -> bool:
 
 def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Node]:
     # Accelerate's wrapper has a state_dict method even around a loader that has none.
-    if not hasattr(inner_loader(value), "state_dict"):
+    if not hasattr(base := inner_loader(value), "state_dict"):
         raise refuse(label, "this loader has no state; use torchdata's StatefulDataLoader")
-    record = objects.capture(value, label, names, table)
-    return {**record, "loader": codec.encode(_left_out(value, label), label, table, "extra")}
+    # Asking a loader that has just been restored would start it, perhaps before its set_epoch.
+    state = private.unstarted_state(base) or value.state_dict()
+    if _forgets_order(sampler := _sampler(base), state):
+        warn(
+            f"{label} would resume in the middle of an epoch in another order: its state has "
+            f"nothing of its {type(sampler).__name__}. Use StatefulDataLoader(shuffle=True), or a "
+            "sampler with state_dict() and load_state_dict(). With Accelerate on several ranks, "
+            "prepare a plain DataLoader with use_seedable_sampler=True and a data_seed."
+        )
+    left_out = codec.encode(_left_out(value), label, table, "extra")
+    return {**objects.record_of(value, state, label, table), "loader": left_out}
 
 
 def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[Step]:
     steps = objects.plan(value, label, record, load)
     left_out = load.loader.value(record.get("loader", {}))
-    return steps and [*steps, Step(Phase.CLOSED, partial(_finish, value, left_out))]
-
-
-def _left_out(loader: Any, label: str) -> dict[str, Any]:
-    sampler = getattr(inner_loader(loader).batch_sampler, "sampler", inner_loader(loader).sampler)
-    if type(sampler) in _FORGETFUL:
-        warn(
-            f"{label} would resume in the middle of an epoch in another order: torch's "
-            f"{type(sampler).__name__} has no state. Use StatefulDataLoader(shuffle=True), or a "
-            "sampler with state_dict() and load_state_dict()."
+    if (length := _length(value)) != left_out.get("length", length):
+        load.report.warnings.append(
+            f"{label} was saved with a dataset of {left_out['length']} items, and now has "
+            f"{length}. The rest of this epoch may repeat or skip some."
         )
-    left_out: dict[str, Any] = {}
+    return steps and [*steps, Step(Phase.CLOSED, partial(_finish, value, left_out, load))]
+
+
+def _sampler(value: Any) -> Any:
+    """The innermost, however often it has been wrapped into batches and shares."""
+    inner = (getattr(value, name, None) for name in ("batch_sampler", "sampler"))
+    found = next((item for item in inner if item is not None and item is not value), None)
+    return value if found is None else _sampler(found)
+
+
+def _forgets_order(sampler: Any, state: Any) -> bool:
+    if type(sampler) in _FORGETFUL:
+        return True
+    # torchdata's own keeps its generator's state, but a wrapper around it may not pass that on.
+    is_torchdatas = type(sampler).__module__.startswith("torchdata.")
+    return is_torchdatas and hasattr(sampler, "generator") and not tensors_in(state)
+
+
+def _length(loader: Any) -> int | None:
+    dataset = inner_loader(loader).dataset
+    try:
+        return len(dataset) if isinstance(dataset, Sized) else None
+    except (TypeError, NotImplementedError):  # A wrapper around a stream.
+        return None
+
+
+def _left_out(loader: Any) -> dict[str, Any]:
+    left_out: dict[str, Any] = {"length": _length(loader)}
     # Each epoch draws its workers' seed from this, which the sampler's state does not cover.
     if isinstance(generator := inner_loader(loader).generator, torch.Generator):
         left_out["generator"] = generators.get_state(generator)
@@ -60,15 +92,13 @@ def _left_out(loader: Any, label: str) -> dict[str, Any]:
     return left_out
 
 
-def _finish(loader: Any, left_out: dict[str, Any]) -> None:
-    """Call after load_state_dict, and before the global generators are put back."""
+def _finish(loader: Any, left_out: dict[str, Any], load: Load) -> None:
     base = inner_loader(loader)
     if base is not loader and "epoch" in left_out:
         loader.set_epoch(left_out["epoch"])
-    # A loader only notes its state, and draws a seed when it next starts, which the run that never
-    # stopped did not do. Asking for its state starts it now.
-    state = base.state_dict()
-    if base is not loader:
-        loader.dl_state_dict = state  # Or a save before the next batch would hold the first.
     if "generator" in left_out and base.generator is not None:
         generators.set_state(base.generator, left_out["generator"])
+        load.generators.append(base.generator)
+    objects.start_unnoticed(base, load)
+    if base is not loader:  # Or Accelerate would report the first batch until it has had the next.
+        loader.dl_state_dict = private.unstarted_state(base) or base.state_dict()

@@ -8,11 +8,13 @@ from torch.utils.data import DataLoader
 
 from mmweights.errors import some
 from mmweights.format.records import Node
+from mmweights.state import private
 from mmweights.state.handlers import generators
 from mmweights.state.handlers.originals import Originals, inner_object, is_stateful
 from mmweights.state.hooks.deferred import DeferredCopies
 from mmweights.state.names import Names
 from mmweights.state.plan import Load, Phase, Step
+from mmweights.state.wrappers import inner_loader
 from mmweights.tensors import codec
 from mmweights.tensors.table import Table
 
@@ -24,7 +26,10 @@ export = generators.export
 
 
 def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Node]:
-    state = value.state_dict()
+    return record_of(value, value.state_dict(), label, table)
+
+
+def record_of(value: Any, state: Any, label: str, table: Table) -> dict[str, Node]:
     node = codec.encode(state, label, table, "extra", more=inner_object)
     kind = "scheduler" if isinstance(value, LRScheduler) else "object"
     record = {"class": type(value).__name__, "kind": kind, "state": node}
@@ -53,8 +58,23 @@ def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[St
         for item, own in (*originals.inner, (value, state))
     ]
     if hasattr(value, "__iter__") and not isinstance(value, DataLoader):
-        steps.append(Step(Phase.CLOSED, value.state_dict))  # This starts any loader inside.
+        steps.append(Step(Phase.CLOSED, partial(start_unnoticed, value, load)))
     return steps
+
+
+def start_unnoticed(value: Any, load: Load) -> None:
+    """A restored loader draws a seed when it starts, which the run that never stopped did not.
+
+    It must not start yet if that can be helped, since the loop has still to call set_epoch.
+    """
+    held = (inner_loader(item) for item in (value, *getattr(value, "__dict__", {}).values()))
+    loaders = [item for item in held if isinstance(item, DataLoader)]
+    for loader in loaders:
+        if private.unstarted_state(loader):
+            private.around_next_start(loader, partial(generators.left_alone, load.generators))
+    if not any(hasattr(loader, "next_iter_state") for loader in loaders):
+        with generators.left_alone(load.generators):
+            value.state_dict()  # Starts any loader that is out of sight.
 
 
 def _is_schedule(state: Any) -> bool:

@@ -225,9 +225,68 @@ def test_a_resumed_loaders_workers_hold_nothing_of_the_checkpoint(run):
     save_flat(model, opt, run, extra={"data": stateful_loader(num_workers=1)})
     before = set(multiprocessing.active_children())
     load_flat(model, opt, run, extra={"data": (data := stateful_loader(num_workers=1))})
+    batches = iter(data)
     (worker,) = set(multiprocessing.active_children()) - before
     assert held_from(run, worker.pid) == []
-    assert len(list(data)) == 3
+    assert len(list(batches)) == 3
+
+
+class Epochs:
+    """Somebody's wrapper around a loader."""
+
+    def __init__(self, loader):
+        self.loader, self.sampler = loader, loader.sampler
+        self.state_dict, self.load_state_dict = loader.state_dict, loader.load_state_dict
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
+@pytest.mark.parametrize("kind", ["plain", "workers", "wrapped", "saved again"])
+def test_the_loop_may_set_the_epoch_after_the_load(run, kind):
+    def build():
+        sampler = torch.utils.data.DistributedSampler(range(30), 2, 1)
+        make = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+        loader = make(range(30), 3, sampler=sampler, num_workers=kind == "workers")
+        return Epochs(loader) if kind == "wrapped" else loader
+
+    (loader := build()).sampler.set_epoch(5)
+    next(batches := iter(loader))
+    save_flat(*tiny_run(), run, extra={"data": loader})
+    expected = frozen([*batches, torch.rand(2)])
+    load_flat(*(fresh := tiny_run(1)), run, extra={"data": (loader := build())})
+    if kind == "saved again":
+        save_flat(*fresh, run, extra={"data": loader})
+    loader.sampler.set_epoch(5)
+    assert frozen([*loader, torch.rand(2)]) == expected
+
+
+def test_a_position_in_a_dataset_of_another_length_is_named(run):
+    save_flat(*tiny_run(), run, extra={"data": (data := stateful_loader())})
+    with pytest.warns(CheckpointWarning, match=r"extra\.data .* 11 items, and now has 14"):
+        load_flat(*tiny_run(), run, extra={"data": type(data)(range(14), 3, shuffle=True)})
+
+
+@pytest.mark.parametrize("sampler", ["torch's", "torchdata's", "seedable"])
+def test_a_share_of_a_shuffled_loader_under_accelerate_is_exact_or_named(run, accelerator, sampler):
+    from accelerate.data_loader import prepare_data_loader
+
+    def build():
+        data = stateful_loader() if sampler == "torchdata's" else DataLoader(range(24), 2, True)
+        options = {"use_seedable_sampler": sampler == "seedable", "data_seed": 3}
+        return prepare_data_loader(data, None, 2, 1, use_stateful_dataloader=True, **options)
+
+    accelerator()
+    list(loader := build())
+    next(batches := iter(loader))
+    if sampler != "seedable":
+        with pytest.warns(CheckpointWarning, match=r"extra\.data.*use_seedable_sampler"):
+            save_flat(*tiny_run(), run, extra={"data": loader})
+        return
+    save_flat(*tiny_run(), run, extra={"data": loader})
+    expected = frozen([*batches, *loader])
+    load_flat(*tiny_run(), run, extra={"data": (loader := build())})
+    assert frozen([*loader, *loader]) == expected
 
 
 @pytest.fixture
