@@ -14,6 +14,7 @@ from mmweights.ranks.merge import Merged, Offer
 from mmweights.state.capture import Snapshot
 from mmweights.store import fs, listing
 from mmweights.store.draft import Request, StepDraft
+from mmweights.store.opening import Find
 from mmweights.store.run import Job
 from mmweights.tensors.writer import Options, TensorWriter
 
@@ -78,11 +79,18 @@ def _offer(snapshot: Snapshot, tensors: TensorWriter, ranks: int) -> Offer:
     return Offer(position()[0], outline, snapshot.parameters, digests, blocks)
 
 
-def locate(channel: Channel, path: Path, step: int | str | None) -> list[listing.Checkpoint]:
+def untaken(channel: Channel, left: set[str]) -> list[str]:
+    """The names that every rank has left to the others."""
+    return channel.exchange(lambda: left, lambda s: [sorted(set.intersection(*s))] * len(s))  # type: ignore[no-any-return]
+
+
+def locate(
+    channel: Channel, find: Find, path: Path, step: int | str | None
+) -> list[listing.Checkpoint]:
     """The checkpoints at a path as the first rank sees them, so that all choose the same."""
 
     def look() -> Any:
-        found = listing.locate(path, None if channel.rank else step)
+        found = find(path, None if channel.rank else step)
         return bool(found) if channel.rank else found
 
     def compare(seen: list[Any]) -> list[Any]:

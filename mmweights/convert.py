@@ -10,7 +10,7 @@ from mmweights.errors import CheckpointError, some
 from mmweights.export import safetensors, scratch, torch_file
 from mmweights.format.records import MANIFEST, Contents
 from mmweights.saving import add_step
-from mmweights.sources import detect, index, native
+from mmweights.sources import detect, foreign, index, native
 from mmweights.sources.keys import LIGHTNING, split
 from mmweights.state import capture, decode
 from mmweights.store import fs, listing
@@ -41,10 +41,10 @@ class Conversion:
 def convert(job: Conversion, progress: Progress | None = None) -> dict[str, Any]:
     """Return what was written, as JSON data."""
     job, kind = _destination(job)
-    file, notes = detect.find(job.source), list[str]()
+    file, notes = detect.require(job.source), list[str]()
     _refuse_to_replace(job, kind)
     if file:
-        source, contents = file, detect.read(file, notes)
+        source, contents = file, foreign.read(file, notes)
     else:
         wants_optimizer = not job.weights_only and kind != "safetensors"
         source, contents = native.read(job.source, job.step, wants_optimizer, True, progress)

@@ -14,15 +14,16 @@ from mmweights.arguments import StrPath
 from mmweights.errors import CheckpointError, NoCheckpointError, warn
 from mmweights.format import contents
 from mmweights.format.records import Node
+from mmweights.ranks import shards
 from mmweights.ranks.channel import connect, position, together
-from mmweights.sources import native
-from mmweights.state import decode, timing
+from mmweights.sources import detect, foreign, native
+from mmweights.state import decode, stages, timing
 from mmweights.state.live import Live, Models, modules_in
 from mmweights.state.names import Rename, renamer
 from mmweights.state.plan import Load
 from mmweights.state.restore import Restore
 from mmweights.store import listing
-from mmweights.store.opening import open_first
+from mmweights.store.opening import Find, open_first
 from mmweights.store.reader import Reader
 from mmweights.store.run import wait_for_saves
 from mmweights.store.windows import Progress
@@ -64,9 +65,11 @@ def load_flat(
     Args:
         model: A module, or a dict or list of them.
         opt: An optimizer, or a dict or list of them. Without one, their files are not read.
-        path: A run directory, one checkpoint's directory, or its manifest.
+        path: A run directory, one checkpoint's directory, or its manifest. Or another format: a
+            torch.save file, safetensors, an index, or a model's or an adapter's folder.
         step: A number or "best". By default, the newest intact checkpoint.
         extra: Generators and objects with `load_state_dict` to restore, by their saved keys.
+            Tensors and arrays in it are filled in place.
         strict: If false, load what fits, and list the rest in `.missing` and `.unexpected`.
         missing_ok: Return step 0 if nothing has been saved yet.
         verify: If false, skip the checksums, so that damaged values load unnoticed.
@@ -87,21 +90,28 @@ def load_flat(
         with arguments.collector_paused():
             live, new_name = Live(model, opt, extra), renamer(rename)
 
-    def check(reader: Reader) -> Restore:
-        if reader.manifest.contents.is_tree:
+    def check(reader: Reader) -> tuple[Restore, set[str] | None]:
+        if (saved := reader.manifest.contents).is_tree:
             raise CheckpointError(f"{reader.path} was written by save(); read it with load()")
-        own, others = contents.for_rank(reader.manifest.contents, *position())
-        loader = Loader(reader, verify, progress)
-        restore = Restore(live, own, others, Load(loader, live.names, new_name, strict, assign))
-        restore.match(with_rng=bool(live.optimizers) if rng is None else rng)
+        (own, others), left = contents.for_rank(saved, *position()), None
+        if stages.is_pipeline(saved):
+            own, others, left = stages.recut(saved, own, others, live, new_name, bool(channel))
+        loader, resuming = Loader(reader, verify, progress), bool(live.optimizers)
+        sharded = shards.in_use() and shards.any_sharded(modules_in(model))
+        restore = Restore(
+            live, own, others, Load(loader, live.names, new_name, strict, assign, resuming, sharded)
+        )
+        restore.match(with_rng=resuming if rng is None else rng)
         loader.check()
-        return restore
+        return restore, left
 
-    find = partial(collective.locate, channel) if channel else listing.locate
+    opener = partial(foreign.reader, step=wanted, io=io_mode, live=live)
+    find: Find = partial(foreign.locate, folders=not missing_ok)
+    find = partial(collective.locate, channel, find) if channel else find
     with arguments.collector_paused(), timing.loading(modules_in(model)):
         try:
-            reader, restore = open_first(
-                source, wanted, check, io_mode, find, partial(together, channel)
+            reader, (restore, left) = open_first(
+                source, wanted, check, opener, find, partial(together, channel)
             )
         except NoCheckpointError as error:
             if not missing_ok:
@@ -109,8 +119,10 @@ def load_flat(
             if listing.foreign_files(source) or listing.folders_with_checkpoints(source):
                 warn(f"Starting at step 0: {error}")
             return Loaded()
-        with reader, together(channel):
-            restore.apply()
+        with reader:
+            untaken = collective.untaken(channel, left) if channel and left is not None else []
+            with together(channel):
+                restore.apply(untaken)
         report, done = restore.report, reader.manifest.header.step or 0
         loaded = Loaded(reader.path, done, restore.extra, report.missing, report.unexpected)
         del reader, restore  # Before the collector resumes and walks their records.
@@ -161,7 +173,7 @@ def open_flat(
         loader.check()
         return nodes
 
-    reader, nodes = open_first(source, arguments.wanted_step(step), attempt)
+    reader, nodes = foreign.open_any(source, arguments.wanted_step(step), attempt)
     return _MappedWeights(reader, nodes)
 
 
@@ -175,12 +187,15 @@ def load(
     """Return what `save` wrote, with its tensors on the CPU in memory of their own.
 
     A checkpoint from `save_flat` comes back as a dict of "step", "model", "optimizer" and "extra".
+    A torch.save file comes back as it was saved, and safetensors as a state_dict.
     """
     source = arguments.to_path(path)
     wait_for_saves(source)
 
     with arguments.collector_paused():
         options = arguments.reporter(progress), verify, arguments.io_mode(io)
+        if file := detect.find(source):
+            return foreign.load(file, verify)
         found = native.read(source, None, True, False, *options)[1]
     if found.is_tree:
         return found.tree

@@ -93,7 +93,7 @@ def save_flat(
             wait_for_saves(run)
             timing.require_rest(live := Live(model, opt, extra))
             snapshot = capture.of_training(live, options.overlap)
-            request = replace(request, model=snapshot.fingerprint(), cleared=unsaved.cleared(live))
+            request = replace(request, **snapshot.fingerprints(), cleared=unsaved.cleared(live))
         if channel:
             name, saved_step, job = collective.save(
                 channel, run.absolute(), snapshot, request, options

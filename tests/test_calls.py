@@ -178,7 +178,7 @@ def test_a_256_mib_transposed_tensor_needs_at_most_64_mib_more(run):
 def test_starting_afresh_beside_checkpoints_in_another_format_warns(tmp_path):
     model, opt = tiny_run()
     torch.save(model.state_dict(), tmp_path / "last.pt")
-    with pytest.warns(mmweights.CheckpointWarning, match=r"step 0.*last\.pt.*mmweights convert"):
+    with pytest.warns(mmweights.CheckpointWarning, match=r"step 0.*last\.pt.*own path"):
         assert load_flat(model, opt, tmp_path, missing_ok=True).step == 0
 
 

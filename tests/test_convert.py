@@ -205,24 +205,14 @@ def test_the_plain_values_of_a_training_loop_come_across(convert, zipped):
     assert "weights_only=False" in convert("run", "new.pt")["notes"][0]
 
 
-class Touches:
-    def __reduce__(self):
-        return os.mkdir, ("ran",)
-
-
-@pytest.mark.parametrize(
-    "value, cause",
-    [
-        (Touches(), "mkdir"),
-        (nn.Linear(1, 1), "torch.nn.modules.linear.Linear"),
-        (np.array([None]), "dtype O"),
-    ],
-)
-def test_a_pickle_that_is_not_plain_data_is_refused_and_not_run(refused, monkeypatch, value, cause):
-    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
-    torch.save({"model": tiny_model().state_dict(), "other": value}, "old.pt")
-    assert cause in refused("old.pt", "run")
-    assert os.listdir() == ["old.pt"]
+def test_what_cannot_be_rebuilt_is_named_and_the_rest_is_converted(capsys):
+    torch.save({"model": tiny_model().state_dict(), "hook": os.getcwd}, "old.pt")
+    assert main(["convert", "old.pt", "run"]) == 0
+    assert "posix.getcwd" in capsys.readouterr().err
+    assert (
+        repr(load_flat(tiny_model(1), None, "run").extra)
+        == "{'hook': <placeholder for posix.getcwd>}"
+    )
 
 
 # Out to torch.save's format
@@ -540,7 +530,7 @@ def test_ordinary_mistakes_are_explained(refused):
         (["absent.pt", "out"], "No such file"),
         (["empty.pt", "out"], "it is empty"),
         (["pointer.bin", "out"], "git lfs pull"),
-        (["list.pt", "out"], "found a list"),
+        (["list.pt", "out"], "no weights among the keys: 0"),
         (["log.pt", "out"], "no weights among the keys: loss"),
         (["folder.ckpt", "out"], "not a run"),
         (["run", "out"], "already"),

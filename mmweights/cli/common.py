@@ -13,6 +13,8 @@ from mmweights.format import contents
 from mmweights.format.records import Manifest
 from mmweights.format.values import tensor_row
 from mmweights.store import listing
+from mmweights.store.opening import open_first
+from mmweights.store.reader import Reader
 
 T = TypeVar("T")
 
@@ -51,6 +53,17 @@ def checkpoints(where: Path) -> list[listing.Checkpoint]:
     if not (found := listing.locate(where)):
         raise NoCheckpointError(f"there is no mmweights checkpoint in {where}")
     return found[::-1]
+
+
+def open_any(
+    where: Path, step: int | str | None, attempt: Callable[[Reader], T]
+) -> tuple[Reader, T]:
+    """Other formats need torch, which is not imported for a checkpoint of ours."""
+    if listing.is_ours(where.name) or (where.is_dir() and listing.locate(where, None)):
+        return open_first(where, step, attempt)
+    from mmweights.sources import foreign
+
+    return foreign.open_any(where, step, attempt)
 
 
 def rows_by_name(manifest: Manifest) -> dict[str, int]:

@@ -4,13 +4,14 @@ import argparse
 from typing import Any
 
 from mmweights.cli import common
-from mmweights.store.opening import open_first
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", type=common.path, help="a checkpoint, or a run for its newest")
+    parser.add_argument(
+        "a", type=common.path, help="a checkpoint in any format, or a run for its newest"
+    )
     parser.add_argument("b", type=common.path, help="the one to compare it with")
     common.add_filter(parser)
     parser.add_argument("--weights", action="store_true", help="leave out all but the weights")
@@ -29,8 +30,8 @@ def _rows(reader: Reader, args: argparse.Namespace) -> dict[str, int]:
 
 def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
     with (
-        open_first(args.a, None, lambda _: None)[0] as a,
-        open_first(args.b, None, lambda _: None)[0] as b,
+        common.open_any(args.a, None, lambda _: None)[0] as a,
+        common.open_any(args.b, None, lambda _: None)[0] as b,
     ):
         from mmweights.tensors import statistics
 

@@ -7,9 +7,7 @@ from typing import Any
 
 from mmweights.cli import common
 from mmweights.errors import size
-from mmweights.format.manifest import VERSION
 from mmweights.format.values import describe
-from mmweights.store.opening import open_first
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Progress
 
@@ -17,7 +15,7 @@ _STATS = ("min", "max", "mean", "nan", "inf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=common.path, help="a run, a checkpoint or a manifest")
+    parser.add_argument("path", type=common.path, help="a run, or a checkpoint in any format")
     parser.add_argument("--step", type=common.step, help="a number or 'best' (default: newest)")
     common.add_filter(parser)
     summary = "read the values: min, max and mean of the finite ones, and NaN and Inf counts"
@@ -25,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
-    reader, result = open_first(args.path, args.step, lambda r: _report(r, args, progress))
+    reader, result = common.open_any(args.path, args.step, lambda r: _report(r, args, progress))
     reader.close()
     return result
 
@@ -61,7 +59,7 @@ def _report(reader: Reader, args: argparse.Namespace, progress: Progress | None)
         sizes[file.role] += file.size
     return {
         "path": str(reader.path),
-        "format_version": VERSION,
+        "format_version": manifest.version,
         "step": header.step,
         "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(header.time)),
         "metric": common.number(header.metric),

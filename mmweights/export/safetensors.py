@@ -10,8 +10,8 @@ from torch import Tensor
 from mmweights.errors import CheckpointError, some
 from mmweights.export import scratch
 from mmweights.format.records import Contents
+from mmweights.format.safetensors import TIES, looks_tied
 from mmweights.sources.index import SUFFIX
-from mmweights.sources.safetensors import package
 from mmweights.store import fs
 from mmweights.store.windows import Progress, counted
 from mmweights.tensors import layout
@@ -70,7 +70,14 @@ def _write_file(
     labels = {**contents.labels, "format": "pt"}  # Transformers checks this one.
     labels |= {"step": str(contents.step)} if contents.step else {}
     labels |= {name: kept for name, kept in ties.items() if kept in tensors}
-    safetensors = package()
+    if unusual := [n for n, kept in ties.items() if kept in tensors and not looks_tied(n, kept)]:
+        labels[TIES] = "\n".join(unusual)
+    try:
+        import safetensors.torch
+    except ImportError:
+        raise CheckpointError(
+            "this format needs the safetensors package: pip install safetensors"
+        ) from None
     path.touch()
     mode = path.stat().st_mode
     try:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from mmweights.errors import some
 from mmweights.format.records import Contents, Node, RankContents
-from mmweights.format.values import KEYED, tensor_row, unwrapped
+from mmweights.format.values import children, tensor_row, unwrapped
 
-_TENSOR_TAGS = ("tensor", "parameter", "coo", "compressed", "quantized")
+_TENSOR_TAGS = ("tensor", "parameter", "coo", "compressed", "quantized", "subclass")
 
 
 def _by_path(node: Node) -> Iterator[tuple[str, Node]]:
@@ -21,15 +21,7 @@ def _by_path(node: Node) -> Iterator[tuple[str, Node]]:
         if tag in _TENSOR_TAGS:
             yield path[1:], node
             continue
-        if type(node) is dict:
-            children = list(node.items())
-        elif tag in KEYED:
-            children = list(zip(node[KEYED[tag] + 1 :: 2], node[KEYED[tag] + 2 :: 2]))
-        else:
-            children = list(enumerate(node[1:])) if tag in ("list", "tuple") else []
-        plain = ((unwrapped(key), child) for key, child in children)
-        simple = [(key, child) for key, child in plain if type(key) in (str, int)]
-        pending += [(f"{path}.{key}", child) for key, child in reversed(simple)]
+        pending += [(f"{path}.{key}", child) for key, child in reversed(children(node))]
 
 
 def weights(contents: Contents) -> dict[str, Node]:
@@ -64,6 +56,16 @@ def has_key(node: Node, key: str) -> bool:
 
 def tags(node: Node) -> set[str]:
     return {inner[0] for inner in _tagged(node)}
+
+
+def without(node: Node, tag: str) -> Node:
+    """A node with every value of one tag dropped from its dict, or else replaced by None."""
+    if type(node) is dict:
+        kept = ((k, v) for k, v in node.items() if type(v) is not tuple or v[:1] != (tag,))
+        return {key: without(child, tag) for key, child in kept}
+    if type(node) is not tuple:
+        return node
+    return None if node[:1] == (tag,) else tuple(without(child, tag) for child in node)
 
 
 def saved_by(contents: Contents, rank: int, world: int) -> Contents:

@@ -5,19 +5,23 @@ ZIP = b"PK\x03\x04"
 # Only for pointing people to files that look like checkpoints.
 OTHER_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", "pytorch_model.bin")
 
-_CONVERT = "Convert it first: mmweights convert SRC DST"
 _DESCRIPTIONS = {
     "lfs": "it is a Git LFS pointer. Fetch the real files with `git lfs pull`",
-    "torch": f"it looks like a torch.save (.pt) file. {_CONVERT}",
-    "safetensors": f"it looks like a .safetensors file. {_CONVERT}",
+    "torch": "it looks like a torch.save (.pt) file",
+    "safetensors": "it looks like a .safetensors file",
+    "index": "it looks like JSON",
 }
 
 
 def sniff(head: bytes) -> str | None:
     if head.startswith(b"version https://git-lfs"):
         return "lfs"
-    if head[8:9] == b"{":  # Its header follows a length, which may look like any other magic.
+    if head[5:9] == b"\0\0\0{":  # Its header follows a length, which may look like any other magic.
         return "safetensors"
+    if head.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(
+        b"{"
+    ):  # In any of Unicode's encodings.
+        return "index"
     return "torch" if head.startswith((ZIP, b"\x80")) else None
 
 

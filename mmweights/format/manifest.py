@@ -1,6 +1,6 @@
 """A manifest to bytes and back."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import msgpack
@@ -8,12 +8,14 @@ from xxhash import xxh3_64_intdigest
 
 from mmweights.errors import CheckpointError, DamageError, ManifestError
 from mmweights.format import magic, records, validate
+from mmweights.format.contents import tags
 from mmweights.format.magic import MAGIC
 from mmweights.format.records import Contents, Header, Manifest
+from mmweights.format.values import NEW_TAGS
 
 checksum = xxh3_64_intdigest
 
-VERSION = 1
+VERSION = 2  # The newest. A manifest is written in the oldest that can hold it.
 HEAD_BYTES = records.MAX_HEADER_BYTES + 96  # This much of the file always holds the header.
 
 # What msgpack and the checks raise for bytes that are not what they should be.
@@ -43,13 +45,22 @@ def encode(manifest: Manifest) -> bytes:
         tensors.append(row)
     files = [{"name": f.name, "size": f.size, "extents": f.extents} for f in manifest.files]
     body = {"window": manifest.window, "files": files, "tensors": tensors, "ties": manifest.ties}
-    data = seal(asdict(manifest.header), pack({**body, "state": _state(manifest.contents)}))
+    packed = pack({**body, "state": _state(manifest.contents)})
+    data = seal(asdict(manifest.header), packed, _version(manifest, packed))
     if len(data) > records.MAX_MANIFEST_BYTES:
         raise CheckpointError(
             f"the manifest would take {len(data):,} bytes, over the limit of "
             f"{records.MAX_MANIFEST_BYTES:,}. Keep bulk data in tensors or NumPy arrays."
         )
     return data
+
+
+def _version(manifest: Manifest, packed: bytes) -> int:
+    if not any(pack(tag) in packed for tag in NEW_TAGS):  # Far quicker than the walk.
+        return 1
+    saved = manifest.contents
+    nodes = saved.tree, saved.sections, *(rank.own for rank in saved.ranks)
+    return 2 if any(tags(node) & NEW_TAGS for node in nodes) else 1
 
 
 def _state(contents: Contents) -> dict[str, Any]:
@@ -63,13 +74,13 @@ def _state(contents: Contents) -> dict[str, Any]:
     return {"converted": True, **state} if contents.converted else state
 
 
-def seal(header: dict[str, Any], body: bytes, version: int = VERSION) -> bytes:
+def seal(header: dict[str, Any], body: bytes, version: int = 1) -> bytes:
     head = pack({**header, "body": checksum(body)})
     return pack(["mmweights", version, head, checksum(head, seed=version), body])
 
 
-def _open_envelope(data: bytes, where: str) -> tuple[dict[str, Any], int]:
-    """Return the header's fields and the offset of the body."""
+def _open_envelope(data: bytes, where: str) -> tuple[dict[str, Any], int, int]:
+    """Return the header's fields, the offset of the body, and the format version."""
     if not data.startswith(MAGIC):
         raise DamageError(f"{where} is not an mmweights manifest: {magic.describe(data)}")
     reader = msgpack.Unpacker(max_buffer_size=HEAD_BYTES, max_array_len=0, max_map_len=0)
@@ -84,7 +95,7 @@ def _open_envelope(data: bytes, where: str) -> tuple[dict[str, Any], int]:
             f"{where} has format version {version}, and this mmweights reads up to version "
             f"{VERSION}. Upgrade mmweights to open it."
         )
-    return validate.mapping(_unpack(head), "the header"), len(MAGIC) + reader.tell()
+    return validate.mapping(_unpack(head), "the header"), len(MAGIC) + reader.tell(), version
 
 
 def decode_header(data: bytes, where: str) -> Header:
@@ -97,14 +108,14 @@ def decode_header(data: bytes, where: str) -> Header:
 
 def decode(data: bytes, where: str) -> Manifest:
     try:
-        fields, offset = _open_envelope(data, where)
+        fields, offset, version = _open_envelope(data, where)
         body = _unpack(data[offset:])
         if type(body) is not bytes or checksum(body) != fields["body"]:
             raise ValueError("its body fails its checksum")
     except _MALFORMED as error:
         raise _damaged(where, error) from None
     try:
-        return validate.manifest(validate.header(fields), _unpack(body))
+        return replace(validate.manifest(validate.header(fields), _unpack(body)), version=version)
     except _MALFORMED as error:  # It passed its checksums, so an older one is no substitute.
         raise ManifestError(f"{where} cannot be read: {_reason(error)}") from None
 

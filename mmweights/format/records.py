@@ -80,9 +80,10 @@ class File:
     size: int
     extents: tuple[Extent, ...]
 
-    @property
-    def role(self) -> str:
-        return self.name.partition("-")[0]
+    role: str = ""  # By default, the start of the name.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "role", self.role or self.name.partition("-")[0])
 
     def extent_at(self, offset: int) -> Extent:
         """The last extent that starts at or before an offset."""
@@ -101,6 +102,7 @@ class Header:
     model: int | None = None
     writer: tuple[str, int, int] | None = None
     cleared: bool = False  # The loop had cleared its gradients.
+    names: int | None = None  # As `model`, without the shapes.
 
 
 SECTIONS = ("weights", "metadata", "optimizers", "objects", "extra", "rng")
@@ -150,6 +152,7 @@ class Manifest:
     ties: list[list[str]]
     contents: Contents
     window: int = WINDOW
+    version: int | None = None  # That of the bytes it was read from.
 
 
 def span(shape: Shape, strides: Shape) -> int:

@@ -66,7 +66,9 @@ def header(fields: dict[str, Any]) -> Header:
     step = None if step is None else integer(step, "step")
     model = None if model is None else integer(model, "model", most=2**64 - 1)
     cleared = fields.get("cleared") is True
-    return Header(fields["id"], time, step, metric, mode, model, writer, cleared)
+    names = fields.get("names")
+    names = None if names is None else integer(names, "names", most=2**64 - 1)
+    return Header(fields["id"], time, step, metric, mode, model, writer, cleared, names)
 
 
 def manifest(head: Header, body: Any) -> Manifest:

@@ -5,9 +5,7 @@ Anything else is an array `[tag, *fields]`. Decoding builds only the types in th
 whatever a manifest names. Layers above add tags of their own, such as "tensor".
 """
 
-import dataclasses
 import datetime as dt
-import enum
 import pathlib
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -20,6 +18,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from mmweights.errors import CheckpointError, ManifestError, printable
+from mmweights.format import plain
 from mmweights.format.records import MAX_NESTING, Node
 
 _NATIVE = {type(None), bool, float, str, bytes}
@@ -71,7 +70,7 @@ _TYPES: dict[str, tuple[type, Callable[[Any], Iterable[Any]], Callable[..., Any]
     "defaultdict": (
         defaultdict,
         lambda d: [_factory(d), *_flat(d)],
-        lambda name, *items: defaultdict(name and _FACTORIES[name], _pairs(items)),
+        lambda f, *items: defaultdict(f if callable(f) else f and _FACTORIES[f], _pairs(items)),
     ),
     "int": (int, lambda n: [f"{n:x}"], lambda digits: int(digits, 16)),
     "complex": (complex, lambda c: [c.real, c.imag], complex),
@@ -99,7 +98,9 @@ _TYPES: dict[str, tuple[type, Callable[[Any], Iterable[Any]], Callable[..., Any]
 }
 _TAGS = {kind: tag for tag, (kind, _, _) in _TYPES.items()}
 # Whoever has the class at hand decodes these with a builder of their own.
-_WRAPPERS = ("plain", "object")
+_WRAPPERS = ("plain", "object", "wrapped")
+# Version 1 has none of these.
+NEW_TAGS = {"instance", "subclass", "placeholder", "wrapped", "numpy.objects"}
 KEYED = {"dict": 0, "Counter": 0, "OrderedDict": 1, "defaultdict": 1}  # Fields before the keys.
 
 # (value, key path) -> (tag, *fields), or None for a value that the hook does not know either.
@@ -114,6 +115,14 @@ def type_name(value: Any) -> str:
     return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
 
 
+def how_to_allow(name: str) -> str:
+    return f"call torch.serialization.add_safe_globals([{name.rpartition('.')[2]}])"
+
+
+class Encoded(tuple[Any, ...]):
+    """A node that is ready, as a value to encode."""
+
+
 def encode(value: Any, path: str, hook: Hook, depth: int = 0) -> Node:
     """Return a node that shares nothing mutable with `value`."""
     kind = type(value)
@@ -126,16 +135,23 @@ def encode(value: Any, path: str, hook: Hook, depth: int = 0) -> Node:
         return {k: encode(v, f"{path}.{k}", hook, depth) for k, v in value.items()}
     if tag := _TAGS.get(kind):
         fields = list(_TYPES[tag][1](value))
+    elif kind is Encoded:
+        return tuple(value)
+    elif kind is plain.Placeholder:
+        return "placeholder", path, str(value)
     elif special := hook(value, path):
+        if type(special) is Encoded:
+            return tuple(special)
         tag, *fields = special
-    elif is_record(value):
-        tag, fields = "plain", [kind.__name__, _plain_data(value)]
+    elif plain.has_data(value):
+        tag, fields = "plain", [kind.__name__, plain.data_of(value)]
     else:
         raise refuse(
             path,
             f"a {type_name(value)} cannot be stored without pickle. Pass plain values and "
             "tensors. An object with state_dict() and load_state_dict() goes in extra, by itself "
-            "or in lists and dicts.",
+            f"or in lists and dicts. If you trust its class, {how_to_allow(kind.__name__)} "
+            "before you save and before you load.",
         )
     is_set = kind in (set, frozenset)
     if set(map(type, fields)) <= _NATIVE and not is_set:
@@ -148,22 +164,6 @@ def encode(value: Any, path: str, hook: Hook, depth: int = 0) -> Node:
     if not all(map(_is_hashable, keys)):
         raise refuse(path, "a key or a member of it would come back as a dict or a list")
     return (tag, *nodes)
-
-
-def is_record(value: Any) -> bool:
-    """Whether this is of a class of the user's that is stored as its plain data."""
-    if isinstance(value, tuple):
-        return hasattr(value, "_fields") or isinstance(value, enum.Enum)
-    is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
-    return is_dataclass or isinstance(value, enum.Enum)
-
-
-def _plain_data(record: Any) -> Any:
-    if isinstance(record, enum.Enum):
-        return record.value
-    if isinstance(record, tuple):
-        return tuple(record)
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
 def unwrapped(node: Node) -> Node:
@@ -198,6 +198,8 @@ def decode(node: Node, builders: Mapping[str, Callable[..., Any]], depth: int = 
     if type(node) is dict:
         return {k: decode(v, builders, depth) for k, v in node.items()}
     tag = node[0]
+    if tag in ("instance", "subclass") and "typed" in builders:
+        builders = {**builders, "plain": builders["typed"]}  # Their code expects its own types.
     if tag in _WRAPPERS and tag not in builders:
         return decode(node[-1], builders, depth)
     if tag not in builders and tag not in _TYPES:
@@ -245,6 +247,18 @@ def describe(node: Node, tensor: Callable[[Any], Any], depth: int = 0) -> Any:
 
 def is_dict(node: Node) -> bool:
     return type(node) is dict or (type(node) is tuple and node[:1] in [(tag,) for tag in KEYED])
+
+
+def children(node: Node) -> list[tuple[Any, Node]]:
+    """The items of a dict or a list, under those of its keys that are strings or integers."""
+    node = unwrapped(node)
+    tag = node[0] if type(node) is tuple and node and type(node[0]) is str else None
+    if type(node) is dict:
+        return list(node.items())
+    if tag in KEYED:
+        pairs = zip(map(unwrapped, node[KEYED[tag] + 1 :: 2]), node[KEYED[tag] + 2 :: 2])
+        return [(key, child) for key, child in pairs if type(key) in (str, int)]
+    return list(enumerate(node[1:])) if tag in ("list", "tuple") else []
 
 
 def tensor_row(node: Node) -> int | None:

@@ -20,6 +20,10 @@ def is_sharded(tensor: Any) -> bool:
     return bool(module and isinstance(tensor, module.DTensor))
 
 
+def in_use() -> bool:
+    return "torch.distributed.tensor" in sys.modules and torch.distributed.is_initialized()
+
+
 def gathers(kind: type) -> bool:
     """After a forward pass, FSDP2's modules may be showing whole copies in place of DTensors."""
     return any(base.__name__ == "FSDPModule" for base in kind.__mro__)

@@ -9,7 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from mmweights.errors import CheckpointError, some
+from mmweights.format.plain import Placeholder
 from mmweights.format.records import MAX_STEP, Contents
+from mmweights.state.converted import OPTIMIZER_KEYS
+from mmweights.state.handlers.nested import has_own_shape
+from mmweights.state.live import Live
+from mmweights.state.wrappers import DDP_PREFIX, bare_name
 
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module", "net", "weights")
 _STEP_KEYS = ("step", "global_step", "steps", "iteration", "iter_num", "iter", "epoch")
@@ -17,18 +22,32 @@ LIGHTNING = "pytorch-lightning_version"
 
 
 def split(
-    tree: Any, model_keys: Sequence[str], optimizer_keys: Sequence[str], notes: list[str]
+    tree: Any,
+    model_keys: Sequence[str],
+    optimizer_keys: Sequence[str],
+    notes: list[str],
+    live: Live | None = None,
 ) -> Contents:
+    """With `live`, what the caller passed decides among the keys."""
+    if isinstance(tree, list | tuple):
+        tree = {str(position): item for position, item in enumerate(tree)}
     if not isinstance(tree, Mapping):
         raise CheckpointError(f"expected a dict with weights in it; found a {type(tree).__name__}")
     if not model_keys and not optimizer_keys and _is_state_dict(tree) and not _models(tree):
         return Contents(dict(tree), dict(getattr(tree, "_metadata", {})))
-    model_keys = model_keys or [_model_key(tree)]
+    apart = _passed_in_extra(live)
+    as_named = bool(live and all(map(_is_model, map(tree.get, live.models))))
+    model_keys = model_keys or ([*live.models] if live and as_named else _model_keys(tree, live))
+    if not model_keys:  # The weights stand among the loop's own values.
+        weights = {key: value for key, value in tree.items() if isinstance(value, Tensor)}
+        rest = {key: value for key, value in tree.items() if key not in weights}
+        return split({**rest, "": weights}, [""], optimizer_keys, notes, live)
     models = {_name(key): _at(tree, key) for key in model_keys}
     given = {key: _at(tree, key) for key in optimizer_keys}
     beside = _beside(tree, model_keys[0])
     found = given or {key: value for key, value in beside.items() if _optimizers(value, "")}
     found = found or {key: value for key, value in tree.items() if _optimizers(value, "")}
+    found = {key: value for key, value in found.items() if key not in apart}
     optimizers = {}
     for key, value in found.items():
         if not (inside := _optimizers(value, _name(key))):
@@ -39,10 +58,23 @@ def split(
     if len(optimizers) == 1:
         optimizers = {"": optimizers.popitem()[1]}
     rest = _without(tree, [*model_keys, *found])
-    contents = _gather(models.popitem()[1] if len(models) == 1 else models, model_keys)
+    contents = _gather(models if as_named or len(models) > 1 else models.popitem()[1], model_keys)
     extra = {str(key): value for key, value in rest.items()}
-    step = _step({**{key.rpartition(".")[2]: v for key, v in beside.items()}, **rest}, notes)
+    near = {key.rpartition(".")[2]: value for key, value in beside.items()}
+    extra = {key: near[key] for key in apart & near.keys()} | extra
+    step = _step({**near, **rest}, notes)
     return replace(contents, optimizers=optimizers, step=step, extra=extra)
+
+
+def _passed_in_extra(live: Live | None) -> set[str]:
+    """The keys that are to stay as they are. A wrapper takes its state_dict whole."""
+    if not live:
+        return set()
+    wrappers = [name for name, own in live.optimizers.items() if has_own_shape(own)]
+    return {
+        *live.objects,
+        *(name for own in wrappers for name in ([own] if own else OPTIMIZER_KEYS)),
+    }
 
 
 def _beside(tree: Mapping[Any, Any], path: str) -> dict[str, Any]:
@@ -58,7 +90,10 @@ def _is_state_dict(value: Any) -> bool:
     if not isinstance(value, Mapping) or not value or not all(type(k) is str for k in value):
         return False
     return hasattr(value, "_metadata") or all(
-        isinstance(item, Tensor) or name.endswith("_extra_state") for name, item in value.items()
+        isinstance(item, Tensor)
+        or name.endswith("_extra_state")
+        or (isinstance(item, Placeholder) and name.endswith("weight"))
+        for name, item in value.items()
     )
 
 
@@ -77,14 +112,38 @@ def _models(tree: Mapping[Any, Any]) -> list[str]:
     ]
 
 
-def _model_key(tree: Mapping[Any, Any]) -> str:
-    found = _models(tree)
-    if usual := [key for key in _MODEL_KEYS if key in found]:
-        return usual[0]
-    if len(found) == 1:
-        return found[0]
-    problem = "several keys hold weights" if found else "found no weights among the keys"
-    raise CheckpointError(f"{problem}: {some(map(str, found or tree))}. Choose with --model-key.")
+def _candidates(tree: Mapping[Any, Any], depth: int = 3) -> dict[str, Any]:
+    """The models of the outermost level that has any, by dotted path."""
+    found = {key: tree[key] for key in _models(tree)}
+    for key, value in tree.items() if depth and found.keys().isdisjoint(_MODEL_KEYS) else ():
+        if isinstance(value, Mapping) and key not in found and not _is_optimizer(value):
+            inner = _candidates(value, depth - 1).items()
+            usual = [(p, m) for p, m in inner if p.rpartition(".")[2] in _MODEL_KEYS]
+            found |= {f"{key}.{p}": m for p, m in (usual if _models(tree) else inner)}
+    return found
+
+
+def _model_keys(tree: Mapping[Any, Any], live: Live | None) -> list[str]:
+    """The one key of the model, or none if tensors at the top are its weights."""
+    found = _candidates(tree)
+    found = {key: m for key, m in found.items() if not live or key not in live.objects} or found
+    flat = {key for key, value in tree.items() if type(key) is str and isinstance(value, Tensor)}
+    ours = {name for own in live.names.parameters.values() for name in own} if live else set()
+    if flat & ours or (flat and not found):
+        return []
+
+    def fit(key: str) -> int:
+        return len(ours & {bare_name(str(name)).removeprefix(DDP_PREFIX) for name in found[key]})
+
+    best = max(map(fit, found), default=0)
+    keys = [key for key in found if fit(key) == best]
+    if usual := [key for name in _MODEL_KEYS for key in keys if key.rpartition(".")[2] == name]:
+        return usual[:1]
+    if len(keys) == 1:
+        return keys
+    problem = "several keys hold weights" if keys else "found no weights among the keys"
+    advice = "Pass the model as {key: model}." if live else "Choose with --model-key."
+    raise CheckpointError(f"{problem}: {some(map(str, keys or tree))}. {advice}")
 
 
 def _name(key: Any) -> str:

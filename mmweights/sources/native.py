@@ -50,6 +50,6 @@ def read(
 
     found = listing.locate(path) if step is not None else []
     is_tree = bool(found and found[0].header and found[0].header.step is None)
-    reader, contents = open_first(path, None if is_tree else step, attempt, io)
+    reader, contents = open_first(path, None if is_tree else step, attempt, partial(Reader, io=io))
     reader.close()
     return reader.path, contents

@@ -31,23 +31,25 @@ class Snapshot:
     table: Table
     parameters: set[str] = field(default_factory=set)
 
-    def fingerprint(self) -> int:
-        """Tells one model from another, by the names and shapes of the weights."""
+    def fingerprints(self) -> dict[str, Any]:
+        """Tell one model from another: by the names and shapes of the weights, and by the names."""
         shapes = {
             name: None if (row := tensor_row(node)) is None else self.table.tensors[row].info.shape
             for name, node in self.contents.weights.items()
             if name in self.parameters or not self.parameters
         }
-        return checksum(pack(sorted(shapes.items())))
+        model, names = sorted(shapes.items()), sorted(shapes)
+        return {"model": checksum(pack(model)), "names": checksum(pack(names))}
 
     def digest(self) -> int:
         """A hash of all of the parameters, which tells a replica from anything else."""
-        own = [t.whole for t in self.table.tensors if t.info.name in self.parameters]
+        rows = contents.rows({name: self.contents.weights.get(name) for name in self.parameters})
+        own = [self.table.tensors[row].whole for row in sorted(set(rows))]
         staging.wait_for_devices(own := [t for t in own if t.numel() and not shards.is_sharded(t)])
         raws = [sums.as_bytes(tensor) for tensor in own]
         digests = [total.digest() for total in sums.take([r for r in raws if r is not None])]
         digests += [pieces.digest(tensor) for tensor, raw in zip(own, raws) if raw is None]
-        return checksum(pack([self.fingerprint(), str(digests)]))
+        return checksum(pack([self.fingerprints(), str(digests)]))
 
 
 def of_tree(tree: Any) -> Snapshot:
@@ -58,7 +60,7 @@ def of_tree(tree: Any) -> Snapshot:
 def of_training(live: Live, overlap: bool = False) -> Snapshot:
     table, names = Table(), live.names
     stepping = [*live.optimizers.values(), *filter(optimizers.matches, live.objects.values())]
-    trained = {id(p) for o in stepping for p in parameters(wrappers.inner_optimizer(o))}
+    trained = {id(p) for o in stepping for p in parameters(o)}
     found = Contents(parts=[part for part in live.models if part])
     for part, tree in live.models.items():
         weights, metadata = modules.capture_weights(
@@ -72,7 +74,7 @@ def of_training(live: Live, overlap: bool = False) -> Snapshot:
         if handler := handlers.for_value(value):
             found.objects[key] = handler.capture(value, f"extra.{key}", names, table)
     for key, value in live.plain.items():
-        found.extra[key] = codec.encode(value, f"extra.{key}", table, "extra")
+        found.extra[key] = codec.encode(value, f"extra.{key}", table, "extra", sharded=True)
     # Last, because asking a data loader for its state can draw a seed.
     for key, value in (generators.capture_globals() | generators.capture_devices(names)).items():
         found.rng[key] = codec.encode(value, f"rng.{key}", table, "extra")
@@ -92,7 +94,7 @@ def _late_rows(found: Contents, live: Live) -> set[int]:
         for prefix, module in live.names.modules()
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
     }
-    state = {name: record["state"] for name, record in found.optimizers.items()}
+    state = {name: optimizers.moments(record) for name, record in found.optimizers.items()}
     return {*contents.rows(named), *contents.rows(state)} - {*contents.rows(renormalised)}
 
 

@@ -5,13 +5,15 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from mmweights.format.values import refuse
 from mmweights.state import handlers, names, wrappers
 
 Models = nn.Module | Mapping[Any, nn.Module] | list[Any] | tuple[nn.Module, ...]
 _DEPTH = 8  # How far into lists and dicts to look for objects.
+_PLAIN = {int, float, str, bool, type(None), Tensor, np.ndarray, *np.sctypeDict.values()}
 
 
 class Live:
@@ -50,7 +52,7 @@ def _strip(value: Any, path: str, depth: int, found: dict[str, Any]) -> Any:
     # Not a closure: one that calls itself would keep the objects alive until a collection.
     if type(value) in (dict, OrderedDict, list, tuple):
         items = value.values() if isinstance(value, dict) else value
-        if depth >= _DEPTH or set(map(type, items)) <= {int, float, str}:
+        if depth >= _DEPTH or _PLAIN.issuperset(map(type, items)):
             return value
         if isinstance(value, dict):
             stripped = copy.copy(value)  # With a state_dict's _metadata.

@@ -37,6 +37,7 @@ class Report:
     mismatched: dict[str, str] = field(default_factory=dict)  # strict=False leaves these out.
     conflicts: list[str] = field(default_factory=list)  # Errors even with strict=False.
     warnings: list[str] = field(default_factory=list)
+    unrestored: list[str] = field(default_factory=list)  # Listed as missing, and never refused.
 
     def problems(self) -> list[str]:
         return [
@@ -53,6 +54,7 @@ class Weights:
     matched: list[tuple[str, int, Tensor]] = field(default_factory=list)  # Name, row and tensor.
     assigned: dict[Hashable, Tensor] = field(default_factory=dict)  # New memory, by identity.
     mapped_rows: set[int] = field(default_factory=set)
+    kept: set[str] = field(default_factory=set)  # The base model's, under an adapter's file.
     needs_hooks: bool = False  # Something does not fit, unless a load hook makes it.
     undo: Undo = field(default_factory=Undo)
 
@@ -66,6 +68,9 @@ class Load:
     rename: Rename
     strict: bool
     assign: bool
+    resuming: bool  # An optimizer is being loaded too.
+    is_sharded: bool
     report: Report = field(default_factory=Report)
     weights: Weights = field(default_factory=Weights)
+    filled: set[int] = field(default_factory=set)  # The ids of tensors in `extra` that get values.
     generators: list[Any] = field(default_factory=list)  # Those in `extra`.

@@ -56,3 +56,8 @@ def _start(loader: Any, around: Callable[[], AbstractContextManager[Any]]) -> An
 def unstarted_state(loader: Any) -> Any:
     """The state that a stateful loader has been given and has yet to start from, or None."""
     return getattr(loader, "next_iter_state", None)
+
+
+def set_update_count(metric: Any, count: int) -> None:
+    """For torchmetrics, which also keeps the result that it last computed."""
+    metric._update_count, metric._computed = count, None

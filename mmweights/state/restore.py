@@ -8,14 +8,13 @@ from mmweights.errors import CheckpointError, some
 from mmweights.format import values
 from mmweights.format.contents import OtherRanks
 from mmweights.format.records import Contents, Node
-from mmweights.state import handlers, ties, unsaved
-from mmweights.state.handlers import generators, modules, optimizers
+from mmweights.state import converted, handlers, published, ties, unsaved
+from mmweights.state.handlers import generators, modules, optimizers, tensors
 from mmweights.state.handlers.module_load import ModuleLoad
 from mmweights.state.hooks.undo import Undo
 from mmweights.state.live import Live, optimizer_label
 from mmweights.state.names import prefix_of, under
 from mmweights.state.plan import Load, Phase, Step
-from mmweights.state.wrappers import DDP_PREFIX
 from mmweights.tensors import layout
 
 _HOOKS_RAN = "found by its load hooks, so the load was partial: they have run"
@@ -37,12 +36,15 @@ class Restore:
         self._match_objects({k: v for k, v in live.objects.items() if modules.matches(v)})
         ties.check(self._load)
         self._refuse_misfit()  # Before memory is allocated for the optimizers.
-        self._match_optimizers()
+        taken: dict[str, str] = {}
+        if self._saved.converted:
+            self._saved, taken = converted.with_optimizers(self._saved, live)
+        plain = {key: node for key, node in self._saved.extra.items() if key not in live.objects}
+        self.extra, steps = tensors.plan_plain(plain, live.plain, self._load)
+        self._steps += steps
+        self._match_optimizers(taken)
         self._match_objects({k: v for k, v in live.objects.items() if not modules.matches(v)})
         self._refuse_misfit()
-        self.extra = {
-            k: loader.value(v) for k, v in self._saved.extra.items() if k not in live.objects
-        }
         if with_rng and self._saved.rng:
             self._match_generators()
         self._report_ranks(with_rng)
@@ -51,13 +53,9 @@ class Restore:
 
     def _match_models(self) -> None:
         saved, load, models = self._saved, self._load, self._live.models
-        # A converted file may have come from DDP.
-        from_ddp = saved.converted and all(name.startswith(DDP_PREFIX) for name in saved.weights)
-        from_ddp &= not any(DDP_PREFIX in tree.places for tree in models.values())
-
-        def rename(name: str) -> str | None:
-            return load.rename(name.removeprefix(DDP_PREFIX) if from_ddp else name)
-
+        rename = (
+            converted.renamer(saved, self._live, load.rename) if saved.converted else load.rename
+        )
         weights: dict[str, Node] = {}
         for name, node in saved.weights.items():
             if (new := rename(name)) is not None:
@@ -68,20 +66,25 @@ class Restore:
         for part, tree in models.items():
             prefix = prefix_of(part)
             versions = under(prefix, metadata) if metadata or not saved.converted else None
-            self._steps += ModuleLoad(tree, prefix, under(prefix, weights), versions, load).steps()
+            own = under(prefix, weights)
+            own = published.in_memory(tree, prefix, own, load) if saved.converted else own
+            with_metrics = load.resuming and not saved.converted
+            self._steps += ModuleLoad(tree, prefix, own, versions, load, with_metrics).steps()
         # Asking for some of several models by name is no mistake, unless training is to resume.
         for name in () if "" in models else weights:
             if (part := name.partition(".")[0]) not in models or part == name:
                 by_choice = not self._live.optimizers and part in saved.parts
                 (self._left_out if by_choice else self.report.unexpected).append(name)
 
-    def _match_optimizers(self) -> None:
+    def _match_optimizers(self, keys_in_extra: dict[str, str]) -> None:
         given, saved, load = self._live.optimizers, self._saved.optimizers, self._load
         if not given:
             return
         for name, optimizer in given.items():
             if name in saved:
-                self._steps += optimizers.plan(optimizer, optimizer_label(name), saved[name], load)
+                key = keys_in_extra.get(name)
+                label = f"extra.{key}" if key else optimizer_label(name)
+                self._steps += optimizers.plan(optimizer, label, saved[name], load)
             elif ("optimizers", name) not in self._others.withheld:
                 self.report.missing.append(optimizer_label(name))
         self.report.unexpected += [optimizer_label(name) for name in saved if name not in given]
@@ -105,8 +108,13 @@ class Restore:
             handler, plain = handlers.for_value(value), self._saved.extra.get(key)
             if not handler or ("objects", key) in self._others.withheld:
                 continue
-            if not record and "object" in handler.KINDS and values.is_dict(plain):
-                record = {"class": "", "state": plain}  # Saved as its state_dict().
+            if not record and values.is_dict(values.unwrapped(plain)):  # Saved as its state_dict().
+                if "object" in handler.KINDS:
+                    record = {"class": "", "state": plain}
+                elif modules.matches(value):
+                    record = modules.from_state_dict(plain, label)
+                elif optimizers.matches(value):
+                    record = converted.whole_optimizer(plain)
             if record is None:
                 self.report.missing.append(label)
             elif record.get("kind", "object") not in handler.KINDS:
@@ -150,15 +158,22 @@ class Restore:
         if not (problems := report.conflicts + (report.problems() if self._load.strict else [])):
             return
         text = f"{self._path} does not fit this model ({state}):\n  " + some(problems, "\n  ", 12)
-        if not report.conflicts and matched:
+        # With strict=False, weights that are only named otherwise would stay as they were made.
+        unfilled = {name for own in self._live.names.parameters.values() for name in own}
+        if not report.conflicts and matched and unfilled.isdisjoint(report.missing):
             others = sum(name not in report.mismatched for name, *_ in matched)
             text += f"\nPass strict=False to load the other {others} tensors."
         elif not report.conflicts:
             text += "\nIf only the names differ, pass rename={'old prefix': 'new prefix'}."
+            if report.mismatched and matched:
+                text += " With strict=False, the model's tensors above would get no values."
         raise CheckpointError(text)
 
-    def apply(self) -> None:
+    def apply(self, untaken: list[str]) -> None:
+        """`untaken` are the weights of a pipeline that no rank has a place for."""
         load, report = self._load, self.report
+        (report.unexpected if load.resuming else self._left_out).extend(untaken)
+        self._refuse_misfit()
         try:
             self._run_hooks()
             self._run(Phase.WEIGHTS, Phase.STATE)
@@ -172,7 +187,8 @@ class Restore:
         self._run(Phase.CLOSED, Phase.GENERATORS)
         if still_meta := self._still_meta() if load.assign else []:
             self._warn(f"Still on the meta device, with no values: {some(still_meta)}")
-        missing = [*report.missing, *report.mismatched, *still_meta, *self._withheld]
+        missing = [*report.missing, *report.mismatched, *report.unrestored, *still_meta]
+        missing += self._withheld
         report.missing = list(dict.fromkeys(missing))
         report.unexpected += [*report.mismatched, *self._left_out]
 

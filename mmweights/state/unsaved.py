@@ -33,7 +33,8 @@ def _holds_values(gradient: Tensor) -> bool:
 
 def warnings(live: Live, saved: Contents, was_cleared: bool, with_rng: bool) -> Iterator[str]:
     # A loop that saves with gradients in place clears them before its next backward pass.
-    if live.optimizers and was_cleared and not cleared(live):
+    # Before its first step, any loop has none.
+    if live.optimizers and was_cleared and saved.step and not cleared(live):
         yield (
             "The parameters have gradients from before this load, and had none when they were "
             "saved. The next backward pass would add to them: call zero_grad() before the load."
@@ -53,9 +54,10 @@ def warnings(live: Live, saved: Contents, was_cleared: bool, with_rng: bool) -> 
 
 
 def _lacks_scheduler(optimizer: Any, live: Live, saved: Contents) -> bool:
-    if not any("initial_lr" in group for group in optimizer.param_groups):  # Schedulers set it.
+    # Schedulers set this.
+    if not any("initial_lr" in group for group in wrappers.groups_of(optimizer)):
         return False
-    cores = wrappers.torch_optimizers(optimizer)
+    cores = wrappers.optimizers_in(optimizer)
     if any(_refers_to(value, cores, 3) for value in live.objects.values()):
         return False
     # Its state may be there for the caller to restore, or be named already as not passed.

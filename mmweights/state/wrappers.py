@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from mmweights.errors import CheckpointError
 
@@ -50,7 +52,9 @@ def bare_name(name: str) -> str:
 def inner_optimizer(optimizer: Any) -> Any:
     """The optimizer inside a wrapper that only passes state through, such as Accelerate's."""
     _refuse_unsupported(type(optimizer))
-    if not all(hasattr(optimizer, a) for a in ("param_groups", "state_dict", "load_state_dict")):
+    stateful = hasattr(optimizer, "state_dict") and hasattr(optimizer, "load_state_dict")
+    misplaced = isinstance(optimizer, nn.Module | LRScheduler)
+    if not stateful or (misplaced and not hasattr(optimizer, "param_groups")):
         raise TypeError(
             "opt must be an optimizer, or a dict or list of them; found "
             f"{type(optimizer).__name__}. The order of the arguments is model, opt, path."
@@ -61,13 +65,35 @@ def inner_optimizer(optimizer: Any) -> Any:
 
 def torch_optimizers(optimizer: Any) -> list[Optimizer]:
     """An optimizer and those inside it, to any of which it may pass the state."""
-    found: dict[int, Optimizer] = {}
-    pending = [optimizer, *getattr(optimizer, "__dict__", {}).values()]
+    return [item for item in optimizers_in(optimizer) if isinstance(item, Optimizer)]
+
+
+def optimizers_in(optimizer: Any) -> list[Any]:
+    """The same, with the wrappers that do not derive from Optimizer."""
+    found, pending = dict[int, Any](), [optimizer]
     for item in pending:
-        if isinstance(item, Optimizer) and id(item) not in found:
+        is_one = isinstance(item, Optimizer) or (
+            all(hasattr(type(item), name) for name in ("step", "load_state_dict"))
+            and not isinstance(item, nn.Module | LRScheduler)
+        )
+        if (is_one or item is optimizer) and id(item) not in found:
             found[id(item)] = item
-            pending += vars(item).values()
+            for name, held in getattr(item, "__dict__", {}).items():
+                if isinstance(held, dict | list | tuple) and name != "state":
+                    pending += held.values() if isinstance(held, dict) else held
+                pending.append(held)
     return list(found.values())
+
+
+def cores(optimizer: Any) -> list[Optimizer]:
+    """Those of them that have parameter groups of their own."""
+    return [found for found in torch_optimizers(optimizer) if "param_groups" in vars(found)]
+
+
+def groups_of(optimizer: Any) -> list[dict[str, Any]]:
+    if hasattr(optimizer, "param_groups"):
+        return optimizer.param_groups  # type: ignore[no-any-return]
+    return [group for core in cores(optimizer) for group in core.param_groups]
 
 
 def inner_loader(loader: Any) -> Any:

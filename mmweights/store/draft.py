@@ -25,6 +25,7 @@ class Request:
     keep_best: int = 1
     overwrite: bool = False
     model: int | None = None
+    names: int | None = None
     with_optimizer: bool = True
     writer: tuple[str, int, int] | None = None  # Job, rank and call, if ranks save on their own.
     cleared: bool = False

@@ -24,14 +24,15 @@ from mmweights.store.reader import Reader
 from mmweights.store.run import Run
 
 T = TypeVar("T")
+Find = Callable[[Path, int | str | None], list[Checkpoint]]
 
 
 def open_first(
     path: Path,
     step: int | str | None,
     attempt: Callable[[Reader], T],
-    io: str = "auto",
-    find: Callable[[Path, int | str | None], list[Checkpoint]] = locate,
+    opener: Callable[[Path], Reader] = Reader,
+    find: Find = locate,
     around: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> tuple[Reader, T]:
     """Run `attempt` on the wanted checkpoint, or the next while it finds damage.
@@ -45,7 +46,7 @@ def open_first(
         with ExitStack() as unless_returned:
             try:
                 with around():
-                    reader = unless_returned.enter_context(Reader(candidate.manifest, io))
+                    reader = unless_returned.enter_context(opener(candidate.manifest))
                     if candidate.header and reader.manifest.header.id != candidate.header.id:
                         raise DamageError(f"{candidate.path} was replaced as it was opened")
                     result = attempt(reader)
@@ -75,7 +76,7 @@ def open_first(
 def _choose(path: Path, found: list[Checkpoint], step: int | str | None) -> list[Checkpoint]:
     if not found:
         others = foreign_files(path)
-        hint = f" To use {some(others)}, run: mmweights convert SRC DST" if others else ""
+        hint = f" To load {some(others)}, pass the file's own path." if others else ""
         if below := folders_with_checkpoints(path):
             hint += f" There are some in {some(below)}."
         raise NoCheckpointError(f"there is no mmweights checkpoint in {path}.{hint}")

@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from mmweights.errors import DamageError, ManifestError, UnreadableError, some
@@ -73,6 +74,11 @@ class Reader(ExitStack):
             raise ManifestError("the manifest refers to a tensor that it does not list")
         return self.manifest.tensors[row]
 
+    def add_row(self, info: TensorInfo) -> int:
+        """List another arrangement of the bytes that are there."""
+        self.manifest = replace(self.manifest, tensors=(*self.manifest.tensors, info))
+        return len(self.manifest.tensors) - 1
+
     def file(self, index: int) -> DataFile:
         if index not in self._files:
             record = self.manifest.files[index]
@@ -123,8 +129,7 @@ class Reader(ExitStack):
         found = []
         for index in sorted({index for index, _ in bad})[:8]:
             names = some(self.names({pair for pair in bad if pair[0] == index}))
-            file = self.path / self.manifest.files[index].name
-            found.append(f"{file} is damaged: wrong checksum in {names}")
+            found.append(f"{self.file(index).path} is damaged: wrong checksum in {names}")
         return DamageError("; ".join(found))
 
     def find_damage(

@@ -81,9 +81,10 @@ def admit(
             f"Step {new.step} of {run} has optimizer state, and is being replaced by a save that "
             "has none. Pass opt, or save the weights alone to another directory."
         )
-    # Not refused: a model may grow or be pruned as it trains.
+    # Not refused: a model may gain or lose layers as it trains.
     newest = next((c.header for c in found if c.header and c.step < new.step), None)
-    if newest and new.model is not None and newest.model not in (None, new.model):
+    known = newest and None not in (new.model, newest.model)
+    if newest and known and newest.model != new.model and newest.names != new.names:
         warn(
             f"{run} holds checkpoints of a model with other parameters, which retention will "
             "delete like any others. Save a new model to another directory."

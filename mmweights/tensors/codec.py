@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,19 @@ from torch import Tensor, nn
 from torch.torch_version import TorchVersion
 
 from mmweights.format import values
+from mmweights.format.plain import Placeholder
 from mmweights.format.records import Node
 from mmweights.ranks import shards
-from mmweights.tensors import layout, private
+from mmweights.tensors import classes, layout, private
 from mmweights.tensors.table import Table
 
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 _QUANTIZED = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
 _LAZY = {t.__name__: t for t in (nn.UninitializedParameter, nn.UninitializedBuffer)}
 _NUMERIC = {"bool", "int8", "uint8", "int16", "int32", "int64", "float16", "float32", "float64"}
+
+# A row costs more than a small array does. Those after the first few go in the manifest itself.
+_INLINE_AFTER_ROWS, _INLINE_SIZE, _INLINE_TOTAL = 1000, 1 << 10, 64 << 20
 
 Builders = Mapping[str, Callable[..., Any]]
 
@@ -36,11 +40,14 @@ def encode(
     """Encode a value. `sharded` says that whoever loads it can take back a DTensor."""
 
     def hook(item: Any, where: str) -> tuple[Any, ...] | None:
+        if type(item) is np.ndarray and (inline := _inline(item, table)):
+            return inline
         if isinstance(item, Tensor):
             if not sharded and shards.is_sharded(item):
-                raise values.refuse(where, "a DTensor must belong to a module or an optimizer")
+                raise values.refuse(where, "only save_flat can store a DTensor")
             return _tensor(item, where, table, role)
-        return _other(item, where) or (more(item, where) if more else None)
+        known = _other(item, where) or (more(item, where) if more else None)
+        return known or classes.instance_fields(item)
 
     return values.encode(value, path, hook)
 
@@ -50,6 +57,8 @@ def _tensor(tensor: Tensor, path: str, table: Table, role: str) -> tuple[Any, ..
         return "uninitialized", type(tensor).__name__
     if type(tensor) is nn.Parameter:
         return "parameter", tensor.detach(), tensor.requires_grad
+    if type(tensor) is not Tensor and (fields := classes.subclass_fields(tensor)):
+        return fields
     if layout.is_strided(tensor) or type(tensor) is not Tensor:
         return "tensor", table.add(tensor, path, role)
     tensor = tensor.detach()
@@ -73,7 +82,20 @@ def _tensor(tensor: Tensor, path: str, table: Table, role: str) -> tuple[Any, ..
     return "compressed", tensor.shape, *indices, tensor.values(), tensor.layout
 
 
+def _inline(array: np.ndarray[Any, Any], table: Table) -> values.Encoded | None:
+    """To NumPy, one scalar of a dtype that has a shape is an array of that shape."""
+    crowded = len(table.tensors) >= _INLINE_AFTER_ROWS and table.inline_bytes < _INLINE_TOTAL
+    small = 0 < array.nbytes <= _INLINE_SIZE and array.ndim and array.dtype.kind in "biufc"
+    if not (crowded and small and array.flags.c_contiguous):
+        return None
+    table.inline_bytes += array.nbytes
+    descr = "tuple", array.dtype.str, ("tuple", *array.shape)
+    return values.Encoded(("numpy.scalar", descr, array.tobytes()))
+
+
 def _other(value: Any, path: str) -> tuple[Any, ...] | None:
+    if isinstance(value, np.generic) and value.dtype.kind in "biufc":
+        return "numpy.scalar", value.dtype.str, value.tobytes()
     if isinstance(value, _CONSTANTS):
         return "torch", str(value).removeprefix("torch.")
     if isinstance(value, torch.device):
@@ -87,6 +109,8 @@ def _other(value: Any, path: str) -> tuple[Any, ...] | None:
     if isinstance(value, np.generic):
         raw = np.asarray(value)
         return "numpy.scalar", _descr(raw.dtype, path), raw.tobytes()
+    if type(value) is np.ndarray and value.dtype == object:
+        return "numpy.objects", value.shape, list(value.flat)
     if type(value) in (np.ndarray, np.memmap):
         descr = _descr(value.dtype, path)
         usable = all(s >= 0 and s % value.itemsize == 0 for s in value.strides if value.itemsize)
@@ -119,7 +143,19 @@ def _dtype(descr: Any) -> np.dtype[Any]:
     return dtype
 
 
-def _constant(name: str) -> Any:
+_simple_dtype = lru_cache(256)(_dtype)
+
+
+def _scalar(descr: Any, raw: bytes) -> Any:
+    dtype = _dtype(descr) if type(descr) is list else _simple_dtype(descr)
+    return np.ndarray((), dtype, bytearray(raw[:]))[()]
+
+
+def object_array(shape: Any, items: list[Any]) -> Any:
+    return np.fromiter(items, object, len(items)).reshape(shape)
+
+
+def constant(name: str) -> Any:
     # Not getattr, which imports torch's submodules by name.
     if not isinstance(found := vars(torch).get(name), _CONSTANTS):
         raise ValueError(f"torch.{name} is not a dtype or a layout")
@@ -146,23 +182,30 @@ def decode(
 
     if (row := values.tensor_row(node)) is not None:
         return tensor(row)
-    reading = {tag: partial(after_ready, build) for tag, build in READING.items()}
-    return values.decode(node, {**_BUILDERS, **reading, **(more or {}), "tensor": tensor})
+    builders = {**_BUILDERS, **READING, **(more or {}), "tensor": tensor}
+    builders.update({tag: partial(after_ready, builders[tag]) for tag in READING})
+    return values.decode(node, builders)
 
 
+_CLASSES = classes.builders(lambda name: None)
 _BUILDERS: dict[str, Callable[..., Any]] = {
+    "typed": _CLASSES["typed"],
+    "placeholder": lambda path, name: Placeholder(name),
+    "numpy.objects": object_array,
     "parameter": nn.Parameter,
     "uninitialized": lambda name: _LAZY[name](),
-    "torch": _constant,
+    "torch": constant,
     "device": torch.device,
     "Size": lambda *sizes: torch.Size(sizes),
     "TorchVersion": TorchVersion,
     "numpy.dtype": _dtype,
-    "numpy.scalar": lambda descr, raw: np.ndarray((), _dtype(descr), buffer=bytearray(raw[:]))[()],
+    "numpy.scalar": _scalar,
     "ndarray": _array,
 }
 # These look at the values of their parts.
 READING: dict[str, Callable[..., Tensor]] = {
+    "instance": _CLASSES["instance"],
+    "subclass": _CLASSES["subclass"],
     "quantized": private.quantized,
     "coo": lambda shape, indices, data, coalesced: torch.sparse_coo_tensor(
         indices, data, shape, is_coalesced=coalesced, check_invariants=True, device=data.device

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mmweights.errors import CheckpointError
-from mmweights.format.records import ITEM_SIZES
+from mmweights.format.records import ITEM_SIZES, Shape, TensorInfo
 from mmweights.ranks import shards
 from mmweights.tensors import private
 from mmweights.transfer import views
@@ -25,6 +25,13 @@ def dtype_of(name: str) -> torch.dtype:
     if name not in DTYPES:
         raise CheckpointError(f"torch {torch.__version__} has no dtype {name}; upgrade torch")
     return DTYPES[name]
+
+
+def saved_strides(info: TensorInfo) -> Shape:
+    """Those that a tensor was saved with, if it was dense and in one piece."""
+    if len(info.shards) == 1 and views.is_dense(info.shape, info.shards[0].strides):
+        return info.shards[0].strides
+    return views.dense_strides(info.shape)
 
 
 def is_strided(tensor: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import cached_property, partial
 from operator import add, sub
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mmweights.format import contents
-from mmweights.format.records import Extent, Node, Shape, Shard, TensorInfo
+from mmweights.format.records import ITEM_SIZES, Extent, Node, Shape, Shard, TensorInfo
 from mmweights.ranks import shards
 from mmweights.store import memory
 from mmweights.store.reader import Reader
@@ -107,22 +107,24 @@ class Loader:
         """A tensor of its own, in the saved layout."""
         info = self.info(row)
         self.need(row)  # The files must have their sizes before those sizes are allocated.
-        strides = info.shards[0].strides if info.shards else ()
-        if len(info.shards) != 1 or not views.is_dense(info.shape, strides):
-            strides = views.dense_strides(info.shape)
-        dtype = layout.dtype_of(info.dtype)
+        strides, dtype = layout.saved_strides(info), layout.dtype_of(info.dtype)
         return self.fill(row, torch.empty_strided(info.shape, strides, dtype=dtype, device=device))
 
     def owned(self, row: int, device: torch.device = CPU) -> Tensor:
         """Like `new`, except that tensors which shared memory share it again."""
         info = self.info(row)
         if (tensor := self._made.get(key := ("owned", row, device))) is None:
-            if len(info.shards) == 1 and info.shards[0][:2] in self._overlapping:
+            if self.overlaps(row):
                 extent = self._extent(info.shards[0])
                 tensor = _view(self._raw(info.shards[0], extent, device), info, extent)
             else:
                 tensor = self.new(row, device)
         return self._made.setdefault(key, tensor)
+
+    def overlaps(self, row: int) -> bool:
+        """Whether a tensor shared memory with another."""
+        found = self.info(row).shards
+        return len(found) == 1 and found[0][:2] in self._overlapping
 
     @cached_property
     def _overlapping(self) -> set[tuple[int, int]]:
@@ -153,9 +155,10 @@ class Loader:
             return self._made[key]
         shard = info.shards[0]
         extent = self._extent(shard)
-        if lend and extent.size < _WORTH_MAPPING:
+        if (lend and extent.size < _WORTH_MAPPING) or shard.offset % ITEM_SIZES[info.dtype]:
             return self.owned(row)
-        first, size = extent[:2] if lend else (0, self.reader.manifest.files[shard.file].size)
+        last = self.reader.manifest.files[shard.file].extents[-1]
+        first, size = extent[:2] if lend else (0, last.offset + last.size)
         if (place := (shard.file, first, lend)) not in self._mappings:
             self._mappings[place] = memory.map_private(self.reader.file(shard.file).fd, first, size)
         if not (mapping := self._mappings[place]):
@@ -176,8 +179,7 @@ class Loader:
         info = self.info(row)
         if info.device != "cuda" or not torch.cuda.is_initialized():
             return self.mapped(row, lend=True)
-        shared = any(shard[:2] in self._overlapping for shard in info.shards)
-        if not lazily or shared or info.nbytes < _WORTH_MAPPING:
+        if not lazily or self.overlaps(row) or info.nbytes < _WORTH_MAPPING:
             return self.owned(row, torch.device("cuda", torch.cuda.current_device()))
         tensor = self.mapped(row, lend=True)
         self.on_host[id(tensor)] = tensor
@@ -208,11 +210,20 @@ class Loader:
                 mapping.detach()
         self._lent.clear()
 
-    def value(self, node: Node, lend: bool = False, more: codec.Builders | None = None) -> Any:
-        if not lend:
-            return codec.decode(node, self.owned, self.check, more)
-        lazily = not contents.tags(node) & {"parameter", *codec.READING}  # These are built on it.
-        return codec.decode(node, partial(self.lent, lazily=lazily), self.check, more)
+    def value(
+        self,
+        node: Node,
+        lend: bool = False,
+        more: codec.Builders | None = None,
+        given: Mapping[int, Tensor] | None = None,
+    ) -> Any:
+        """`given` has the tensors that are to stand for some rows."""
+        make: Callable[[int], Tensor] = self.owned
+        if lend:
+            lazily = not contents.tags(node) & {"parameter", *codec.READING}  # Built on it.
+            make = partial(self.lent, lazily=lazily)
+        tensor = (lambda row: given[row] if row in given else make(row)) if given else make
+        return codec.decode(node, tensor, self.check, more)
 
     def parts(self, row: int) -> Iterator[Tensor]:
         """A row's values a few MiB at a time, in boxes that depend on its shape alone."""

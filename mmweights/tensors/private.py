@@ -17,6 +17,11 @@ def is_ordinary(kind: type) -> bool:
     return all(getattr(kind, hook) == getattr(nn.Parameter, hook) for hook in hooks)
 
 
+def holds_its_values(kind: type[Tensor]) -> bool:
+    """Whether a tensor class leaves the kernels to torch, so that its memory is its values."""
+    return bool(kind.__torch_dispatch__ == Tensor.__torch_dispatch__)
+
+
 def version(tensor: Tensor) -> int | None:
     """Counts the writes to a tensor and its views. Inference mode keeps no count."""
     return None if tensor.is_inference() else tensor._version
@@ -43,3 +48,10 @@ def quantized(values: Tensor, scale: Any, zero: Any, axis: int | None) -> Tensor
     if axis is None:
         return torch._make_per_tensor_quantized_tensor(values, scale, zero)
     return torch._make_per_channel_quantized_tensor(values, scale, zero, axis)
+
+
+def empty_wrapper(kind: Any, shape: Any, strides: Any, offset: int, dtype: torch.dtype) -> Any:
+    """A tensor subclass with no memory of its own, and as yet no attributes."""
+    return Tensor._make_wrapper_subclass(
+        kind, shape, strides, offset, dtype=dtype, device=torch.device("cpu")
+    )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mmweights.format.outline import Outline
 from mmweights.format.records import MAX_DIMENSIONS, MAX_TENSORS, Contents, Shape, TensorInfo
-from mmweights.format.values import refuse, type_name
+from mmweights.format.values import how_to_allow, refuse, type_name
 from mmweights.ranks import shards
 from mmweights.tensors import layout, private
 from mmweights.transfer import views
@@ -51,6 +51,7 @@ class Table:
     def __init__(self) -> None:
         self.tensors: list[LiveTensor] = []
         self._known: dict[Hashable, int] = {}
+        self.inline_bytes = 0  # Of arrays that the manifest holds itself.
 
     def add(self, tensor: Tensor, name: str, role: str, steady: str | None = None) -> int:
         """Return a tensor's row, which tied tensors share."""
@@ -111,9 +112,10 @@ def _checked(tensor: Any, name: str) -> tuple[Tensor, Shape]:
         raise refuse(name, reason)
     local, start = shards.local_part(tensor)
     if not private.is_ordinary(type(local)):
-        raise refuse(
-            name, f"the tensor subclass {type_name(local)} would come back as a plain tensor"
-        )
+        problem = f"the tensor subclass {type_name(local)} would come back as a plain tensor"
+        if local is tensor and private.holds_its_values(type(local)):
+            problem += f". If you trust it, {how_to_allow(type(local).__name__)}."
+        raise refuse(name, problem)
     if local.is_meta:
         raise refuse(name, "it is on the meta device, and has no values")
     if not layout.is_strided(local):

@@ -44,5 +44,5 @@ def test_the_checksums_are_as_it_says(run):
 
 
 def test_it_lists_every_tag():
-    tags = {*values._TYPES, *codec._BUILDERS}
+    tags = {*values._TYPES, *values.NEW_TAGS, *codec._BUILDERS, *codec.READING} - {"typed"}
     assert tags <= set(re.findall(r"`([\w.]+)`", PAGE.partition("## Values\n")[2]))

@@ -237,8 +237,8 @@ def test_a_save_past_a_limit_is_refused_and_loses_nothing(tmp_path, monkeypatch,
 
 
 def test_a_newer_version_says_to_upgrade(forged):
-    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade"):
-        load(forged.seal(version=2))
+    with pytest.raises(CheckpointError, match=r"format version 3.*Upgrade"):
+        load(forged.seal(version=3))
 
 
 @pytest.mark.parametrize("name", ["manifest.msgpack", "model-*.bin"])
@@ -248,12 +248,7 @@ def test_a_git_lfs_pointer_is_named(forged, name):
         load(forged.path)
 
 
-def test_files_of_other_formats_are_named(tmp_path):
-    torch.save({}, tmp_path / "new.pt")
-    torch.save({}, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
-    (tmp_path / "model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
-    for path in tmp_path.iterdir():
-        with pytest.raises(CheckpointError, match=rf"looks like .*\{path.suffix}.*convert"):
-            load_flat(training()[0], None, path, missing_ok=True)
-    with pytest.raises(CheckpointError, match="mmweights convert"):
-        load(tmp_path)
+def test_a_manifest_that_is_another_format_is_named(forged):
+    torch.save({}, forged.path / "manifest.msgpack")
+    with pytest.raises(CheckpointError, match=r"looks like a torch\.save"):
+        load(forged.path)

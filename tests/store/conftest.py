@@ -1,4 +1,5 @@
 import os
+import subprocess
 
 import pytest
 
@@ -17,3 +18,10 @@ def quick(monkeypatch):
     """For tests that save thousands of times, and need neither real syncs nor generators."""
     monkeypatch.setattr(os, "fsync", lambda fd: None)
     monkeypatch.setattr(generators, "capture_globals", dict)
+
+
+@pytest.fixture
+def only_where_files_are_reused(tmp_path):
+    kind = subprocess.check_output(["stat", "-fc%T", tmp_path], text=True).strip()
+    if kind not in ("ext2/ext3", "xfs", "tmpfs"):
+        pytest.skip(f"files are not reused on {kind}")

@@ -131,6 +131,7 @@ def test_a_dead_writers_lock_does_not_block_even_if_its_worker_lives_on(run, for
     assert not leftovers(run)
 
 
+@pytest.mark.usefixtures("only_where_files_are_reused")
 def test_a_killed_writers_spare_is_given_back_by_the_next_writer(run, fork):
     fork(lambda: (put(run, 1), put(run, 2, keep=1), os._exit(0))).join()
     assert (run / ".spare").exists()

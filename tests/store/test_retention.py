@@ -9,7 +9,7 @@ from torch import nn
 
 from mmweights import CheckpointError, CheckpointWarning, load_flat, save, save_flat
 from tests.store.scenarios import contents, get, leftovers, put, state
-from tests.support import steps_in
+from tests.support import steps_in, tiny_run
 
 
 def test_the_newest_three_and_the_oldest_best_stay_as_the_step_gains_a_digit(run):
@@ -145,12 +145,20 @@ def test_a_save_that_will_cost_another_model_or_the_optimizer_warns_first(run):
     put(run, 10)
     # The suite turns the warning into an error, which shows that it comes before any change.
     with pytest.raises(CheckpointWarning, match="other parameters"):
-        put(run, 11, size=30, keep=1)
+        save_flat(*tiny_run(), run, step=11, keep=1)
     with pytest.raises(CheckpointWarning, match="optimizer state"):
         save_flat(state(1)[0], None, run, step=10)
     assert (contents(run), leftovers(run)) == ({10: 10}, [])
     with pytest.warns(CheckpointWarning):
-        put(run, 11, size=30)
+        save_flat(*tiny_run(), run, step=11)
+    assert steps_in(run) == [10, 11]
+
+
+def test_a_model_may_grow_under_the_same_names_but_not_within_a_step(run):
+    put(run, 10)
+    put(run, 11, size=30)
+    with pytest.raises(CheckpointError, match="different model"):
+        put(run, 11, size=40)
     assert steps_in(run) == [10, 11]
 
 

@@ -14,12 +14,7 @@ from mmweights.format.records import WINDOW
 from mmweights.store import fs
 from tests.support import python, state_of, tiny_run, train
 
-
-@pytest.fixture(autouse=True)
-def only_where_files_are_reused(tmp_path):
-    kind = subprocess.check_output(["stat", "-fc%T", tmp_path], text=True).strip()
-    if kind not in ("ext2/ext3", "xfs", "tmpfs"):
-        pytest.skip(f"files are not reused on {kind}")
+pytestmark = pytest.mark.usefixtures("only_where_files_are_reused")
 
 
 def rotate(run, model, opt, times):

@@ -252,10 +252,16 @@ def test_dataclasses_enums_and_named_tuples_become_plain_data():
 
 @pytest.mark.parametrize(
     "value",
-    [lambda: 0, object(), np.array([None]), defaultdict(lambda: 0), torch.empty(1, device="meta")],
+    [
+        lambda: 0,
+        object(),
+        np.array([object()]),
+        defaultdict(lambda: 0),
+        torch.empty(1, device="meta"),
+    ],
 )
 def test_what_cannot_be_stored_is_refused_with_its_key_path(run, value):
-    with pytest.raises(CheckpointError, match=r"cannot save extra\.a\.1\.7: "):
+    with pytest.raises(CheckpointError, match=r"cannot save extra\.a\.1\.7(\.0)?: "):
         save_flat(nn.Linear(1, 1), path=run, extra={"a": [0, {7: value}]})
     assert not run.exists()
 

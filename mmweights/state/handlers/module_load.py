@@ -11,19 +11,22 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from mmweights.errors import ManifestError
+from mmweights.format import contents
 from mmweights.format.records import Node, TensorInfo
-from mmweights.format.values import tensor_row
+from mmweights.format.values import renumber, tensor_row
 from mmweights.ranks import shards
 from mmweights.state import private
+from mmweights.state.handlers import attached
 from mmweights.state.handlers.originals import Originals
 from mmweights.state.hooks import keys
 from mmweights.state.hooks.deferred import DeferredCopies
 from mmweights.state.hooks.undo import Undo
 from mmweights.state.names import Place, Tree
 from mmweights.state.plan import Load, Phase, Step
-from mmweights.tensors import codec, layout
+from mmweights.tensors import classes, codec, layout
 from mmweights.tensors.layout import is_copyable
 from mmweights.tensors.private import swap
+from mmweights.tensors.table import Table
 from mmweights.transfer import views
 
 PLAIN_VERSION = {"version": 1}
@@ -35,6 +38,21 @@ def difference(info: TensorInfo, live: Tensor, any_dtype: bool = False) -> str |
     saved = layout.dtype_of(info.dtype)
     if saved != live.dtype and not any_dtype and _breadth(saved) > _breadth(live.dtype):
         return f"saved as {info.dtype}, which the model's {live.dtype} cannot hold"
+    return None
+
+
+def _other_form(value: Any, live: Any) -> str | None:
+    if value.shape != live.shape:
+        return f"saved {list(value.shape)}, model has {list(live.shape)}"
+    if not (classes.is_wrapper(value) or classes.is_wrapper(live)):
+        return None
+    try:  # Only the classes know what they can be copied from.
+        with torch.no_grad():
+            live.clone().copy_(value)
+    except Exception:
+        return (
+            f"saved a {type(value).__name__}, which the model's {type(live).__name__} cannot take"
+        )
     return None
 
 
@@ -56,6 +74,7 @@ class ModuleLoad:
         weights: dict[str, Node],
         metadata: dict[str, Node] | None,
         load: Load,
+        with_metrics: bool,
     ) -> None:
         self._tree, self._prefix, self._load = tree, prefix, load
         self._copies: list[tuple[int, Tensor]] = []
@@ -70,8 +89,14 @@ class ModuleLoad:
         self._absent: dict[str, Tensor] = {}
         self._hooked: set[str] = set()
         left = dict(weights)
+        self._attached: list[Callable[[], None]] = []
         for name, place in tree.places.items():
+            module, label = place.module, prefix + name
+            self._attached += attached.plan_quantized(module, name, left, label, load)
             self._match(name, place, left)
+            if with_metrics and metadata is not None:
+                gathered = (self._metadata or {}).get(name, {}).get(attached.METRIC)
+                self._attached += attached.plan_metric(module, gathered, label[:-1], load)
         for name, node in left.items():
             place, rest = tree.owner(name)
             if _takes(place, rest) or self._may_forgive(place):
@@ -82,6 +107,8 @@ class ModuleLoad:
         for name, live in self._absent.items():
             if not is_lazy(live) and is_copyable(live) and layout.identity(live) in self._loaded:
                 self._values[name] = live  # It gets its value under another name.
+            elif prefix + name in load.weights.kept:
+                self._values[name] = live
             elif not self._may_forgive(tree.owner(name)[0]):
                 load.report.missing.append(prefix + name)
             else:
@@ -118,14 +145,15 @@ class ModuleLoad:
                 self._absent.update({} if live is None else {name: live})
                 continue
             row = tensor_row(left[name])
-            if live is not None and (row is None or is_lazy(live) or not is_copyable(live)):
+            if row is None and not hooked and self._match_wrapper(name, left[name], live):
+                del left[name]
+            elif live is not None and (row is None or is_lazy(live) or not is_copyable(live)):
                 value = self._hand_over(name, left.pop(name), copied=True)
                 load.weights.needs_hooks |= hooked and not is_lazy(live)
                 if live.is_meta and not load.assign:
                     self._refuse_meta(name)
                 shaped = isinstance(value, Tensor) and not is_lazy(value) and not is_lazy(live)
-                if not hooked and shaped and value.shape != live.shape:
-                    problem = f"saved {list(value.shape)}, model has {list(live.shape)}"
+                if not hooked and shaped and (problem := _other_form(value, live)):
                     load.report.mismatched[self._prefix + name] = problem
                     del self._values[name]
             elif row is not None and leaf in buffers and not norm and self._is_unset(live, row):
@@ -135,6 +163,26 @@ class ModuleLoad:
                 del left[name]
             elif live is not None and row is not None:
                 self._match_tensor(name, row, live, hooked, left.pop(name))
+
+    def _match_wrapper(self, name: str, node: Node, live: Any) -> bool:
+        """A subclass of the same kind and settings is loaded through the tensors inside it."""
+        if not classes.is_wrapper(live) or live.is_meta:
+            return False
+        ours, rows = codec.encode(live, name, table := Table(), "model"), [*contents.rows(node)]
+        if len(numbers := [*contents.rows(ours)]) != len(rows):
+            return False
+        pairs = [(row, table.tensors[number].whole) for row, number in zip(rows, numbers)]
+        renumbered = renumber(
+            ours, [dict(zip(numbers, rows))[n] for n in range(len(table.tensors))]
+        )
+        if renumbered != node or any(difference(self._load.loader.info(r), t) for r, t in pairs):
+            return False
+        for row, inner in pairs:
+            self._load.loader.need(row, inner)
+            self._load.weights.matched.append((self._prefix + name, row, inner))
+        self._copies += pairs
+        self._values[name] = live
+        return True
 
     def _is_unset(self, live: Tensor | None, row: int) -> bool:
         return live is None or (
@@ -180,17 +228,20 @@ class ModuleLoad:
         self._open, loader = True, self._load.loader
         lend = partial(loader.mapped, lend=True) if copied else loader.lent
         module = self._tree.owner(name)[0].module
-        originals = Originals(module.get_extra_state, self._prefix + name, self._load)
+        shown = module.get_extra_state if name.endswith(private.EXTRA_STATE) else module.state_dict
+        originals = Originals(shown, self._prefix + name, self._load)
         self._values[name] = codec.decode(node, lend, loader.check, originals.builders)
         return self._values[name]
 
     def steps(self) -> list[Step]:
+        after = [Step(Phase.STATE, run) for run in self._attached]
         if not self._open:
-            return [Step(Phase.WEIGHTS, self._copy)]
+            return [Step(Phase.WEIGHTS, self._copy), *after]
         return [
             Step(Phase.REMEMBER, self._remember),
             Step(Phase.HOOKS, self._run_hooks),
             Step(Phase.WEIGHTS, lambda: self._deferred.flush()),
+            *after,
         ]
 
     def _copy(self) -> None:

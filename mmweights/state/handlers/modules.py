@@ -9,11 +9,15 @@ from torch.nn.parameter import is_lazy
 
 from mmweights.errors import ManifestError
 from mmweights.format.records import Node
+from mmweights.format.values import children
 from mmweights.ranks import shards
+from mmweights.state.handlers import attached
 from mmweights.state.handlers.module_load import PLAIN_VERSION, ModuleLoad
 from mmweights.state.names import Names, Tree, under
 from mmweights.state.plan import Load, Step
-from mmweights.tensors import codec, layout
+from mmweights.state.wrappers import bare_name
+from mmweights.tensors import classes, codec, layout
+from mmweights.tensors.private import holds_its_values
 from mmweights.tensors.table import Table
 
 KINDS = ("module",)
@@ -29,7 +33,17 @@ def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Nod
 
 
 def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[Step]:
-    return ModuleLoad(load.names.trees[label], f"{label}.", *_read(record, label), load).steps()
+    tree, (weights, metadata) = load.names.trees[label], _read(record, label)
+    versions = metadata if metadata or record["class"] else None
+    return ModuleLoad(tree, f"{label}.", weights, versions, load, with_metrics=True).steps()
+
+
+def from_state_dict(node: Node, label: str) -> dict[str, Node]:
+    """The record for a module that was saved as its state_dict()."""
+    weights = {f"{label}.{bare_name(str(name))}": child for name, child in children(node)}
+    versions = children(node[1]) if type(node) is tuple and node[0] == "OrderedDict" else []
+    metadata = {f"{label}.{bare_name(str(name))}".rstrip(".") + ".": v for name, v in versions}
+    return {"class": "", "kind": "module", "state": weights, "metadata": metadata}
 
 
 def export(record: dict[str, Node], label: str, decode: Callable[[Node], Any]) -> Any:
@@ -66,18 +80,29 @@ def capture_weights(
         name = tree.to_name(key)
         if isinstance(value, Tensor) and not is_lazy(value) and layout.is_strided(value):
             steady: str | None = "buffer"
+            if not layout.is_copyable(value) and holds_its_values(type(value)):
+                value = classes.bare(value)  # The model supplies the class.
             if (live := parameters.get(name)) is not None:
                 moving = live.requires_grad and (trained is None or id(live) in trained)
                 steady = None if moving else "frozen"
                 if _is_same_shard(live, value):
                     value = live  # Its detached copies do not show their tie.
-            weights[prefix + name] = ("tensor", table.add(value, prefix + name, role, steady))
+            if type(value) is Tensor or not classes.is_wrapper(value):
+                weights[prefix + name] = ("tensor", table.add(value, prefix + name, role, steady))
+                continue
+            first = len(table.tensors)
+            weights[prefix + name] = codec.encode(value, prefix + name, table, role)
+            for inner in table.tensors[first:]:
+                inner.steady = steady
         else:
             weights[prefix + name] = codec.encode(value, prefix + name, table, role)
     versions, metadata = getattr(state, "_metadata", {}), {}
     for name, place in tree.places.items():
-        if (found := versions.get(place.path[:-1], {})) != PLAIN_VERSION:
-            metadata[prefix + name] = codec.encode(found, f"{prefix}{name}_metadata", table, role)
+        found, path = versions.get(place.path[:-1], {}), f"{prefix}{name}_metadata"
+        if metric := attached.metric_state(place.module):
+            metadata[prefix + name] = codec.encode(found | metric, path, table, "extra")
+        elif found != PLAIN_VERSION:
+            metadata[prefix + name] = codec.encode(found, path, table, role)
     return weights, metadata
 
 

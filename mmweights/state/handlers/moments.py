@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from mmweights.format import contents
 from mmweights.format.records import Node, Shape, TensorInfo
 from mmweights.ranks import shards
-from mmweights.tensors import codec, layout
+from mmweights.tensors import classes, codec, layout
 from mmweights.tensors.layout import is_copyable, tensors_in
 from mmweights.tensors.loader import CPU, Loader
 from mmweights.transfer import views
@@ -26,8 +26,9 @@ class Owner:
     parameter: Tensor
     group: dict[str, Any]
     saved_dtype: str | None
-    saved_device: str
+    saved: TensorInfo | None
     repeat: int  # How many parameters before it got this same state, as when a tie is undone.
+    is_torchs: bool  # Then all state of the parameter's shape is a moment.
 
 
 class _Form(NamedTuple):
@@ -51,25 +52,29 @@ class Moments:
             olds = old if isinstance(old, dict) else {}
             return {k: self.build(v, olds.get(k), owner, k) for k, v in node.items()}
         loader, tags = self._loader, contents.tags(node)
-        if tags & {"ndarray", *codec.READING}:
+        shared = not owner.repeat and not shards.is_sharded(owner.parameter)
+        shared = shared and any(map(loader.overlaps, contents.rows(node)))
+        if shared or tags & {"ndarray", *codec.READING} - {"subclass"}:
             device = CPU if "ndarray" in tags else owner.parameter.device
             return codec.decode(
                 node, lambda row: loader.owned(row, device), loader.check, self._more
             )
-        reusable = iter(tensors_in(old))
+        reusable = (leaf for tensor in tensors_in(old) for leaf in classes.leaves(tensor))
+        follows = "subclass" not in tags
 
         def tensor(row: int) -> Tensor:
             place, candidate = (row, owner.repeat), next(reusable, None)
             if place not in self._made:
-                self._made[place] = self._tensor(row, candidate, owner, key)
+                self._made[place] = self._tensor(row, candidate, owner, key, follows)
             return self._made[place]
 
-        return codec.decode(node, tensor, loader.check, self._more)
+        new = codec.decode(node, tensor, loader.check, self._more)
+        return old if classes.is_same(old, new) else new
 
-    def _tensor(self, row: int, old: Any, owner: Owner, key: Any) -> Tensor:
+    def _tensor(self, row: int, old: Any, owner: Owner, key: Any, follows: bool) -> Tensor:
         loader, like = self._loader, owner.parameter
         info = loader.info(row)
-        form = _form(info, owner, key)
+        form = _form(info, owner, key, follows)
         if (new := shards.empty_state(form.shape, form.dtype, like)) is not None:
             fits = shards.placements(old) == shards.placements(new)
             form = _Form(new.shape, new.stride(), new.dtype, new.device)
@@ -86,15 +91,24 @@ class Moments:
         return loader.fill(row, new)
 
 
-def _form(info: TensorInfo, owner: Owner, key: Any) -> _Form:
+def _is_moment(info: TensorInfo, owner: Owner) -> bool:
+    """Whether some state was laid out like its parameter. Other strides may change the results."""
+    like = owner.parameter
+    if is_lazy(like) or not layout.is_strided(like) or info.shape != like.shape:
+        return False
+    theirs = layout.saved_strides(owner.saved) if owner.saved else like.stride()
+    return owner.is_torchs or views.same_layout(info.shape, layout.saved_strides(info), theirs)
+
+
+def _form(info: TensorInfo, owner: Owner, key: Any, follows: bool) -> _Form:
     like, dtype = owner.parameter, layout.dtype_of(info.dtype)
-    strides, device = views.dense_strides(info.shape), like.device
+    strides, device = layout.saved_strides(info), like.device
     if key in _COUNTERS and not info.shape:
         on_device = info.device != "cpu" or any(map(owner.group.get, ("fused", "capturable")))
         return _Form(info.shape, strides, dtype, device if on_device else CPU)
-    if info.device == "cpu" != owner.saved_device:
+    if owner.saved and info.device == "cpu" != owner.saved.device:
         device = CPU  # This optimizer keeps state off the accelerator.
-    if not is_lazy(like) and layout.is_strided(like) and info.shape == like.shape:
+    if follows and _is_moment(info, owner):
         # Fused kernels walk a parameter and its state in memory order, and check nothing.
         if like.is_contiguous() or views.is_dense(like.shape, like.stride()):
             strides = like.stride()
@@ -103,7 +117,7 @@ def _form(info: TensorInfo, owner: Owner, key: Any) -> _Form:
     # State in its parameter's dtype follows it into another precision. A scalar may have that
     # dtype by chance.
     per_element = info.shape or (not is_lazy(like) and not like.ndim)
-    if per_element and info.dtype == owner.saved_dtype and dtype.is_floating_point:
+    if follows and per_element and info.dtype == owner.saved_dtype and dtype.is_floating_point:
         dtype = like.dtype
     return _Form(info.shape, strides, dtype, device)
 

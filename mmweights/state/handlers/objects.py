@@ -1,5 +1,6 @@
 """The handler for anything else with a state_dict: schedulers, scalers, averages."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,9 +8,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from mmweights.errors import some
+from mmweights.format import contents
 from mmweights.format.records import Node
 from mmweights.state import private
-from mmweights.state.handlers import generators
+from mmweights.state.handlers import generators, tensors
 from mmweights.state.handlers.originals import Originals, inner_object, is_stateful
 from mmweights.state.hooks.deferred import DeferredCopies
 from mmweights.state.names import Names
@@ -22,7 +24,10 @@ KINDS = ("object", "scheduler")
 _DEPTH = 8  # How far into one another to look for schedulers.
 
 matches = is_stateful
-export = generators.export
+
+
+def export(record: dict[str, Node], label: str, decode: Callable[[Node], Any]) -> Any:
+    return decode(contents.without(record["state"], "placeholder"))  # Its own functions stay.
 
 
 def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Node]:
@@ -30,7 +35,7 @@ def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Nod
 
 
 def record_of(value: Any, state: Any, label: str, table: Table) -> dict[str, Node]:
-    node = codec.encode(state, label, table, "extra", more=inner_object)
+    node = codec.encode(state, label, table, "extra", sharded=True, more=inner_object)
     kind = "scheduler" if isinstance(value, LRScheduler) else "object"
     record = {"class": type(value).__name__, "kind": kind, "state": node}
     if _is_schedule(state):
@@ -42,7 +47,10 @@ def record_of(value: Any, state: Any, label: str, table: Table) -> dict[str, Nod
 
 def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[Step]:
     originals, name = Originals(value.state_dict, label, load), type(value).__name__
-    state = load.loader.value(record["state"], lend=True, more=originals.builders)
+    # Asking a loader for its state would start it.
+    shown = value.state_dict() if load.is_sharded and not hasattr(value, "__iter__") else None
+    sharded = tensors.sharded_targets(record["state"], shown, load) if load.is_sharded else {}
+    state = load.loader.value(record["state"], True, originals.builders, sharded)
     problems = [generators.rejects(*p) for p in originals.inner if generators.matches(p[0])]
     problems.append(_other_schedule(value, record, state))
     are_schedulers = isinstance(value, LRScheduler) and record.get("kind") == "scheduler"
@@ -51,7 +59,8 @@ def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[St
     if problem := next(filter(None, problems), load.report.mismatched.get(label)):
         load.report.mismatched[label] = problem
         return []
-    steps = [
+    steps = [Step(Phase.STATE, partial(load.loader.copy, [*sharded.items()]))] if sharded else []
+    steps += [
         Step(Phase.CLOSED, partial(generators.set_state, item, own))
         if generators.matches(item)
         else Step(Phase.STATE, partial(_load, item, own, load))

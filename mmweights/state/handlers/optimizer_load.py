@@ -1,7 +1,10 @@
 """Match a saved optimizer against a live one by parameter name, and load it."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -35,6 +38,8 @@ class OptimizerLoad:
         self._optimizer, self._label, self._load = optimizer, label, load
         self._copies: list[tuple[int, Tensor]] = []
         self._state: dict[int, Any] = {}
+        self.moved = False  # Whether the parameters are not those saved, in their order.
+        self.saved_order: list[int] | None = None  # Their positions, if only that has changed.
         more = Originals(optimizer.state_dict, label, load).builders
         self._saved = saved = OptimizerRecord.read(record, partial(load.loader.value, more=more))
         self._groups = self._match_groups(saved)
@@ -43,12 +48,20 @@ class OptimizerLoad:
         live, self._names = parameters(optimizer), names_of(optimizer, known)
         groups = [g for g, group in enumerate(optimizer.param_groups) for _ in group["params"]]
         current, moments = getattr(optimizer, "state", {}), Moments(load.loader, live, more)
-        devices = {id(t): load.loader.info(row).device for _, row, t in load.weights.matched}
+        infos = {id(t): load.loader.info(row) for _, row, t in load.weights.matched}
+        is_torchs = type(inner_optimizer(optimizer)).__module__.startswith("torch.optim.")
+        exported = record.get("other", {}) if saved.names is None else {}
+        outside = saved.outside or dict(
+            values.children(dict(values.children(exported)).get("outside"))
+        )
+        unrestored = []
         repeats: Counter[int] = Counter()
         for position, source in self._match_parameters(saved, self._names, groups).items():
             parameter, name = live[position], self._names[position][0]
-            if id(parameter) not in known and saved.names is not None:
-                value = saved.outside.get(saved.names[source])
+            if id(parameter) not in known and saved.names is None and name not in outside:
+                unrestored += [] if id(parameter) in load.filled else [f"{label}.{name}"]
+            elif id(parameter) not in known:
+                value = outside.get(saved.names[source] if saved.names else name)
                 if not self._restore_outside(value, name, parameter):
                     continue
             like, node = _as_assigned(parameter, load), saved.state[source]
@@ -59,13 +72,19 @@ class OptimizerLoad:
                 like = torch.empty_like(like, dtype=layout.DTYPES.get(dtype or ""), device="cpu")
             if node is None or like.is_meta or self._is_left_out(position):
                 continue
-            if saved.names is None:
+            if saved.names is None and is_torchs:
                 self._check_shapes(node, name, like)
-            device = devices.get(id(parameter), "cpu")
-            owner = Owner(like, self._groups[groups[position]], dtype, device, repeats[source])
+            group, info = self._groups[groups[position]], infos.get(id(parameter))
+            owner = Owner(like, group, dtype, info, repeats[source], is_torchs)
             repeats[source] += 1
             self._state[position] = moments.build(node, current.get(parameter), owner)
         self._copies += moments.copies
+        if unrestored:
+            load.report.unrestored += unrestored
+            load.report.warnings.append(
+                f"Not restored: {some(unrestored)}. The optimizer trains these, they are in no "
+                "model, and the file does not say where they are. Pass them in extra by their keys."
+            )
 
     def _match_groups(self, saved: OptimizerRecord) -> list[dict[str, Any]]:
         load, label, optimizer = self._load, self._label, inner_optimizer(self._optimizer)
@@ -77,7 +96,8 @@ class OptimizerLoad:
         elif not saved.kind and saved.groups:
             # A converted checkpoint does not say its class, but its settings give it away.
             theirs, ours = set(saved.groups[0]) - _FROM_SCHEDULERS, set(live[0]) - {"params"}
-            if (extra := theirs - ours - {"param_names"}) and set(optimizer.defaults) - theirs:
+            defaults = set(getattr(optimizer, "defaults", ()))
+            if (extra := theirs - ours - {"param_names"}) and defaults - theirs:
                 load.report.conflicts.append(
                     f"{label}: saved with {some(sorted(map(str, extra)))}, unknown to {kind}"
                 )
@@ -129,8 +149,11 @@ class OptimizerLoad:
         load.report.unexpected += [
             f"{label}.{name}" for name in left if name.startswith("#") or rename(name) is not None
         ]
-        reordered = unused or any(position != source for position, source in matched.items())
-        if reordered and isinstance(inner_optimizer(self._optimizer), LBFGS):
+        self.moved = bool(unused) or any(position != at for position, at in matched.items())
+        order = sorted(matched, key=matched.__getitem__)
+        if not unused and [groups[position] for position in order] == groups == saved_groups:
+            self.saved_order = order
+        if self.moved and isinstance(inner_optimizer(self._optimizer), LBFGS):
             load.report.conflicts.append(
                 f"{label}: LBFGS's flat history needs the same parameters in the same order"
             )
@@ -160,22 +183,37 @@ class OptimizerLoad:
                 problem = f"saved {list(shape)}, parameter has {list(parameter.shape)}"
                 self._load.report.conflicts.append(f"{self._label}.{name}.{key}: {problem}")
 
-    def apply(self) -> None:
-        self._load.loader.copy(self._copies)
-        optimizer = self._optimizer
-        before = [dict(group) for group in optimizer.param_groups]
-        numbers = iter(range(len(parameters(optimizer))))
+    def state_dict(self, in_saved_order: bool = False) -> dict[str, Any]:
+        live = parameters(self._optimizer)
+        numbers = iter((in_saved_order and self.saved_order) or range(len(live)))
         groups = [
-            {**group, "params": [next(numbers) for _ in live["params"]]}
-            for group, live in zip(self._groups, before)
+            {**group, "params": [next(numbers) for _ in own["params"]]}
+            for group, own in zip(self._groups, self._optimizer.param_groups)
         ]
         # Under load hooks, a weight's size is known to be wrong only once they have run.
-        live = parameters(optimizer)
         state = dict(self._saved.other_state)
         for at, own in self._state.items():
             state.update({} if self._is_left_out(at) or live[at].is_meta else {at: own})
-        whole = {**self._saved.other, "state": state, "param_groups": groups}
-        uncast.load_state_dict(optimizer, whole)
+        return {**self._saved.other, "state": state, "param_groups": groups}
+
+    def apply(self) -> None:
+        with self.loading():
+            uncast.load_state_dict(self._optimizer, self.state_dict())
+
+    @contextmanager
+    def loading(self, in_saved_order: bool = False) -> Iterator[None]:
+        """Around a load_state_dict. A wrapper that counts positions may need the saved order."""
+        self._load.loader.copy(self._copies)
+        optimizer, live = self._optimizer, parameters(self._optimizer)
+        before = [dict(group) for group in optimizer.param_groups]
+        order = self.saved_order if in_saved_order and self.moved else None
+        if order:
+            _arrange(optimizer, [live[position] for position in order])
+        try:
+            yield
+        finally:
+            if order:
+                _arrange(optimizer, live)
         holds: dict[int, Tensor] = {}  # Groups may share a tensor that they did not when saved.
         for old, group in zip(before, optimizer.param_groups):
             for key, value in old.items():
@@ -184,6 +222,12 @@ class OptimizerLoad:
                 if _alike(value, new) and holds.setdefault(id(value), new) is new:
                     with torch.no_grad():
                         group[key] = value.copy_(new)
+
+
+def _arrange(optimizer: Any, order: list[Tensor]) -> None:
+    rest = iter(order)
+    for group in optimizer.param_groups:
+        group["params"][:] = islice(rest, len(group["params"]))
 
 
 def _as_assigned(parameter: Tensor, load: Load) -> Tensor:

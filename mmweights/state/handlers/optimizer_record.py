@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 from torch import Tensor
 
 from mmweights.errors import ManifestError
 from mmweights.format.records import Node
+from mmweights.format.values import children
+from mmweights.state.wrappers import groups_of
 
 
 def _items(node: Node, kind: type | None = None) -> list[Any]:
@@ -59,7 +62,47 @@ class OptimizerRecord:
 
 
 def parameters(optimizer: Any) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
+    return [p for group in groups_of(optimizer) for p in group["params"]]
+
+
+def is_standard(whole: Any, optimizer: Any) -> bool:
+    """Whether a state_dict numbers an optimizer's parameters, group by group, as torch's do."""
+    groups = whole.get("param_groups") if isinstance(whole, Mapping) else None
+    if not isinstance(groups, list | tuple) or not hasattr(optimizer, "param_groups"):
+        return False
+    listed = all(isinstance(group, Mapping) and "params" in group for group in groups)
+    if not listed or not isinstance(whole.get("state", {}), Mapping):
+        return False
+    return sum(len(group["params"]) for group in groups) == len(parameters(optimizer))
+
+
+def is_wrapped(record: dict[str, Node]) -> bool:
+    return type(record["state"]) is tuple and record["state"][:1] == ("wrapped",)
+
+
+def inner_records(record: dict[str, Node]) -> dict[str, dict[str, Node]]:
+    inner = record.get("inner", {})
+    if type(inner) is not dict or not all(
+        type(own) is dict and type(own.get("class")) is str and "state" in own
+        for own in inner.values()
+    ):
+        raise ManifestError("the manifest holds a malformed optimizer")
+    return inner
+
+
+def as_state_dict(record: dict[str, Node]) -> Node:
+    """The node of the state_dict that a standard record was made from."""
+    saved = OptimizerRecord.read(record, lambda node: dict(children(node)))
+    numbers = iter(range(len(saved.state)))
+    groups = (
+        {**group, "params": ("list", *islice(numbers, size))}
+        for group, size in zip(saved.groups, saved.sizes)
+    )
+    numbered = [pair for pair in enumerate(saved.state) if pair[1] is not None]
+    state = chain.from_iterable([*saved.other_state.items(), *numbered])
+    whole = {**saved.other, "state": ("dict", *state), "param_groups": ("list", *groups)}
+    # Parameters that are in no model. load_state_dict ignores the key.
+    return {**whole, "outside": saved.outside} if saved.outside else whole
 
 
 def names_of(optimizer: Any, known: dict[int, list[str]]) -> list[list[str]]:

@@ -6,11 +6,20 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from mmweights.format import values
+from mmweights.format import contents, values
 from mmweights.format.records import Node
+from mmweights.format.values import Encoded
 from mmweights.ranks import shards
-from mmweights.state.handlers.optimizer_load import OptimizerLoad
-from mmweights.state.handlers.optimizer_record import OptimizerRecord, names_of, parameters
+from mmweights.state.handlers import nested
+from mmweights.state.handlers.optimizer_record import (
+    as_state_dict,
+    inner_records,
+    is_standard,
+    is_wrapped,
+    names_of,
+    parameters,
+)
+from mmweights.state.handlers.originals import function
 from mmweights.state.names import Names
 from mmweights.state.plan import Load, Phase, Step
 from mmweights.state.wrappers import inner_optimizer
@@ -26,15 +35,33 @@ def matches(value: Any) -> bool:
 
 
 def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Node]:
-    def encode(item: Any, path: str) -> Node:
-        return codec.encode(item, f"{label}.{path}", table, "optimizer", sharded=True)
+    whole, shown = nested.state_and_sources(value)
+    inner: dict[str, Node] = {}
 
-    kind, whole = type(inner_optimizer(value)).__name__, dict(value.state_dict())
+    def set_aside(number: int, core: Any, own: Any, path: str) -> Encoded:
+        inner[str(number)] = _standard(core, own, path, names, table)
+        return Encoded(("optimizer", str(number)))
+
+    if is_standard(whole, value):
+        record = _standard(value, whole, label, names, table)
+    else:
+        rest = nested.replace_sources(whole, label, shown, set_aside)
+        node = codec.encode(rest, label, table, "optimizer", sharded=True, more=function)
+        record = {"class": nested.class_of(value), "kind": "optimizer", "state": ("wrapped", node)}
+        record["by_parameter"] = nested.is_by_parameter(value, rest)
+    for number, core in nested.left_out(value, whole, shown):
+        set_aside(number, core, core.state_dict(), f"{label}.inner{number}")
+    return {**record, "inner": inner} if inner else record
+
+
+def _standard(value: Any, whole: Any, label: str, names: Names, table: Table) -> dict[str, Node]:
+    def encode(item: Any, path: str) -> Node:
+        return codec.encode(item, f"{label}.{path}", table, "optimizer", True, function)
+
+    kind, whole = type(inner_optimizer(value)).__name__, dict(whole)
     live, own = parameters(value), [aliases[0] for aliases in names_of(value, names.parameters)]
-    groups, state = whole.pop("param_groups", None), dict(whole.pop("state", {}))
-    ids = [number for group in groups or () for number in group["params"]]
-    if groups is None or len(ids) != len(live):
-        raise values.refuse(label, "its state_dict() does not list its parameter groups")
+    groups, state = whole.pop("param_groups"), dict(whole.pop("state", {}))
+    ids = [number for group in groups for number in group["params"]]
     for number, parameter, name in zip(ids, live, own):
         for tensor in tensors_in(state.get(number)) if shards.is_sharded(parameter) else ():
             if shards.placements(tensor) != shards.state_placements(tensor.shape, parameter):
@@ -45,21 +72,32 @@ def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Nod
 
 
 def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[Step]:
-    return [Step(Phase.STATE, OptimizerLoad(value, label, record, load).apply)]
+    return [Step(Phase.STATE, nested.NestedLoad(value, label, record, load).apply)]
+
+
+def moments(record: dict[str, Node]) -> Node:
+    """The per-parameter state of the standard optimizers in a record."""
+    records = {"": record, **inner_records(record)}
+    return {key: own["state"] for key, own in records.items() if not is_wrapped(own)}
 
 
 def export(record: dict[str, Node], label: str, decode: Callable[[Node], Any]) -> Any:
-    saved = OptimizerRecord.read(record, decode)
-    numbers = iter(range(len(saved.state)))
-    groups = [
-        {**group, "params": [next(numbers) for _ in range(size)]}
-        for group, size in zip(saved.groups, saved.sizes)
-    ]
-    state = {n: decode(node) for n, node in enumerate(saved.state) if node is not None}
-    whole = {**saved.other, "state": {**saved.other_state, **state}, "param_groups": groups}
-    if saved.outside:  # Parameters that are in no model. load_state_dict ignores the key.
-        whole["outside"] = {name: decode(node) for name, node in saved.outside.items()}
-    return whole
+    record = contents.without(record, "placeholder")  # Its own functions are not in it.
+    if is_wrapped(record):
+        inner = inner_records(record)
+        states = {number: as_state_dict(own) for number, own in inner.items()}
+        return decode(_with_inner(record["state"], states))
+    return decode(as_state_dict(record))
+
+
+def _with_inner(node: Node, states: dict[str, Node]) -> Node:
+    if type(node) is dict:
+        return {key: _with_inner(child, states) for key, child in node.items()}
+    if type(node) is not tuple:
+        return node
+    if node[:1] == ("optimizer",):
+        return states.get(str(node[-1]), node)
+    return tuple(_with_inner(child, states) for child in node)
 
 
 def describe(

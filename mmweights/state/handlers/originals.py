@@ -1,42 +1,53 @@
-"""Put the user's own types back into state that is restored in place.
+"""Put the user's own types, objects and functions back into state that is restored in place.
 
-A checkpoint holds an enum, a dataclass, a named tuple or an object within an object as plain data,
-and nothing is ever imported. The live object's present state supplies the types and the objects.
+A checkpoint holds them as plain data or as names, and nothing is ever imported. The live object's
+present state supplies the real ones.
 """
 
-import dataclasses
-import enum
+import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from mmweights.format import values
+from mmweights.format import plain, values
 from mmweights.state.handlers import generators
 from mmweights.state.plan import Load
+from mmweights.tensors import classes
 
 
 def is_stateful(value: Any) -> bool:
     if generators.matches(value):
         return True
-    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
-    return not isinstance(value, type) and all(map(callable, methods))
+    if isinstance(value, type) or not hasattr(value, "load_state_dict"):
+        return False
+    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 def state_of(value: Any) -> Any:
     return generators.get_state(value) if generators.matches(value) else value.state_dict()
 
 
+def function(value: Any, path: str) -> tuple[Any, ...] | None:
+    """Encode a function or a class as its name alone."""
+    if not callable(value):
+        return None
+    if inspect.isroutine(inspect.unwrap(value)) or isinstance(value, partial | type | np.ufunc):
+        return "placeholder", path, classes.name_of(getattr(value, "func", value))
+    return None
+
+
 def inner_object(value: Any, path: str) -> tuple[Any, ...] | None:
     """Encode an object found in another's state, such as the scheduler that follows a warm-up."""
     # These three need more than their state_dict to come back exactly.
     if not is_stateful(value) or isinstance(value, nn.Module | Optimizer | DataLoader):
-        return None
+        return function(value, path)
     return "object", path, type(value).__name__, state_of(value)
 
 
@@ -49,32 +60,44 @@ class Originals:
 
     @property
     def builders(self) -> dict[str, Callable[..., Any]]:
-        return {"plain": self._typed, "object": self._object}
+        own: dict[str, Any] = {
+            "plain": self._typed,
+            "object": self._object,
+            "placeholder": self._function,
+        }
+        return classes.builders(lambda name: self._found[0].get(name)) | own
 
     @cached_property
-    def _found(self) -> tuple[dict[str, type], dict[str, list[Any]]]:
+    def _found(self) -> tuple[dict[str, type], dict[str, list[Any]], dict[str, Any]]:
         types: dict[str, type] = {}
         objects: dict[str, list[Any]] = defaultdict(list)
+        functions: dict[str, Any] = {}
 
         def note(value: Any, path: str) -> tuple[Any, ...] | None:
             if fields := inner_object(value, path):
-                objects[path].append(value)
+                if fields[0] == "object":
+                    objects[path].append(value)
+                else:
+                    functions[_place(path)] = value
                 return fields
-            types[type(value).__name__] = type(value)
-            return None if values.is_record(value) else ("other",)
+            types[type(value).__name__] = types[classes.name_of(type(value))] = type(value)
+            if isinstance(value, Tensor):
+                return classes.subclass_fields(value) or ("other",)
+            return classes.instance_fields(value) or (None if plain.has_data(value) else ("other",))
 
         with suppress(Exception):  # An object that has not run yet may have no state to show.
             values.encode(self._live(), self._label, note)
-        return types, objects
+        return types, objects, functions
 
     def _typed(self, name: str, data: Any) -> Any:
         with suppress(Exception):
-            return _rebuild(self._found[0][name], data)
+            return self.builders["typed"](name, data)
         message = (
             f"{self._label} was given plain data in place of a {name}, as its present state has "
             "none to rebuild it from. The resume may not be exact."
         )
-        self._load.report.warnings += [] if message in self._load.report.warnings else [message]
+        if type(data) is not list and message not in self._load.report.warnings:
+            self._load.report.warnings.append(message)
         return data
 
     def _object(self, path: str, name: str, state: Any) -> Any:
@@ -85,16 +108,15 @@ class Originals:
         self.inner.append((live, state))
         return live
 
+    def _function(self, path: str, name: str) -> Any:
+        if (live := self._found[2].get(_place(path), classes.allowed().get(name))) is None:
+            self._load.report.conflicts.append(
+                f"{path}: needs {name}, of which the checkpoint has only the name. If you trust "
+                f"it, {values.how_to_allow(name)}"
+            )
+        return live
 
-def _rebuild(kind: Any, data: Any) -> Any:
-    if issubclass(kind, enum.Enum):
-        return kind(data)
-    if issubclass(kind, tuple):
-        return kind(*data)
-    if {field.name for field in dataclasses.fields(kind)} != data.keys():
-        raise ValueError("other fields")
-    # Not kind(**data): __post_init__ would work on the values a second time.
-    rebuilt = object.__new__(kind)
-    for name, value in data.items():
-        object.__setattr__(rebuilt, name, value)
-    return rebuilt
+
+def _place(path: str) -> str:
+    """A key path, the same in an optimizer's record as in its state_dict."""
+    return path.replace(".param_groups.", ".groups.").replace(".other.", ".")

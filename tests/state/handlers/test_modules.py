@@ -295,14 +295,19 @@ def test_quantized_modules_give_the_same_output(run, kind):
     assert mapped_from(run) == []
 
 
-def test_a_tensor_subclass_is_refused_by_name(run):
+def test_a_subclass_that_holds_its_own_values_is_loaded_in_place(run):
     class Tagged(torch.Tensor):
         pass
 
     model = tiny_model()
     model[1].register_buffer("scale", torch.ones(2).as_subclass(Tagged))
-    with pytest.raises(CheckpointError, match=r"1\.scale.*Tagged"):
-        save_flat(model, None, run)
+    save_flat(model, None, run)
+    scale = model[1].scale.zero_()
+    load_flat(model, None, run)
+    assert model[1].scale is scale
+    assert (type(scale), scale.tolist()) == (Tagged, [1, 1])
+    with pytest.raises(CheckpointError, match=r"extra\.scale.*Tagged.*add_safe_globals"):
+        save_flat(model, None, run, extra={"scale": scale})
 
 
 def test_a_subclass_of_parameter_keeps_its_class(run):

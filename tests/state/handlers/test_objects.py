@@ -167,7 +167,7 @@ def test_dataclasses_enums_and_named_tuples_come_back_as_plain_data(run):
     assert frozen(found) == frozen({"mode": "fast", "size": (2, 3)})
 
 
-@pytest.mark.parametrize("value", [lambda: 0, object(), np.array([None])])
+@pytest.mark.parametrize("value", [lambda: 0, object(), np.array([object()])])
 def test_what_needs_pickle_is_refused_with_its_key_path(run, value):
     with pytest.raises(CheckpointError, match=r"extra\.config\.hooks\.1"):
         save_flat(*tiny_run(), run, extra={"config": {"hooks": [0, value]}})

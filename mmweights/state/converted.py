@@ -1,0 +1,57 @@
+"""Match what another format holds, which knows no classes and names things as its writer did."""
+
+from dataclasses import replace
+from typing import Any
+
+from mmweights.format import values
+from mmweights.format.records import Contents, Node
+from mmweights.state.handlers import nested
+from mmweights.state.handlers.optimizer_record import as_state_dict
+from mmweights.state.live import Live
+from mmweights.state.names import Rename
+from mmweights.state.wrappers import DDP_PREFIX
+
+OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_state", "optim", "opt")
+
+
+def renamer(saved: Contents, live: Live, rename: Rename) -> Rename:
+    """Drop the prefixes that the model lacks: DDP's, and the key of a file's only model."""
+    places = {name for tree in live.models.values() for name in tree.places}
+    outer = {f"{part}.": f"{part}." for part in saved.parts} or {"": ""}
+    if len(saved.parts) == 1 and "" in live.models and outer.keys().isdisjoint(places):
+        outer = {old: "" for old in outer if rename(old) == old} or outer
+    for old in [*outer] if DDP_PREFIX not in places else ():
+        if all(n.startswith(old + DDP_PREFIX) for n in saved.weights if n.startswith(old)):
+            outer = {old + DDP_PREFIX: outer[old], **outer}
+
+    def new_name(name: str) -> str | None:
+        old = next(filter(name.startswith, outer), "")
+        return rename(outer.get(old, "") + name[len(old) :])
+
+    return new_name
+
+
+def with_optimizers(saved: Contents, live: Live) -> tuple[Contents, dict[str, str]]:
+    """Give each optimizer its record. Also return the keys in `extra` that some came from."""
+    records, keys = dict(saved.optimizers), dict[str, str]()
+    is_lone = len(live.optimizers) == 1
+    if is_lone and len(records) == 1:
+        records = dict(zip(live.optimizers, records.values()))
+    for name, optimizer in live.optimizers.items():
+        if name in records and not nested.has_own_shape(optimizer):
+            continue
+        usual = (name, *(OPTIMIZER_KEYS if is_lone else ()))
+        if key := next((k for k in usual if values.children(saved.extra.get(k))), None):
+            records[name], keys[name] = whole_optimizer(saved.extra[key]), key
+        elif is_lone and len(records) > 1 and nested.has_own_shape(optimizer):
+            states = {key: as_state_dict(record) for key, record in records.items()}
+            records = {
+                name: whole_optimizer(states if "0" not in states else ("list", *states.values()))
+            }
+    extra = {key: node for key, node in saved.extra.items() if key not in keys.values()}
+    return replace(saved, optimizers=records, extra=extra), keys
+
+
+def whole_optimizer(state_dict: Node) -> dict[str, Any]:
+    """The record for an optimizer that is to be handed its state_dict as it was saved."""
+    return {"class": "", "kind": "optimizer", "state": ("wrapped", state_dict)}

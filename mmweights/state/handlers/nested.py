@@ -1,0 +1,182 @@
+"""Optimizers inside optimizers: find them, and load a wrapper's state_dict of any shape.
+
+The inner ones are known by their number among `cores`, and are matched by parameter name.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from torch import Tensor
+
+from mmweights.format import contents, values
+from mmweights.format.records import Node
+from mmweights.state import wrappers
+from mmweights.state.handlers import tensors
+from mmweights.state.handlers.optimizer_load import OptimizerLoad
+from mmweights.state.handlers.optimizer_record import inner_records, is_standard, is_wrapped
+from mmweights.state.handlers.originals import Originals
+from mmweights.state.hooks import uncast
+from mmweights.state.hooks.deferred import DeferredCopies
+from mmweights.state.plan import Load
+from mmweights.state.wrappers import cores
+from mmweights.tensors.layout import tensors_in
+
+# An inner optimizer's number, itself, and its groups as saved.
+Sources = list[tuple[int, Any, Any]]
+
+
+def state_and_sources(optimizer: Any) -> tuple[Any, Sources]:
+    """A state_dict, and the optimizers that were asked for theirs in making it."""
+    inside, shown = cores(optimizer), Sources()
+    numbers = {id(core): number for number, core in enumerate(inside)}
+
+    def note(core: Any, whole: Any) -> None:
+        if id(core) in numbers:
+            shown.append((numbers[id(core)], core, whole.get("param_groups")))
+
+    with ExitStack() as stack:
+        for core in inside:
+            with suppress(AttributeError):  # A wrapper often skips Optimizer.__init__.
+                stack.enter_context(core.register_state_dict_post_hook(note))
+        return optimizer.state_dict(), shown
+
+
+def replace_sources(value: Any, path: str, shown: Sources, by: Callable[..., Any]) -> Any:
+    """A copy of a wrapper's state_dict, with `by`'s answer in place of each inner one."""
+    if type(value) in (list, tuple):
+        items = (replace_sources(v, f"{path}.{n}", shown, by) for n, v in enumerate(value))
+        return type(value)(items)
+    if type(value) not in (dict, OrderedDict):
+        return value
+    for number, core, groups in shown if "state" in value and "param_groups" in value else ():
+        if value["param_groups"] is groups and is_standard(value, core):
+            return by(number, core, value, path)
+    return type(value)((k, replace_sources(v, f"{path}.{k}", shown, by)) for k, v in value.items())
+
+
+def left_out(optimizer: Any, whole: Any, shown: Sources) -> Iterator[tuple[int, Any]]:
+    """The inner optimizers whose state is not in their owner's state_dict, as under SAM."""
+    covered = {id(core.state) for _, core, _ in shown} | {id(getattr(optimizer, "state", None))}
+    for number, core in enumerate(cores(optimizer)):
+        if hasattr(core, "state") and id(core.state) not in covered and core is not optimizer:
+            covered.add(id(core.state))
+            own = set(map(id, tensors_in(core.state)))
+            is_absent = not own or own - set(map(id, tensors_in(whole)))
+            if is_absent and is_standard(core.state_dict(), core):
+                yield number, core
+
+
+def class_of(optimizer: Any) -> str:
+    prepared = hasattr(optimizer, "gradient_state")  # Accelerate's wrapper only passes state on.
+    return type(optimizer.optimizer if prepared else optimizer).__name__
+
+
+def is_by_parameter(optimizer: Any, own: Any) -> bool:
+    """Whether a wrapper keeps all its own tensors under parameters, and none by position."""
+    keyed = {
+        id(tensor)
+        for wrapper in wrappers.optimizers_in(optimizer)
+        for held in getattr(wrapper, "__dict__", {}).values()
+        if isinstance(held, Mapping) and all(isinstance(key, Tensor) for key in held)
+        for tensor in tensors_in(held)
+    }
+    return all(id(tensor) in keyed for tensor in tensors_in(own) if tensor.ndim)
+
+
+def has_own_shape(optimizer: Any) -> bool:
+    """Whether this is a wrapper whose state_dict is not laid out as torch's are."""
+    whole = cores(optimizer) != [optimizer] and present_state(optimizer)
+    return bool(whole) and not is_standard(whole, optimizer)
+
+
+def present_state(optimizer: Any) -> Any:
+    with suppress(Exception):  # One that has not stepped yet may have none to show.
+        return optimizer.state_dict()
+
+
+class NestedLoad:
+    """Plans the load of an optimizer and those in it when made, and changes them in `apply`."""
+
+    def __init__(self, optimizer: Any, label: str, record: dict[str, Node], load: Load) -> None:
+        self._optimizer, self._load, self._converted = optimizer, load, not record["class"]
+        self._outer: OptimizerLoad | None = None
+        self._inner: dict[str, OptimizerLoad] = {}
+        self._passed: list[OptimizerLoad] = []  # Those that get their state through the wrapper.
+        inside = {str(number): core for number, core in enumerate(cores(optimizer))}
+        if problem := _other_kind(optimizer, record, inside):
+            load.report.conflicts.append(f"{label}: {problem}; pass opt=None for weights alone")
+            return
+        paths = _paths(record["state"], label) if is_wrapped(record) else {}
+        for number, own in inner_records(record).items():
+            path = paths.get(number, f"{label}.inner{number}")
+            self._inner[number] = OptimizerLoad(inside[number], path, own, load)
+        if not is_wrapped(record):
+            self._outer = OptimizerLoad(optimizer, label, record, load)
+        elif not load.report.conflicts:
+            self._plan_wrapper(label, record)
+
+    def _plan_wrapper(self, label: str, record: dict[str, Node]) -> None:
+        load, node = self._load, record["state"]
+        by_parameter = record.get("by_parameter")
+        for inner in self._inner.values() if any(True for _ in contents.rows(node)) else ():
+            if inner.moved and not (by_parameter and inner.saved_order):
+                load.report.conflicts.append(
+                    f"{label}: this wrapper keeps state by position, so it needs the same "
+                    "parameters in the same order"
+                )
+
+        def state_of(number: str) -> Any:
+            self._passed.append(inner := self._inner.pop(number))
+            return inner.state_dict(in_saved_order=True)
+
+        more = Originals(self._optimizer.state_dict, label, load).builders
+        self._sharded = {}
+        if load.is_sharded:
+            self._sharded = tensors.sharded_targets(node, present_state(self._optimizer), load)
+        self._state = load.loader.value(node, True, {**more, "optimizer": state_of}, self._sharded)
+
+    def apply(self) -> None:
+        optimizer, inside = self._optimizer, cores(self._optimizer)
+        groups = [*map(id, getattr(optimizer, "param_groups", ()))]
+        linked = [core for core in inside if [*map(id, core.param_groups)] == groups]
+        for inner in self._inner.values():
+            inner.apply()
+        if self._outer:
+            self._outer.apply()
+        else:
+            self._apply_wrapper()
+        # A load makes new groups. Those that were shared must stay so, for a scheduler's sake.
+        for core in linked:
+            if [*map(id, core.param_groups)] != [*map(id, optimizer.param_groups)]:
+                core.param_groups = optimizer.param_groups
+
+    def _apply_wrapper(self) -> None:
+        self._load.loader.copy([*self._sharded.items()])
+        with ExitStack() as stack:
+            for inner in self._passed:
+                stack.enter_context(inner.loading(in_saved_order=True))
+            with DeferredCopies(self._load.loader, []) as copies:
+                if self._converted:  # Torch then moves the state to its parameters' devices.
+                    self._optimizer.load_state_dict(self._state)
+                else:
+                    uncast.load_state_dict(self._optimizer, self._state)
+            copies.flush()
+
+
+def _other_kind(optimizer: Any, record: dict[str, Node], inside: dict[str, Any]) -> str | None:
+    saved, given = record["class"], class_of(optimizer)
+    if saved not in ("", given) if is_wrapped(record) else has_own_shape(optimizer):
+        return f"saved {saved or 'a plain optimizer'}, given {given}"
+    if not inner_records(record).keys() <= inside.keys():
+        return f"saved with more optimizers inside than this {given} has"
+    return None
+
+
+def _paths(node: Node, path: str) -> dict[str, str]:
+    """Where in a wrapper's state each inner optimizer's is."""
+    if type(node) is tuple and len(node) == 2 and node[0] == "optimizer":
+        return {str(node[1]): path}
+    below = (_paths(child, f"{path}.{key}") for key, child in values.children(node))
+    return {number: found for paths in below for number, found in paths.items()}
