@@ -109,7 +109,7 @@ def add_step(run: Path, snapshot: capture.Snapshot, request: Request, options: O
     with ExitStack() as cleanup:
         # Absolute, since a background save must not follow a later chdir.
         draft = cleanup.enter_context(StepDraft(run.absolute()))
-        found = draft.look(request.step)
+        found, meanwhile = draft.look(request.step), draft.run.jobs.copy()
         if request.writer:
             if other := solo.saved_already(request, found):
                 return Saved(run / other.path.name, other.step)
@@ -117,6 +117,8 @@ def add_step(run: Path, snapshot: capture.Snapshot, request: Request, options: O
         draft.begin(request, found)
         job = _write(draft, snapshot, options)
         cleanup.pop_all()
+    for other_threads in meanwhile:  # Its failure is raised now, and does not cost a second save.
+        other_threads.wait()
     return Saved(run / draft.target.name, draft.header.step or 0, job)
 
 

@@ -50,6 +50,8 @@ def makers(kind: Any) -> list[Make]:
         lambda model: kind(model.parameters(), num_data=100),
         lambda model: kind(model.parameters(), torch.optim.AdamW),
         lambda model: kind(torch.optim.AdamW(model.parameters())),
+        lambda model: kind([p for p in model.parameters() if p.ndim > 1]),
+        lambda model: kind([{"params": [*model.parameters()], "optimizer": torch.optim.AdamW}]),
         lambda model: kind(model),
         lambda model: kind(model, model.parameters(), torch.optim.AdamW),
     ]
@@ -85,20 +87,19 @@ def train(model: nn.Module, opt: Any) -> list[torch.Tensor]:
     return [p.detach().clone() for p in model.parameters()]
 
 
-def save_allowing(model: nn.Module, opt: Any, run: Path) -> bool:
-    """Allow each class that the save asks for, as its user would. Return whether there was one."""
+def allowing(call: Callable[[], object]) -> int:
+    """Allow each class that a call asks for, as its user would. Return how many there were."""
     try:
-        save_flat(model, opt, run)
-        return False
+        call()
+        return 0
     except CheckpointError as error:
-        if not (named := re.search(r"a ([\w.]+)\.(\w+) cannot be stored", str(error))):
+        named = re.findall(r"add_safe_globals\(\[(\w+)\]\)", str(error))
+        modules = (m for name, m in sys.modules.copy().items() if name.startswith(LIBRARIES))
+        found = {vars(m)[name] for m in modules for name in named if name in vars(m)}
+        if not found - set(torch.serialization.get_safe_globals()):
             raise
-        kind = getattr(sys.modules[named[1]], named[2])
-        if kind in torch.serialization.get_safe_globals():
-            raise
-    torch.serialization.add_safe_globals([kind])
-    save_allowing(model, opt, run)
-    return True
+    torch.serialization.add_safe_globals([*found])
+    return 1 + allowing(call)
 
 
 def compare(make: Make, folder: Path) -> tuple[bool, str]:
@@ -122,8 +123,8 @@ def compare(make: Make, folder: Path) -> tuple[bool, str]:
     allowed = []
 
     def through_ours(model: nn.Module, opt: Any, new_model: nn.Module, new_opt: Any) -> None:
-        allowed.append(save_allowing(model, opt, folder / "run"))
-        load_flat(new_model, new_opt, folder / "run")
+        allowed.append(allowing(lambda: save_flat(model, opt, folder / "run")))
+        allowed.append(allowing(lambda: load_flat(new_model, new_opt, folder / "run")))
 
     try:
         theirs = is_exact(through_torch)
@@ -137,7 +138,9 @@ def compare(make: Make, folder: Path) -> tuple[bool, str]:
     finally:
         torch.serialization.clear_safe_globals()
         torch.serialization.add_safe_globals(before)
-    return theirs, ("exact with a class allowed" if allowed[0] else "exact") if exact else "inexact"
+    return theirs, (
+        "exact with a class allowed" if any(allowed) else "exact"
+    ) if exact else "inexact"
 
 
 def usable(kind: Any) -> Make | None:
@@ -169,9 +172,8 @@ def main(text: str = "") -> int:
             counts["needed a class allowed"] += ours.endswith("allowed")
             worse += theirs and not is_exact
             if ours != "exact" or not theirs:
-                print(
-                    f"  {name}: {'exact' if theirs else 'not exact'} through torch.save; here {ours}"
-                )
+                stock = "exact" if theirs else "not exact"
+                print(f"  {name}: {stock} through torch.save; here {ours}")
         print(f"{library}: {dict(counts)}", flush=True)
     print(f"Exact through torch.save and not here: {worse}")
     return int(bool(worse))

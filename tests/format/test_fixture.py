@@ -1,6 +1,6 @@
-"""tests/fixtures/v1 was written once, in format version 1. Every release must open it.
+"""Each folder of tests/fixtures was written once, in its version. Every release must open it.
 
-Never write it again: add a directory for a new version instead.
+Never write one again: add a directory for a new version instead.
 """
 
 import shutil
@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from mmweights import load, load_flat, open_flat, save_flat
+from mmweights import load, load_flat, open_flat, save, save_flat
 from mmweights.format.manifest import MAGIC
 from tests.support import ROOT, frozen
 
 V1 = ROOT / "tests" / "fixtures" / "v1"
+V2 = V1.with_name("v2")
 EXTRA = {"vocab": {0: "a", 1: "b"}, "best": float("inf"), "shape": (2, 3)}
 
 
@@ -65,3 +66,54 @@ def test_a_version_1_run_takes_its_last_step_again(run):
     model, opt, _ = training()
     save_flat(model, opt, run, step=7)  # Refused if the way to tell models apart has changed.
     assert torch.equal(open_flat(run)["1.bias"], model[1].bias)
+
+
+class Box:
+    def __init__(self, value):
+        self.value, self.function = value, None
+
+    def state_dict(self):
+        return vars(self)
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+class Wrapper:
+    def __init__(self, inner):
+        self.inner, self.count = inner, 0
+
+    def state_dict(self):
+        return {"inner": self.inner.state_dict(), "count": self.count}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state["inner"])
+        self.count = state["count"]
+
+
+def test_a_version_2_run_resumes():
+    assert next(V2.glob("run/*/manifest.msgpack")).read_bytes().startswith(MAGIC + b"\x02")
+    opt = torch.optim.Adam((model := training()[0]).parameters())
+    wrapper, box = Wrapper(opt), Box(0)
+    box.function = abs
+    with torch.serialization.safe_globals([Box, Marked]):
+        extra = load_flat(model, wrapper, V2 / "run", extra={"box": box}).extra
+    assert (wrapper.count, box.value, box.function) == (7, 3, abs)
+    for parameter in model.parameters():
+        assert torch.equal(parameter, counting(*parameter.shape))
+        assert torch.equal(opt.state[parameter]["exp_avg"], -counting(*parameter.shape))
+    assert (type(extra["instance"].box), extra["instance"].box.value) == (Box, [1, 2])
+    assert (type(extra["subclass"]), extra["subclass"].tolist()) == (Marked, [0, 0.25])
+    assert extra["objects"].tolist() == [None, "a"]
+
+
+def test_what_version_1_could_hold_is_still_written_in_it(tmp_path):
+    model, opt, sched = training()
+    save(tree(), tmp_path / "tree")
+    save_flat(model, opt, tmp_path / "run", extra={"sched": sched, "subclass": "instance", **EXTRA})
+    heads = [path.read_bytes()[: len(MAGIC) + 1] for path in tmp_path.rglob("manifest.msgpack")]
+    assert heads == [MAGIC + b"\x01"] * 2

@@ -96,11 +96,11 @@ def values():
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-def test_values_come_back_as_torch_load_gives_them(file, writer):
+def test_values_come_back_as_they_were_saved(file, writer):
     WRITERS[writer]({"model": tiny_model().state_dict(), **values()}, file)
     assert frozen(load_flat(tiny_model(1), None, file).extra) == frozen(values())
     tree = load(file)
-    assert frozen(tree) == frozen(torch.load(file, weights_only=False))
+    assert frozen(tree) == frozen({"model": tiny_model().state_dict(), **values()})
     assert held_from(file) == []
     assert tree["model"]["0.weight"].data_ptr() == tree["model"]["4.weight"].data_ptr()
 

@@ -27,7 +27,6 @@ def step(model, opt, extra):
         (loss := model(batch).square().mean()).backward()
         return loss
 
-    getattr(opt, "train", bool)()
     loss = closure()
     opt.step(closure) if isinstance(opt, po.SAM) else opt.step()
     for scheduler in extra.values():
@@ -68,7 +67,9 @@ class Pair:
 def schedule_free(parameters):
     import schedulefree
 
-    return schedulefree.ScheduleFreeWrapper(torch.optim.RMSprop(parameters, 0.01))
+    opt = schedulefree.ScheduleFreeWrapper(torch.optim.SGD(parameters, 0.01, momentum=0.5))
+    opt.train()
+    return opt
 
 
 def low_bit(name, parameters):
