@@ -7,13 +7,17 @@ from mmweights.errors import CheckpointError, CheckpointWarning
 
 if TYPE_CHECKING:
     from mmweights.fit import will_it_fit
+    from mmweights.history import checkpoints
     from mmweights.loading import load, load_flat, open_flat
+    from mmweights.loop.checkpointer import Checkpointer
     from mmweights.saving import save, save_flat
 
 __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "CheckpointWarning",
+    "Checkpointer",
+    "checkpoints",
     "load",
     "load_flat",
     "open_flat",
@@ -24,6 +28,8 @@ __all__ = [
 
 # Imported on first use: these need torch, and the command line must start without it.
 _HOMES = {
+    "Checkpointer": "loop.checkpointer",
+    "checkpoints": "history",
     "load": "loading",
     "load_flat": "loading",
     "open_flat": "loading",

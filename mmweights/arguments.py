@@ -8,8 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from mmweights.format.records import MAX_STEP
+from mmweights.store.retention import Policy
+from mmweights.store.url import Location, Url
 from mmweights.store.windows import Progress
 
 StrPath = str | os.PathLike[str]
@@ -21,9 +24,32 @@ def to_path(path: StrPath) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or a PathLike; found {type(path).__name__}")
     text = os.fsdecode(path)
-    if not text or "://" in text or _URL_IN_PATH.search(text):
+    if "://" in text or _URL_IN_PATH.search(text):  # Not shown, as it may hold a password.
+        raise ValueError(
+            "path must name a directory on a mounted filesystem, and looks like a URL. To save to "
+            "a bucket, pass its URL as mirror=, in a str."
+        )
+    if not text:
         raise ValueError(f"path must name a directory on a mounted filesystem; found {text!r}")
     return Path(os.path.expanduser(text))
+
+
+def to_location(path: StrPath) -> Location:
+    if isinstance(path, str) and path.startswith("file://"):
+        return to_path(unquote(path.removeprefix("file://")))
+    return Url.parse(path) if isinstance(path, str) and "://" in path else to_path(path)
+
+
+def to_mirror(mirror: StrPath | None, run: Location) -> Location | None:
+    if mirror is None:
+        return None
+    if isinstance(run, Url):
+        raise ValueError("with mirror=, path must be a directory")
+    if isinstance(found := to_location(mirror), Url):
+        return found
+    if os.path.realpath(found) == os.path.realpath(run):
+        raise ValueError(f"mirror must be another directory than the run; both are {run}")
+    return found.absolute()
 
 
 def whole_number(value: Any, name: str, least: int) -> int:
@@ -32,6 +58,14 @@ def whole_number(value: Any, name: str, least: int) -> int:
     if not least <= (number := operator.index(value)) <= MAX_STEP:
         raise ValueError(f"{name} must be from {least} to 2**63 - 1; found {number}")
     return number
+
+
+def policy(keep: Any, keep_best: Any, keep_every: Any) -> Policy:
+    return Policy(
+        None if keep is None else whole_number(keep, "keep", 1),
+        whole_number(keep_best, "keep_best", 0),
+        None if keep_every is None else whole_number(keep_every, "keep_every", 1),
+    )
 
 
 def wanted_step(step: Any) -> int | str | None:

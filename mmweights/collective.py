@@ -1,69 +1,125 @@
 """The steps of a save, and of finding a checkpoint, when several ranks make the call together."""
 
+import os
 from collections.abc import Hashable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from mmweights.errors import CheckpointError
 from mmweights.format import manifest
 from mmweights.format.outline import Written
+from mmweights.format.records import Header
 from mmweights.ranks import shards
-from mmweights.ranks.channel import Channel, position, together
+from mmweights.ranks.channel import Channel, job_cache, position, together
 from mmweights.ranks.merge import Merged, Offer
 from mmweights.state.capture import Snapshot
 from mmweights.store import fs, listing
+from mmweights.store.commit import new_id
 from mmweights.store.draft import Request, StepDraft
+from mmweights.store.mirror.upload import Upload, Uploads
 from mmweights.store.opening import Find
-from mmweights.store.run import Job
+from mmweights.store.run import Job, Run
+from mmweights.store.url import Location
 from mmweights.tensors.writer import Options, TensorWriter
 
 
 def save(
     channel: Channel, run: Path, snapshot: Snapshot, request: Request, options: Options
-) -> tuple[str, int, Job | None]:
-    """Return the checkpoint's name, its step, and the job that finishes it."""
-    draft, merged = StepDraft(run), list[Merged]()  # Only the first rank begins or fills these.
+) -> tuple[str, Header, Job | None, Uploads | None]:
+    """Return the checkpoint's name and header, the job that finishes it, and who mirrors it."""
+    # Only the first rank on each disk begins the draft, and only the first of all merges.
+    draft, merged = StepDraft(run), list[Merged]()
+    leader = _first_on_this_disk(channel, run) if request.mirror else 0
+    uploads = _uploads(channel, run, request.mirror) if request.mirror else None
 
-    def plan(offers: list[tuple[Any, Offer]]) -> list[Any]:
-        if len(asked := {call for call, _ in offers}) > 1:
+    def plan(offers: list[tuple[Any, bool, Offer]]) -> list[Any]:
+        if len(asked := {call for call, *_ in offers}) > 1:
             raise CheckpointError(
-                f"the ranks called save_flat with different (step, blocking, overlap): {asked}"
+                "the ranks called save_flat with different (step, blocking, overlap, mirror): "
+                f"{asked}"
             )
-        merged.append(Merged([offer for _, offer in offers], position()[1]))
-        draft.begin(request, draft.look(request.step))
-        previous = draft.previous and draft.previous.relative_to(run)
-        names = draft.target.name, draft.path.name, previous
-        return [(draft.header, *names, blocks) for blocks in merged[0].assignments]
+        merged.append(Merged([offer for *_, offer in offers], position()[1]))
+        agreed = replace(request, finite=all(finite for _, finite, _ in offers))
+        draft.begin(agreed, draft.look(request.step))
+        return [(agreed, draft.header, blocks) for blocks in merged[0].assignments]
 
-    def commit(written: list[Written]) -> list[None]:
-        with draft:
-            draft.commit(manifest.encode(merged[0].manifest(draft.header, written)))
-        return [None] * len(written)
+    def begin() -> tuple[int, Any]:
+        if channel.rank != leader:
+            return leader, None
+        if leader:
+            draft.follow(request, header)
+        previous = draft.previous and draft.previous.relative_to(run)
+        return leader, (draft.target.name, draft.path.name, previous)
+
+    def join(offers: list[tuple[bool, Written]]) -> list[Any]:
+        whole = merged[0].manifest(header, [written for _, written in offers])
+        encoded = manifest.encode(whole), whole.size
+        return [encoded if leads else None for leads, _ in offers]
 
     def finish() -> None:
+        def written() -> tuple[bool, Written]:
+            own.append(tensors.finish())
+            return channel.rank == leader, own[0]
+
+        own: list[Written] = []
         with draft, tensors:
-            channel.exchange(tensors.finish, commit)
+            encoded = channel.exchange(written, join)
+            with together(channel), draft:
+                if encoded:
+                    draft.commit(*encoded)
+        if uploads:
+            uploads.add(Upload(run / name, header, own[0].files, request.policy, request.overwrite))
 
     with ExitStack() as cleanup:
         cleanup.push(draft)
         with together(channel):
             tensors = cleanup.enter_context(TensorWriter(snapshot.table, options))
-            offer = _offer(snapshot, tensors, channel.size)
-        call = request.step, options.blocking, options.overlap
-        header, name, hidden, previous, blocks = channel.exchange(lambda: (call, offer), plan)
+            call = request.step, options.blocking, options.overlap, request.mirror
+            offer = call, request.finite, _offer(snapshot, tensors, channel.size)
+        request, header, blocks = channel.exchange(lambda: offer, plan)
+        name, hidden, previous = channel.exchange(begin, lambda all_: [all_[n][1] for n, _ in all_])
         with together(channel):
-            if channel.rank and not fs.wait_for_directory(run / hidden):
+            if channel.rank != leader and not fs.wait_for_directory(run / hidden):
                 raise CheckpointError(
                     f"{run} is not shared: this rank cannot see what the first rank wrote there. "
-                    "Save to a directory that all ranks share."
+                    "Save to a directory that all ranks share, or pass mirror=."
                 )
             tensors.start(
                 run / hidden, header.id, previous and run / previous, channel.rank, blocks
             )
         job = draft.run.do(finish, options.blocking)
         cleanup.pop_all()
-    return name, header.step, job
+    return name, header, job, uploads
+
+
+def _first_on_this_disk(channel: Channel, run: Path) -> int:
+    """Each rank leaves a mark in its run, and looks for the others'."""
+    if (key := ("disk", channel.ranks, run)) not in job_cache():
+        token = channel.exchange(new_id, lambda tokens: tokens[:1] * len(tokens))
+        marks = [f".rank-{token}-{rank}" for rank in range(channel.size)]
+        try:
+            with together(channel):
+                os.makedirs(run / marks[channel.rank])
+            with together(channel):
+                fs.wait_for_directory(run / marks[0], 1.0)
+                seen = set(fs.list_directory(run))
+                job_cache()[key] = next(rank for rank, mark in enumerate(marks) if mark in seen)
+        finally:
+            with suppress(OSError):
+                fs.remove_directory(run / marks[channel.rank])
+    return int(job_cache()[key])
+
+
+def _uploads(channel: Channel, run: Path, mirror: Location) -> Uploads:
+    """On a channel of their own, where a rank may wait long for a slower one."""
+    if (key := ("uploads", channel.ranks, run, mirror)) not in job_cache():
+        number = sum(isinstance(known, tuple) and known[:2] == key[:2] for known in job_cache())
+        own = channel.beside(f"mirror{number}", timedelta(days=1))
+        job_cache()[key] = Uploads.of(Run.at(run), mirror, own.exchange)
+    return cast(Uploads, job_cache()[key]).for_a_save()
 
 
 def _offer(snapshot: Snapshot, tensors: TensorWriter, ranks: int) -> Offer:
@@ -85,16 +141,17 @@ def untaken(channel: Channel, left: set[str]) -> list[str]:
 
 
 def locate(
-    channel: Channel, find: Find, path: Path, step: int | str | None
+    channel: Channel, find: Find, mirrored: bool, path: Location, step: int | str | None
 ) -> list[listing.Checkpoint]:
     """The checkpoints at a path as the first rank sees them, so that all choose the same."""
 
     def look() -> Any:
-        found = find(path, None if channel.rank else step)
-        return bool(found) if channel.rank else found
+        if not channel.rank:
+            return find(path, step)
+        return None if mirrored else bool(find(path, None))
 
     def compare(seen: list[Any]) -> list[Any]:
-        if len(set(any_found := list(map(bool, seen)))) > 1:
+        if len(set(any_found := [bool(own) for own in seen if own is not None])) > 1:
             raise CheckpointError(
                 f"{path} is not shared: rank {any_found.index(True)} finds checkpoints there and "
                 f"rank {any_found.index(False)} finds none. Load from a directory that all ranks "

@@ -16,6 +16,7 @@ from mmweights.state import capture, decode
 from mmweights.store import fs, listing
 from mmweights.store.draft import Request
 from mmweights.store.reader import has_optimizer
+from mmweights.store.url import Location
 from mmweights.store.windows import Progress
 from mmweights.tensors import layout
 from mmweights.tensors.writer import Options
@@ -27,7 +28,7 @@ _SHARD_SIZE = 5 * 10**9
 
 @dataclass(frozen=True)
 class Conversion:
-    source: Path
+    source: Location
     target: Path
     model_keys: list[str] = field(default_factory=list)
     optimizer_keys: list[str] = field(default_factory=list)
@@ -41,7 +42,8 @@ class Conversion:
 def convert(job: Conversion, progress: Progress | None = None) -> dict[str, Any]:
     """Return what was written, as JSON data."""
     job, kind = _destination(job)
-    file, notes = detect.require(job.source), list[str]()
+    file, notes = isinstance(job.source, Path) and detect.require(job.source), list[str]()
+    source: Location
     _refuse_to_replace(job, kind)
     if file:
         source, contents = file, foreign.read(file, notes)
@@ -53,7 +55,13 @@ def convert(job: Conversion, progress: Progress | None = None) -> dict[str, Any]
             contents.labels.update(contents.extra.pop(capture.LABELS))
         if not contents.is_tree:
             job = replace(job, step=None)  # It has done its work, by choosing the checkpoint.
-            if not wants_optimizer and not job.weights_only and has_optimizer(source / MANIFEST):
+            is_local = isinstance(source, Path)
+            if (
+                not wants_optimizer
+                and not job.weights_only
+                and is_local
+                and has_optimizer(Path(source, MANIFEST))
+            ):
                 notes.append("Left out the optimizer, as safetensors holds only weights.")
             if kind == "mmweights" and not job.weights_only:
                 raise CheckpointError(

@@ -1,9 +1,13 @@
 """The errors and the warning of every layer, and how their messages show things."""
 
+import logging
 import os
 import sys
+import time
 import warnings
 from collections.abc import Iterable
+
+log = logging.getLogger("mmweights")
 
 
 class CheckpointError(Exception):
@@ -26,6 +30,14 @@ class ManifestError(UnreadableError):
     """A manifest is as it was written, and holds something that cannot be built here."""
 
 
+class ChangedError(CheckpointError):
+    """A tensor changed before an overlapped save had copied it."""
+
+
+class MirrorError(CheckpointError):
+    """A mirror cannot be reached, or refuses."""
+
+
 class CheckpointWarning(UserWarning):
     """A call succeeded, but skipped or left out something that it names."""
 
@@ -37,6 +49,14 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, CheckpointWarning, stacklevel=level)
+
+
+def log_done(action: str, step: int | None, where: object, count: int, began: float) -> None:
+    """The one line for each save, retirement, upload and resume. `began` is by perf_counter."""
+    what = "a tree" if step is None else f"step {step}"
+    log.info(
+        "%s %s: %s in %.2f s, %s", action, what, size(count), time.perf_counter() - began, where
+    )
 
 
 def printable(text: str) -> str:

@@ -1,5 +1,6 @@
 """load_flat, open_flat and load."""
 
+import time
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from mmweights import arguments, collective
 from mmweights.arguments import StrPath
-from mmweights.errors import CheckpointError, NoCheckpointError, warn
+from mmweights.errors import CheckpointError, NoCheckpointError, log_done, warn
 from mmweights.format import contents
 from mmweights.format.records import Node
 from mmweights.ranks import shards
@@ -23,9 +24,11 @@ from mmweights.state.names import Rename, renamer
 from mmweights.state.plan import Load
 from mmweights.state.restore import Restore
 from mmweights.store import listing
+from mmweights.store.mirror.remote import Mirror
 from mmweights.store.opening import Find, open_first
 from mmweights.store.reader import Reader
 from mmweights.store.run import wait_for_saves
+from mmweights.store.url import Location, Url
 from mmweights.store.windows import Progress
 from mmweights.tensors import codec
 from mmweights.tensors.loader import Loader
@@ -36,7 +39,7 @@ from mmweights.transfer.fence import wait_for_copies
 class Loaded:
     """What a load found. With `missing_ok` and no checkpoint, `path` is None and `step` is 0."""
 
-    path: Path | None = None
+    path: Path | str | None = None  # A str is a URL.
     step: int = 0
     extra: dict[str, Any] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
@@ -52,6 +55,7 @@ def load_flat(
     extra: Mapping[str, Any] | None = None,
     strict: bool = True,
     missing_ok: bool = False,
+    mirror: StrPath | None = None,
     verify: bool = True,
     rng: bool | None = None,
     assign: bool = False,
@@ -67,11 +71,13 @@ def load_flat(
         opt: An optimizer, or a dict or list of them. Without one, their files are not read.
         path: A run directory, one checkpoint's directory, or its manifest. Or another format: a
             torch.save file, safetensors, an index, or a model's or an adapter's folder.
+            Or the URL of a run or a checkpoint in a bucket.
         step: A number or "best". By default, the newest intact checkpoint.
         extra: Generators and objects with `load_state_dict` to restore, by their saved keys.
             Tensors and arrays in it are filled in place.
         strict: If false, load what fits, and list the rest in `.missing` and `.unexpected`.
         missing_ok: Return step 0 if nothing has been saved yet.
+        mirror: The run's mirror. The newest intact checkpoint of both places is loaded.
         verify: If false, skip the checksums, so that damaged values load unnoticed.
         rng: Whether to restore the global generators. By default, when `opt` is given.
         assign: Give the model copy-on-write mappings of the files instead of copying.
@@ -80,12 +86,12 @@ def load_flat(
         io: Map the files, read them with plain calls, or choose by filesystem.
         progress: Called with the bytes done and the bytes in all of each pass, from any thread.
     """
-    channel = connect(modules_in(model), group)
+    began, channel = time.perf_counter(), connect(modules_in(model), group)
     with together(channel, first=True):
-        source, wanted = arguments.to_path(path), arguments.wanted_step(step)
+        source, wanted = _settled(path), arguments.wanted_step(step)
+        second = arguments.to_mirror(mirror, source)
         arguments.flags(strict=strict, missing_ok=missing_ok, verify=verify, assign=assign, rng=rng)
         io_mode, progress = arguments.io_mode(io), arguments.reporter(progress)
-        wait_for_saves(source)
         wait_for_copies()  # A save to another run may still be reading the model.
         with arguments.collector_paused():
             live, new_name = Live(model, opt, extra), renamer(rename)
@@ -105,9 +111,11 @@ def load_flat(
         loader.check()
         return restore, left
 
-    opener = partial(foreign.reader, step=wanted, io=io_mode, live=live)
-    find: Find = partial(foreign.locate, folders=not missing_ok)
-    find = partial(collective.locate, channel, find) if channel else find
+    run = source if second and isinstance(source, Path) else None
+    opener = partial(foreign.reader, step=wanted, io=io_mode, live=live, run=run)
+    find: Find = partial(foreign.locate, folders=not missing_ok, mirror=second)
+    if channel:
+        find = partial(collective.locate, channel, find, bool(second) or isinstance(source, Url))
     with arguments.collector_paused(), timing.loading(modules_in(model)):
         try:
             reader, (restore, left) = open_first(
@@ -116,28 +124,45 @@ def load_flat(
         except NoCheckpointError as error:
             if not missing_ok:
                 raise
-            if listing.foreign_files(source) or listing.folders_with_checkpoints(source):
+            nearby = listing.foreign_files, listing.folders_with_checkpoints
+            if isinstance(source, Path) and any(look(source) for look in nearby):
                 warn(f"Starting at step 0: {error}")
             return Loaded()
         with reader:
             untaken = collective.untaken(channel, left) if channel and left is not None else []
             with together(channel):
                 restore.apply(untaken)
-        report, done = restore.report, reader.manifest.header.step or 0
+        report, header, size = restore.report, reader.manifest.header, reader.manifest.size
+        done = header.step or 0
         loaded = Loaded(reader.path, done, restore.extra, report.missing, report.unexpected)
         del reader, restore  # Before the collector resumes and walks their records.
+    log_done("Resumed from" if live.optimizers else "Loaded", done, loaded.path, size, began)
+    if second and wanted is None:
+        Mirror.at(second).passed_over(header)
+    if not header.finite:
+        warn(
+            f"The parameters of {loaded.path} hold NaN or infinity. `mmweights ls` shows the last "
+            "finite step, and `mmweights prune RUN --after STEP` goes back to it."
+        )
     for message in report.warnings:
         warn(message)
     return loaded
 
 
+def _settled(path: StrPath) -> Location:
+    """Where to read, once this process has finished saving there."""
+    if isinstance(source := arguments.to_location(path), Path):
+        wait_for_saves(source)
+    return source
+
+
 class _MappedWeights(Mapping[str, Tensor]):
     """A checkpoint's weights by name. One in shards is put together when it is asked for."""
 
-    def __init__(self, reader: Reader, nodes: dict[str, Node]) -> None:
-        self._nodes, self._loader = nodes, Loader(reader, verify=False)
+    def __init__(self, loader: Loader, nodes: dict[str, Node]) -> None:
+        self._nodes, self._loader = nodes, loader
         self._loader.hold_weakly()
-        weakref.finalize(self, reader.close).atexit = False
+        weakref.finalize(self, loader.reader.close).atexit = False
 
     def __getitem__(self, name: str) -> Tensor:
         value = codec.decode(self._nodes[name], self._loader.mapped, self._loader.check)
@@ -162,19 +187,17 @@ def open_flat(
     The tensors are mapped: they cost no memory until read, and writing to one does not change the
     checkpoint. They stay valid after it has been retired.
     """
-    source = arguments.to_path(path)
-    wait_for_saves(source)
+    source = _settled(path)
 
-    def attempt(reader: Reader) -> dict[str, Node]:
+    def attempt(reader: Reader) -> _MappedWeights:
         nodes = contents.weights(reader.manifest.contents)
         loader = Loader(reader, verify)
         for row in contents.rows(nodes):
             loader.need(row)
         loader.check()
-        return nodes
+        return _MappedWeights(loader, nodes)
 
-    reader, nodes = foreign.open_any(source, arguments.wanted_step(step), attempt)
-    return _MappedWeights(reader, nodes)
+    return foreign.open_any(source, arguments.wanted_step(step), attempt)[1]
 
 
 def load(
@@ -189,12 +212,11 @@ def load(
     A checkpoint from `save_flat` comes back as a dict of "step", "model", "optimizer" and "extra".
     A torch.save file comes back as it was saved, and safetensors as a state_dict.
     """
-    source = arguments.to_path(path)
-    wait_for_saves(source)
+    source = _settled(path)
 
     with arguments.collector_paused():
         options = arguments.reporter(progress), verify, arguments.io_mode(io)
-        if file := detect.find(source):
+        if file := isinstance(source, Path) and detect.find(source):
             return foreign.load(file, verify)
         found = native.read(source, None, True, False, *options)[1]
     if found.is_tree:

@@ -1,7 +1,7 @@
 """save_flat and save."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,12 +11,15 @@ from torch import Tensor
 
 from mmweights import arguments, collective
 from mmweights.arguments import StrPath
+from mmweights.errors import warn
 from mmweights.format import contents, manifest
+from mmweights.format.records import File
 from mmweights.ranks import solo
 from mmweights.ranks.channel import connect, position, together
 from mmweights.state import capture, timing, unsaved
 from mmweights.state.live import Live, Models, modules_in
 from mmweights.store.draft import Draft, Request, StepDraft, TreeDraft
+from mmweights.store.mirror.upload import Upload, Uploads
 from mmweights.store.run import Job, wait_for_saves
 from mmweights.store.windows import Progress
 from mmweights.tensors.writer import Options, TensorWriter
@@ -30,10 +33,14 @@ class Saved:
     step: int
     _job: Job | None = field(default=None, repr=False, compare=False)
 
+    _uploads: Uploads | None = field(default=None, repr=False, compare=False)
+
     def wait(self) -> None:
-        """Wait for a background save, and raise its error if it failed."""
+        """Wait for a background save and for the mirror, and raise the error if either failed."""
         if self._job:
             self._job.wait()
+        if self._uploads:
+            self._uploads.wait()
 
 
 def save_flat(
@@ -47,6 +54,8 @@ def save_flat(
     metric: SupportsFloat | None = None,
     mode: Literal["min", "max"] = "min",
     keep_best: int = 1,
+    keep_every: int | None = None,
+    mirror: StrPath | None = None,
     overwrite: bool = False,
     blocking: bool = True,
     overlap: bool = False,
@@ -67,6 +76,8 @@ def save_flat(
         metric: This checkpoint's score.
         mode: Whether a lower or a higher metric is better.
         keep_best: How many of the best checkpoints stay besides.
+        keep_every: Steps that are multiples of this are never retired.
+        mirror: A bucket's URL or a directory, which gets a copy in the background.
         overwrite: Allow a step below the newest, and drop the later checkpoints.
         blocking: If false, return once the bytes are copied, and commit in the background.
         overlap: With `blocking=False`, return at once, and copy parameters and optimizer state
@@ -84,8 +95,8 @@ def save_flat(
                 step=None if step is None else arguments.whole_number(step, "step", 0),
                 metric=_score(metric),
                 mode=arguments.one_of(mode, "mode", "min", "max"),
-                keep=None if keep is None else arguments.whole_number(keep, "keep", 1),
-                keep_best=arguments.whole_number(keep_best, "keep_best", 0),
+                policy=arguments.policy(keep, keep_best, keep_every),
+                mirror=arguments.to_mirror(mirror, run),
                 overwrite=arguments.flags(overwrite=overwrite)[0],
                 with_optimizer=opt is not None,
             )
@@ -94,14 +105,25 @@ def save_flat(
             timing.require_rest(live := Live(model, opt, extra))
             snapshot = capture.of_training(live, options.overlap)
             request = replace(request, **snapshot.fingerprints(), cleared=unsaved.cleared(live))
+            request = replace(request, finite=snapshot.is_finite())
         if channel:
-            name, saved_step, job = collective.save(
+            name, header, *work = collective.save(
                 channel, run.absolute(), snapshot, request, options
             )
-            return Saved(run / name, saved_step, job)
-        if writer := solo.writer(run):
-            solo.require_replica(run, writer, step, snapshot.digest())
-        return add_step(run, snapshot, replace(request, writer=writer), options)
+            saved, finite = Saved(run / name, header.step or 0, *work), header.finite  # type: ignore[arg-type]
+        else:
+            if writer := solo.writer(run):
+                solo.require_replica(run, writer, step, snapshot.digest())
+            saved = add_step(run, snapshot, replace(request, writer=writer), options)
+            finite = request.finite
+    if not finite:
+        warn(
+            f"The parameters of {saved.path} hold NaN or infinity. The last finite checkpoint is "
+            "kept. To go back to it, run: mmweights prune RUN --after STEP"
+        )
+    if saved._uploads:
+        saved._uploads.raise_earlier_failure()  # Only now, so that it costs no checkpoint.
+    return saved
 
 
 def add_step(run: Path, snapshot: capture.Snapshot, request: Request, options: Options) -> Saved:
@@ -115,14 +137,27 @@ def add_step(run: Path, snapshot: capture.Snapshot, request: Request, options: O
                 return Saved(run / other.path.name, other.step)
             request = replace(request, step=solo.step_for(request, found))
         draft.begin(request, found)
-        job = _write(draft, snapshot, options)
+        uploads = Uploads.of(draft.run, request.mirror).for_a_save() if request.mirror else None
+
+        def send(files: list[File]) -> None:
+            if uploads:
+                uploads.add(
+                    Upload(draft.target, draft.header, files, request.policy, request.overwrite)
+                )
+
+        job = _write(draft, snapshot, options, send)
         cleanup.pop_all()
     for other_threads in meanwhile:  # Its failure is raised now, and does not cost a second save.
         other_threads.wait()
-    return Saved(run / draft.target.name, draft.header.step or 0, job)
+    return Saved(run / draft.target.name, draft.header.step or 0, job, uploads)
 
 
-def _write(draft: Draft, snapshot: capture.Snapshot, options: Options) -> Job | None:
+def _write(
+    draft: Draft,
+    snapshot: capture.Snapshot,
+    options: Options,
+    then: Callable[[list[File]], object] = len,
+) -> Job | None:
     """Copy the tensors, then commit and close the draft, now or in the background."""
     outline = snapshot.table.outline(contents.saved_by(snapshot.contents, *position()))
     tensors = draft.enter_context(TensorWriter(snapshot.table, options))
@@ -130,7 +165,9 @@ def _write(draft: Draft, snapshot: capture.Snapshot, options: Options) -> Job | 
 
     def commit() -> None:
         with draft:
-            draft.commit(manifest.encode(outline.manifest(draft.header, [tensors.finish()])))
+            whole = outline.manifest(draft.header, [tensors.finish()])
+            draft.commit(manifest.encode(whole), whole.size)
+        then([*whole.files])
 
     return draft.run.do(commit, options.blocking)
 

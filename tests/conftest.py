@@ -1,9 +1,13 @@
+import os
 from datetime import timedelta
+from uuid import uuid4
 
 import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import HealthCheck, settings
+
+from tools import s3_server
 
 settings.register_profile(
     "seeded",
@@ -14,6 +18,24 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# With no keys, a bucket's client would ask a cloud's metadata address for some.
+os.environ.update(s3_server.environment(port=9))
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    if not s3_server.program():
+        pytest.skip(s3_server.MISSING)
+    with s3_server.Server(tmp_path_factory.mktemp("seaweedfs")) as started:
+        yield started
+
+
+@pytest.fixture
+def bucket(server, monkeypatch):
+    """The URL of an empty folder in a bucket."""
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{s3_server.BUCKET}/{uuid4().hex}/job"
 
 
 @pytest.fixture

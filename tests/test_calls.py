@@ -67,7 +67,7 @@ def test_readers_take_a_run_a_renamed_checkpoint_or_a_manifest(run, tmp_path, mo
         {"extra": [1]},
         {"opt": "run"},
         {"path": ""},
-        {"path": "s3://bucket/run"},
+        {"path": "ftp://bucket/run"},
         {"model": {"w": torch.ones(1)}},
     ],
     ids=str,

@@ -9,17 +9,14 @@ import argparse
 import codecs
 import hashlib
 import re
-import signal
 import sys
-import threading
-import time
 import unicodedata
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from mmweights import CheckpointError, load_flat, open_flat, save_flat
+from mmweights import Checkpointer, CheckpointError, load_flat, open_flat
 from mmweights.errors import NoCheckpointError
 
 CONTEXT, WIDTH, BATCH = 32, 96, 24
@@ -46,8 +43,8 @@ class CharModel(nn.Module):
         return logits
 
 
-def train(file: Path, run: Path, steps: int, save_every: int) -> bool:
-    """Train until `steps` are done in all, and say whether Ctrl-C came first."""
+def train(file: Path, run: Path, steps: int, save_every: int) -> None:
+    """Train until `steps` are done in all. Ctrl-C saves and exits."""
     text = read_text(file)
     vocab = "".join(sorted(set(text)))
     digest = hashlib.sha256(text.encode()).hexdigest()
@@ -58,45 +55,36 @@ def train(file: Path, run: Path, steps: int, save_every: int) -> bool:
     opt = torch.optim.AdamW(model.parameters(), lr=0.01)
     sched = torch.optim.lr_scheduler.StepLR(opt, step_size=25, gamma=0.95)
 
-    resumed = load_flat(model, opt, run, extra={"sched": sched}, missing_ok=True)
-    if resumed.step:
-        if resumed.extra.get("digest") != digest:
-            raise DemoError(
-                f"{run} was trained on a different text ({resumed.extra.get('file')}, as it was "
-                f"then).\nPass that text to resume, or --run NEW_DIRECTORY to train on {file}."
-            )
-        print(f"Resumed from {resumed.path} at step {resumed.step}.")
-    if resumed.step >= steps:
-        print(f"Nothing left to do: pass --steps {resumed.step + 500} to train further.")
-        return False
-
-    # Ctrl-C only asks: in the middle of a step, the weights and the optimizer would disagree.
-    stop = threading.Event()
-    signal.signal(signal.SIGINT, lambda *_: stop.set())
-    print(f"Training on {file.name}: {len(text):,} characters. Ctrl-C stops.", flush=True)
-
     index = {character: i for i, character in enumerate(vocab)}
     passages = torch.tensor([index[character] for character in text]).unfold(0, CONTEXT + 1, 1)
     extra = {"sched": sched, "vocab": vocab, "digest": digest, "file": ascii(str(file))}
-    for step in range(resumed.step + 1, steps + 1):
-        batch = passages[torch.randint(len(passages), (BATCH,))]
-        loss = nn.functional.cross_entropy(model(batch[:, :-1]).transpose(1, 2), batch[:, 1:])
-        opt.zero_grad()
-        loss.backward()
-        opt.step()
-        sched.step()
 
-        stopping = stop.is_set() and step < steps
-        if stopping or step % save_every == 0 or step == steps:
-            start = time.perf_counter()
-            saved = save_flat(model, opt, run, step=step, extra=extra)
-            took = f"{(time.perf_counter() - start) * 1000:.0f} ms"
-            print(f"step {step:5}  loss {loss:.4f}  saved {saved.path} in {took}", flush=True)
-        if stopping:
-            print(f"Stopped at step {step}. Run the same command again to resume.")
-            return True
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    return False
+    with Checkpointer(model, opt, run, extra=extra, every=save_every) as saver:
+        if saver.extra["digest"] != digest:
+            raise DemoError(
+                f"{run} was trained on a different text ({saver.extra['file']}, as it was "
+                f"then).\nPass that text to resume, or --run NEW_DIRECTORY to train on {file}."
+            )
+        if saver.step:
+            print(f"Resumed from {run} at step {saver.step}.")
+        if saver.step >= steps:
+            print(f"Nothing left to do: pass --steps {saver.step + 500} to train further.")
+            return
+        print(f"Training on {file.name}: {len(text):,} characters. Ctrl-C stops.", flush=True)
+        for step in range(saver.step + 1, steps + 1):
+            batch = passages[torch.randint(len(passages), (BATCH,))]
+            loss = nn.functional.cross_entropy(model(batch[:, :-1]).transpose(1, 2), batch[:, 1:])
+            opt.zero_grad()
+            loss.backward()
+            opt.step()
+            sched.step()
+            if step % save_every == 0:
+                print(f"step {step:5}  loss {loss:.4f}", flush=True)
+            try:
+                saver.after_step(step)
+            except SystemExit:
+                print(f"Stopped at step {step}. Run the same command again to resume.")
+                raise
 
 
 @torch.no_grad()
@@ -191,8 +179,8 @@ def main() -> int:
     # A model this small gains nothing from threads, and their number would change the rounding.
     torch.set_num_threads(1)
     try:
-        if not args.sample and train(args.text, args.run, args.steps, args.save_every):
-            return 130
+        if not args.sample:
+            train(args.text, args.run, args.steps, args.save_every)
         sample(args.run, args.prompt, args.length)
     except (DemoError, CheckpointError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

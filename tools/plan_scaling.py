@@ -109,7 +109,7 @@ def measure(base: merge.Offer, ranks: int, run: Path) -> Cost:
         ]
         began = time.perf_counter()
         whole = merged.manifest(draft.header, [pickle.loads(report) for report in reports])
-        draft.commit(manifest.encode(whole))
+        draft.commit(manifest.encode(whole), whole.size)
     commit = time.perf_counter() - began
     del merged, whole
     began = time.perf_counter()

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from mmweights import arguments
-from mmweights.errors import NoCheckpointError, printable
+from mmweights.errors import NoCheckpointError, UnreadableError, printable
 from mmweights.format import contents
 from mmweights.format.records import Manifest
 from mmweights.format.values import tensor_row
 from mmweights.store import listing
+from mmweights.store.mirror import fetch
 from mmweights.store.opening import open_first
 from mmweights.store.reader import Reader
+from mmweights.store.url import Location, Url
 
 T = TypeVar("T")
 
@@ -35,7 +37,7 @@ def at_least(least: int) -> Callable[[str], int]:
     return checked(lambda text: arguments.whole_number(int(text), "it", least))
 
 
-path = checked(lambda text: arguments.to_path(text or "."))
+path = checked(lambda text: arguments.to_location(text or "."))
 step = checked(lambda text: arguments.wanted_step(text if text.isalpha() else int(text)))
 
 
@@ -48,19 +50,31 @@ def matches(name: str, pattern: str) -> bool:
     return pattern in name or fnmatchcase(name, pattern)
 
 
-def checkpoints(where: Path) -> list[listing.Checkpoint]:
+def checkpoints(where: Location) -> list[listing.Checkpoint]:
     """Oldest first, and at least one."""
-    if not (found := listing.locate(where)):
+    if not (found := fetch.locate(where)):
         raise NoCheckpointError(f"there is no mmweights checkpoint in {where}")
     return found[::-1]
 
 
+def is_complete(checkpoint: listing.Checkpoint) -> bool:
+    """Whether the manifest reads and the files have their sizes. `verify` reads their bytes."""
+    try:
+        with fetch.open_checkpoint(checkpoint) as reader:
+            for index in range(len(reader.manifest.files)):
+                reader.file(index)
+    except UnreadableError:
+        return False
+    return True
+
+
 def open_any(
-    where: Path, step: int | str | None, attempt: Callable[[Reader], T]
+    where: Location, step: int | str | None, attempt: Callable[[Reader], T]
 ) -> tuple[Reader, T]:
     """Other formats need torch, which is not imported for a checkpoint of ours."""
-    if listing.is_ours(where.name) or (where.is_dir() and listing.locate(where, None)):
-        return open_first(where, step, attempt)
+    is_run = isinstance(where, Path) and where.is_dir() and listing.locate(where, None)
+    if isinstance(where, Url) or is_run or listing.is_ours(where.name):
+        return open_first(where, step, attempt, fetch.open_checkpoint, fetch.locate)
     from mmweights.sources import foreign
 
     return foreign.open_any(where, step, attempt)

@@ -15,7 +15,12 @@ _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "fl
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, path = parser.add_argument, common.checked(arguments.to_path)
-    add("source", metavar="SRC", type=path, help="anything that mmweights can read")
+    add(
+        "source",
+        metavar="SRC",
+        type=common.checked(arguments.to_location),
+        help="anything that mmweights can read",
+    )
     add("target", metavar="DST", type=path, help="a .safetensors, .pt or .ckpt file, or a run")
     keys: dict[str, Any] = {"metavar": "KEY", "action": "append", "default": []}
     add("--model-key", dest="model_keys", **keys, help="where in SRC a model is, as a dotted path")

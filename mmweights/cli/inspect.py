@@ -1,6 +1,7 @@
 """mmweights inspect"""
 
 import argparse
+import json
 import time
 from collections import Counter
 from typing import Any
@@ -72,6 +73,8 @@ def _report(reader: Reader, args: argparse.Namespace, progress: Progress | None)
         ],
         "objects": {key: record["class"] for key, record in saved.objects.items()},
         "extra": list(saved.extra),
+        "extra_values": {key: shown(node) for key, node in saved.extra.items()},
+        "finite": header.finite,
         "tensors": tensors,
         "ties": [names[row] for row in chosen if len(names[row]) > 1],
     }
@@ -97,6 +100,11 @@ def show(result: dict[str, Any]) -> str:
             facts.append((f"  group {n}", " ".join(settings)))
     if extra := [*(f"{k} ({kind})" for k, kind in result["objects"].items()), *result["extra"]]:
         facts.append(("extra", ", ".join(extra)))
+    for key, value in result["extra_values"].items():
+        text = json.dumps(value, ensure_ascii=False)
+        facts.append((f"  {key}", text if len(text) <= 200 else f"{text[:200]} ..."))
+    if not result["finite"]:
+        facts.append(("parameters", "not finite"))
     facts += [("tie", " = ".join(tie)) for tie in result["ties"]]
 
     stats = _STATS if any("stats" in tensor for tensor in result["tensors"]) else ()

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from mmweights.cli import common
-from mmweights.errors import UnreadableError, size
+from mmweights.errors import size
 from mmweights.store import fs, listing, spare
-from mmweights.store.reader import Reader
+from mmweights.store.mirror.remote import Mirror
 from mmweights.store.windows import Progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=common.path, help="a run directory")
+    parser.add_argument("run", type=common.path, help="a run's directory or URL")
 
 
 def _usage(directory: Path, counted: set[tuple[int, int]]) -> tuple[int, int]:
@@ -28,27 +28,24 @@ def _usage(directory: Path, counted: set[tuple[int, int]]) -> tuple[int, int]:
     return length, disk
 
 
-def _is_complete(checkpoint: listing.Checkpoint) -> bool:
-    """Whether the manifest reads and the files have their sizes. `verify` reads their bytes."""
-    try:
-        with Reader(checkpoint.manifest) as reader:
-            for index in range(len(reader.manifest.files)):
-                reader.file(index)
-    except UnreadableError:
-        return False
-    return True
+def _usage_of(checkpoint: listing.Checkpoint, counted: set[tuple[int, int]]) -> tuple[int, int]:
+    if not checkpoint.mirror:
+        return _usage(checkpoint.path, counted)
+    held = Mirror.at(checkpoint.mirror).folders.get(checkpoint.path.name, {})
+    length = sum(item.size for name, item in held.items() if listing.is_ours(name))
+    return length, length
 
 
 def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
     found, counted = common.checkpoints(args.run), set[tuple[int, int]]()
-    complete = [c for c in reversed(found) if _is_complete(c)]
+    complete = [c for c in reversed(found) if common.is_complete(c)]
     best = [c for c in listing.best_first(found[::-1]) if c in complete]
     rows: list[dict[str, Any]] = []
     for checkpoint in found:
-        header, (length, disk) = checkpoint.header, _usage(checkpoint.path, counted)
+        header, (length, disk) = checkpoint.header, _usage_of(checkpoint, counted)
         rows.append(
             {
-                "path": str(checkpoint.path),
+                "path": str(checkpoint.location),
                 "step": checkpoint.step,
                 "time": header and time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(header.time)),
                 "metric": header and common.number(header.metric),
@@ -56,10 +53,12 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
                 "disk_bytes": disk,
                 "newest": checkpoint in complete[:1],
                 "best": checkpoint in best[:1],
+                "milestone": bool(header and header.milestone),
+                "finite": header and header.finite,
                 "damaged": checkpoint not in complete,
             }
         )
-    spared = _usage(args.run / spare.NAME, counted)[1]
+    spared = _usage(args.run / spare.NAME, counted)[1] if isinstance(args.run, Path) else 0
     total = sum(row["disk_bytes"] for row in rows) + spared
     return {"checkpoints": rows, "spare_bytes": spared, "disk_bytes": total}
 
@@ -67,7 +66,9 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
 def show(result: dict[str, Any]) -> str:
     rows: list[list[Any]] = [["step", "time", "metric", "size", "disk", ""]]
     for c in result["checkpoints"]:
-        marks = ", ".join(mark for mark in ("newest", "best", "damaged") if c[mark])
+        c = {**c, "not finite": c["finite"] is False}
+        shown = ("newest", "best", "milestone", "not finite", "damaged")
+        marks = ", ".join(mark for mark in shown if c[mark])
         sizes = size(c["bytes"]), size(c["disk_bytes"])
         rows.append([c["step"], c["time"], c["metric"], *sizes, marks])
     spared = f", {size(result['spare_bytes'])} of it spare" if result["spare_bytes"] else ""

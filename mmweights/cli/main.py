@@ -23,7 +23,7 @@ COMMANDS = {
     "ls": (ls, "list the checkpoints of a run"),
     "verify": (verify, "check every byte of a checkpoint or a run"),
     "diff": (diff, "compare the tensors of two checkpoints"),
-    "prune": (prune, "delete all but the newest and the best checkpoints of a run"),
+    "prune": (prune, "delete the old checkpoints of a run, or roll it back"),
     "convert": (convert, "convert to or from safetensors and torch.save files"),
 }
 

@@ -1,31 +1,83 @@
 """mmweights prune"""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from mmweights.cli import common
-from mmweights.errors import CheckpointError, printable
-from mmweights.store import commit, listing
+from mmweights.errors import CheckpointError, NoCheckpointError, printable
+from mmweights.store import commit, listing, retention
+from mmweights.store.listing import Checkpoint
+from mmweights.store.mirror.remote import Mirror
+from mmweights.store.retention import Policy
+from mmweights.store.url import Location, Url
 from mmweights.store.windows import Progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("run", type=common.path, help="a run directory")
-    add("--keep", type=common.at_least(1), required=True, metavar="N", help="newest to keep")
+    add, choose = (
+        parser.add_argument,
+        parser.add_mutually_exclusive_group(required=True).add_argument,
+    )
+    add("run", type=common.path, help="a run's directory or URL")
+    choose("--keep", type=common.at_least(1), metavar="N", help="newest to keep")
+    choose("--after", type=common.at_least(0), metavar="STEP", help="drop only the later steps")
     add("--keep-best", type=common.at_least(0), default=1, metavar="N", help="best to keep too")
+    add("--keep-every", type=common.at_least(1), metavar="N", help="keep multiples of N too")
+    add("--mirror", type=common.path, help="the run's mirror, to be pruned in the same way")
     add("--dry-run", action="store_true", help="say what would go, and delete nothing")
 
 
 def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
-    if any(args.run in (c.path, c.manifest) for c in common.checkpoints(args.run)):
-        raise CheckpointError(f"{args.run} is one checkpoint; pass the run directory")
-    removed = [c.path for c in commit.prune(args.run, args.keep, args.keep_best, args.dry_run)]
+    # The mirror first: if that fails, the run is as it was.
+    places = {where: _scan(where, where != args.run) for where in (args.mirror, args.run) if where}
+    if not (found := [c for own in places.values() for c in own]):
+        raise NoCheckpointError(f"there is no mmweights checkpoint in {args.run}")
+    for where, own in places.items():
+        if any(where in (c.location, c.manifest) for c in own):
+            raise CheckpointError(f"{where} is one checkpoint; pass the run directory")
+    if args.after is not None and all(c.step > args.after for c in found):
+        first = min(c.step for c in found)
+        raise CheckpointError(
+            f"--after {args.after} would leave nothing: the first step is {first}"
+        )
+    removed = [c.location for where, own in places.items() for c in _prune(where, own, args)]
+    left = (c.location for where in places for c in reversed(_scan(where, where != args.run)))
     return {
         "dry_run": args.dry_run,
         "removed": list(map(str, removed)),
-        "kept": [str(c.path) for c in reversed(listing.scan(args.run)) if c.path not in removed],
+        "kept": [str(location) for location in left if location not in removed],
     }
+
+
+def _scan(where: Location, is_mirror: bool) -> list[Checkpoint]:
+    return Mirror.at(where).scan() if is_mirror or isinstance(where, Url) else listing.locate(where)
+
+
+def _prune(where: Location, found: list[Checkpoint], args: argparse.Namespace) -> list[Checkpoint]:
+    policy = Policy(args.keep, args.keep_best, args.keep_every)
+    if not found:
+        return []
+    if isinstance(where, Path) and not found[0].mirror:
+        if args.after is None:
+            return commit.prune(where, policy, args.dry_run)
+        return (
+            retention.after(found, args.after)
+            if args.dry_run
+            else commit.roll_back(where, args.after)
+        )
+    mirror, undone = Mirror.at(where), retention.rolled_back(found)
+    if args.after is None:
+        going = undone + retention.expired(
+            [c for c in found if c not in undone], policy, common.is_complete
+        )
+    else:
+        going = retention.after(found, args.after)
+    if not args.dry_run:
+        for checkpoint in going:
+            mirror.retire(checkpoint)
+        mirror.clear_leftovers(before=found[0].step)
+    return going
 
 
 def show(result: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from mmweights.cli import common
 from mmweights.errors import DamageError, UnreadableError, printable
 from mmweights.store import listing
-from mmweights.store.reader import Reader
+from mmweights.store.mirror import fetch
 from mmweights.store.windows import Progress
 
 
@@ -18,7 +18,7 @@ def _check(checkpoint: listing.Checkpoint, progress: Progress | None) -> dict[st
     problems: list[str] = []
     tensors: list[str] = []
     try:
-        with Reader(checkpoint.manifest) as reader:
+        with fetch.open_checkpoint(checkpoint) as reader:
             for index, file in enumerate(reader.manifest.files):
                 try:
                     if bad := reader.find_damage([index], progress):
@@ -30,9 +30,10 @@ def _check(checkpoint: listing.Checkpoint, progress: Progress | None) -> dict[st
     except (UnreadableError, OSError) as error:
         problems.append(str(error))
     return {
-        "path": str(checkpoint.path),
+        "path": str(checkpoint.location),
         "step": checkpoint.step,
         "intact": not problems,
+        "finite": checkpoint.header and checkpoint.header.finite,
         "problems": problems,
         "damaged_tensors": list(dict.fromkeys(tensors)),
     }
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
     for checkpoint in common.checkpoints(args.path):
         result = _check(checkpoint, progress)
         # One that the trainer retired or replaced meanwhile is gone, not damaged.
-        if result["intact"] or any(map(checkpoint.is_same, listing.locate(args.path))):
+        if result["intact"] or any(map(checkpoint.is_same, fetch.locate(args.path))):
             results.append(result)
     return {"checkpoints": results, "exit_code": 0 if all(r["intact"] for r in results) else 3}
 
@@ -52,6 +53,7 @@ def show(result: dict[str, Any]) -> str:
     lines = []
     for checkpoint in result["checkpoints"]:
         lines.append(f"{checkpoint['path']}: {'intact' if checkpoint['intact'] else 'DAMAGED'}")
+        lines[-1] += ", but its parameters are not finite" * (checkpoint["finite"] is False)
         lines += [f"  {problem}" for problem in checkpoint["problems"]]
         lines += [f"    {name}" for name in checkpoint["damaged_tensors"]]
     return "\n".join(map(printable, lines))

@@ -17,6 +17,8 @@ ALIGNMENT = 64
 WINDOW = 4 << 20
 DATA_FILE = re.compile(r"(model|optimizer|extra)-([0-9a-f]{8})-([a-z0-9]{1,32})\.bin")
 
+SHAREABLE = re.compile(r".*-[0-9]+s[0-9]+\.bin")  # A data file that later checkpoints may have too.
+
 MAX_MANIFEST_BYTES = 512 << 20
 MAX_HEADER_BYTES = 4000
 MAX_TENSORS = 2_000_000
@@ -103,6 +105,16 @@ class Header:
     writer: tuple[str, int, int] | None = None
     cleared: bool = False  # The loop had cleared its gradients.
     names: int | None = None  # As `model`, without the shapes.
+    finite: bool = True  # No NaN or infinity was found among the parameters.
+    milestone: bool = False
+    rollbacks: tuple[
+        tuple[int, float], ...
+    ] = ()  # The run went back to these steps at these times.
+
+    def undoes(self, other: Header) -> bool:
+        """Whether this checkpoint follows a roll-back that dropped the other."""
+        later = (back for back in self.rollbacks if back not in other.rollbacks)
+        return any((other.step or 0) > step and other.time <= time for step, time in later)
 
 
 SECTIONS = ("weights", "metadata", "optimizers", "objects", "extra", "rng")
@@ -153,6 +165,10 @@ class Manifest:
     contents: Contents
     window: int = WINDOW
     version: int | None = None  # That of the bytes it was read from.
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
 
 
 def span(shape: Shape, strides: Shape) -> int:

@@ -68,7 +68,11 @@ def header(fields: dict[str, Any]) -> Header:
     cleared = fields.get("cleared") is True
     names = fields.get("names")
     names = None if names is None else integer(names, "names", most=2**64 - 1)
-    return Header(fields["id"], time, step, metric, mode, model, writer, cleared, names)
+    finite, milestone = fields.get("finite") is not False, fields.get("milestone") is True
+    pairs = array(fields.get("rollbacks", ()), "rollbacks")
+    rollbacks = tuple((integer(back, "rollbacks"), float(when)) for back, when in pairs)
+    marks = cleared, names, finite, milestone, rollbacks
+    return Header(fields["id"], time, step, metric, mode, model, writer, *marks)
 
 
 def manifest(head: Header, body: Any) -> Manifest:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -42,17 +42,22 @@ def _is_broken(own_store: Any) -> bool:
         return False
 
 
-def _new_group(group: Any, ranks: tuple[int, ...]) -> tuple[Any, Any]:
+def _new_group(group: Any, ranks: tuple[int, ...], purpose: str, patience: Any) -> tuple[Any, Any]:
     """A gloo group, and its part of the store."""
     rank, timeout = dist.get_rank(group), private.group_timeout(group)
     try:
-        own = meeting.meet(f"channel/{hash(ranks)}", rank, len(ranks), timeout)
-        return dist.ProcessGroupGloo(own, rank, len(ranks), timeout), own
+        own = meeting.meet(f"{purpose}/{hash(ranks)}", rank, len(ranks), timeout)
+        return dist.ProcessGroupGloo(own, rank, len(ranks), patience), own
     except RuntimeError as error:
         raise CheckpointError(
             "not every rank joined this call. With group= or sharded state, all of them must "
             f"make it: {error}"
         ) from error
+
+
+def everyone() -> Any:
+    """The group of all ranks, or None outside a job of several."""
+    return dist.group.WORLD if position()[1] > 1 else None
 
 
 def connect(models: Iterable[nn.Module], group: Any) -> Channel | None:
@@ -93,12 +98,31 @@ class Channel:
     outlives destroy_process_group.
     """
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, purpose: str = "channel", timeout: Any = None) -> None:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        ranks = tuple(dist.get_process_group_ranks(group))
-        if ranks not in job_cache() or _is_broken(job_cache()[ranks][1]):
-            job_cache()[ranks] = _new_group(group, ranks)
-        (self._gloo, self._store), self._timeout = job_cache()[ranks], private.group_timeout(group)
+        self._group, self._timeout = group, timeout or private.group_timeout(group)
+        self.ranks = ranks = tuple(dist.get_process_group_ranks(group))
+        if (key := (purpose, ranks)) not in job_cache() or _is_broken(job_cache()[key][1]):
+            job_cache()[key] = _new_group(group, ranks, purpose, self._timeout)
+        self._gloo, self._store = job_cache()[key]
+
+    def beside(self, purpose: str, timeout: Any = None) -> Channel:
+        """Another between the same ranks, for talk that may cross this one's."""
+        return Channel(self._group, purpose, timeout)
+
+    def any_of(self, flags: Sequence[bool]) -> Callable[[], list[bool]]:
+        """Begin to find which flags any rank has set. The function returned waits for that."""
+        values = torch.tensor(flags, dtype=torch.int32, device="cpu")
+        work = self._gloo.allreduce([values])
+
+        def result() -> list[bool]:
+            try:
+                work.wait()
+            except RuntimeError as error:
+                raise CheckpointError(f"lost contact with another rank: {error}") from None
+            return list(map(bool, values.tolist()))
+
+        return result
 
     def exchange(self, offer: Callable[[], Any], answer: Callable[[list[Any]], list[Any]]) -> Any:
         """Every rank makes an offer; the first rank turns all of them into an answer for each."""

@@ -1,5 +1,6 @@
 """Open another format as if it had a manifest, so that all that reads a checkpoint reads it too."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -27,8 +28,10 @@ from mmweights.sources.storages import Storages, Stored, damaged
 from mmweights.state import capture, decode
 from mmweights.state.live import Live
 from mmweights.store import fs, listing
+from mmweights.store.mirror import fetch
 from mmweights.store.opening import open_first
 from mmweights.store.reader import Reader
+from mmweights.store.url import Location
 from mmweights.store.windows import DataFile, Task
 from mmweights.transfer import views
 from mmweights.transfer.pieces import with_bytes
@@ -36,19 +39,26 @@ from mmweights.transfer.pieces import with_bytes
 T = TypeVar("T")
 
 
-def locate(path: Path, step: int | str | None, folders: bool = True) -> list[listing.Checkpoint]:
-    """Like listing.locate. Without `folders`, a directory can only be ours."""
-    if (folders or not fs.is_directory(path)) and (file := detect.find(path)):
+def locate(
+    path: Location, step: int | str | None, folders: bool = True, mirror: Location | None = None
+) -> list[listing.Checkpoint]:
+    """Like fetch.locate. Without `folders`, a directory can only be ours."""
+    may_be_other = isinstance(path, Path) and (folders or not fs.is_directory(path))
+    if file := may_be_other and detect.find(Path(path)):
         return [listing.Checkpoint(file, step if isinstance(step, int) else 0, None)]
-    return listing.locate(path, step)
+    return fetch.locate(path, step, mirror)
 
 
 def reader(
-    path: Path, step: int | str | None = None, io: str = "auto", live: Live | None = None
+    checkpoint: listing.Checkpoint,
+    step: int | str | None = None,
+    io: str = "auto",
+    live: Live | None = None,
+    run: Path | None = None,
 ) -> Reader:
     """For what `locate` found. `live` helps to tell what is what in somebody's dict."""
-    if not detect.find(path):
-        return Reader(path, io)
+    if checkpoint.mirror or not detect.find(path := checkpoint.manifest):
+        return fetch.open_checkpoint(checkpoint, io, run)
     with ExitStack() as unless_returned:
         storages = unless_returned.enter_context(Storages(io))
         found = _sorted(path, detect.read(path, storages, []), live)
@@ -61,7 +71,7 @@ def reader(
 
 
 def open_any(
-    path: Path, step: int | str | None, attempt: Callable[[Reader], T]
+    path: Location, step: int | str | None, attempt: Callable[[Reader], T]
 ) -> tuple[Reader, T]:
     return open_first(path, step, attempt, partial(reader, step=step), locate)
 
@@ -162,4 +172,4 @@ class _Foreign(Reader):
 
 def _record(file: DataFile, role: str, held: Iterable[Stored]) -> File:
     extents = tuple(sorted(Extent(stored.offset, stored.size, ()) for stored in held))
-    return File(file.path.name, sum(extent.size for extent in extents), extents, role)
+    return File(os.path.basename(file.path), sum(extent.size for extent in extents), extents, role)

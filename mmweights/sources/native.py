@@ -1,7 +1,6 @@
 """Read mmweights checkpoints, with no live model."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,23 +8,24 @@ from torch import Tensor
 
 from mmweights.format.records import Contents
 from mmweights.state.decode import decoded
-from mmweights.store import listing
+from mmweights.store.mirror import fetch
 from mmweights.store.opening import open_first
 from mmweights.store.reader import Reader
+from mmweights.store.url import Location
 from mmweights.store.windows import Progress
 from mmweights.tensors import codec
 from mmweights.tensors.loader import Loader
 
 
 def read(
-    path: Path,
+    path: Location,
     step: int | str | None,
     with_optimizer: bool = True,
     mapped: bool = True,
     progress: Progress | None = None,
     verify: bool = True,
     io: str = "auto",
-) -> tuple[Path, Contents]:
+) -> tuple[Location, Contents]:
     """The checkpoint chosen, and its decoded contents, mapped or in memory of their own."""
 
     def attempt(reader: Reader) -> Contents:
@@ -48,8 +48,9 @@ def read(
         loader.check()
         return contents
 
-    found = listing.locate(path) if step is not None else []
+    found = fetch.locate(path) if step is not None else []
     is_tree = bool(found and found[0].header and found[0].header.step is None)
-    reader, contents = open_first(path, None if is_tree else step, attempt, partial(Reader, io=io))
+    opener = partial(fetch.open_checkpoint, io=io)
+    reader, contents = open_first(path, None if is_tree else step, attempt, opener, fetch.locate)
     reader.close()
     return reader.path, contents

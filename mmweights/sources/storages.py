@@ -14,6 +14,7 @@ from torch import Tensor
 from mmweights.errors import DamageError
 from mmweights.format.records import WINDOW, pieces
 from mmweights.store import fs, memory, windows
+from mmweights.store.url import Location
 from mmweights.store.windows import DataFile
 
 
@@ -45,7 +46,7 @@ class Storages(ExitStack):
         self.callback(fs.close, fd := fs.open_file(path))
         return DataFile(path, fd, self._io == "mmap" or (self._io == "auto" and fs.is_local(fd)))
 
-    def scratch(self, path: Path) -> DataFile:
+    def scratch(self, path: Location) -> DataFile:
         """A file with no name, for bytes that `path` does not hold as they are in memory."""
         fd = self.enter_context(tempfile.TemporaryFile()).fileno()  # noqa: SIM115
         return DataFile(path, fd, self._io != "plain")

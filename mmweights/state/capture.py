@@ -16,7 +16,7 @@ from mmweights.state.handlers import generators, modules, optimizers
 from mmweights.state.handlers.optimizer_record import parameters
 from mmweights.state.live import Live, optimizer_label
 from mmweights.state.names import prefix_of
-from mmweights.tensors import codec
+from mmweights.tensors import codec, statistics
 from mmweights.tensors.table import Table
 from mmweights.transfer import pieces, staging, sums
 
@@ -40,6 +40,11 @@ class Snapshot:
         }
         model, names = sorted(shapes.items()), sorted(shapes)
         return {"model": checksum(pack(model)), "names": checksum(pack(names))}
+
+    def is_finite(self) -> bool:
+        rows = {tensor_row(self.contents.weights.get(name)) for name in self.parameters}
+        own = [self.table.tensors[row].local for row in rows if row is not None]
+        return statistics.looks_finite(own)
 
     def digest(self) -> int:
         """A hash of all of the parameters, which tells a replica from anything else."""

@@ -61,3 +61,11 @@ def unstarted_state(loader: Any) -> Any:
 def set_update_count(metric: Any, count: int) -> None:
     """For torchmetrics, which also keeps the result that it last computed."""
     metric._update_count, metric._computed = count, None
+
+
+def around_worker_signals(around: Callable[[Callable[[], None]], None]) -> None:
+    """Have each DataLoader worker pass `around` the function that sets its signal handlers."""
+    from torch.utils.data._utils import signal_handling
+
+    handling: Any = signal_handling
+    handling._set_worker_signal_handlers = partial(around, handling._set_worker_signal_handlers)

@@ -8,22 +8,25 @@ The order of calls follows from three invariants:
 """
 
 import errno
+import logging
 import os
 import re
 import secrets
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from mmweights.errors import CheckpointError, warn
+from mmweights.errors import CheckpointError, log, log_done, warn
 from mmweights.format.manifest import checksum
 from mmweights.format.records import DATA_FILE, MANIFEST
 from mmweights.store import fs, listing, retention, spare
 from mmweights.store.listing import RETIRED, Checkpoint
 from mmweights.store.lock import Lock, is_abandoned, signature
 from mmweights.store.reader import read_manifest
+from mmweights.store.retention import Policy
 from mmweights.store.run import Run, making_room
 
 _HIDDEN = re.compile(
@@ -200,6 +203,12 @@ class Transaction(ExitStack):
             fs.sync_directory(self.directory)  # The newest one's writer may have died too soon.
             self._synced = True
         self.run.verified.pop(checkpoint.name, None)
+        began, size = time.perf_counter(), _size(checkpoint)
+        self._take_out(checkpoint, reuse)
+        named = listing.STEP_NAME.fullmatch(checkpoint.name)
+        log_done("Retired", int(named[1]) if named else None, checkpoint, size, began)
+
+    def _take_out(self, checkpoint: Path, reuse: bool) -> None:
         if not fs.is_directory(checkpoint, follow=False):
             fs.unlink(checkpoint)  # The link, never what it points to.
             fs.sync_directory(self.directory)
@@ -225,9 +234,11 @@ class Transaction(ExitStack):
             self._empty(retired, checkpoint.name)
 
     def retire_expired(
-        self, found: list[Checkpoint], keep: int, keep_best: int, reuse: bool = False
+        self, found: list[Checkpoint], policy: Policy, reuse: bool = False
     ) -> list[Checkpoint]:
-        expired = retention.expired(found, keep, keep_best, self.run.verified)
+        expired = retention.expired(found, policy, self.run.verified.is_intact)
+        uploads = self.run.uploads.copy().values()
+        expired = [c for c in expired if not any(own.holds(c.path) for own in uploads)]
         for checkpoint in expired:
             with self.housekeeping(checkpoint.path):
                 self.retire(checkpoint.path, reuse and checkpoint is expired[-1])
@@ -243,19 +254,29 @@ class Transaction(ExitStack):
             inner = outer
 
 
-def prune(directory: Path, keep: int, keep_best: int, dry_run: bool) -> list[Checkpoint]:
+def prune(directory: Path, policy: Policy, dry_run: bool) -> list[Checkpoint]:
     """Apply retention as a save would, and give back the spare. Return what went."""
     with Transaction(directory) as change:
         if dry_run:
-            return retention.expired(listing.scan(directory), keep, keep_best, change.run.verified)
+            return retention.expired(listing.scan(directory), policy, change.run.verified.is_intact)
         change.take_lock(only_removing=True)
         with change.housekeeping(directory / spare.NAME):
             spare.remove(directory / spare.NAME)
         change.clear_leftovers(found := listing.scan(directory))
-        expired = change.retire_expired(found, keep, keep_best)
+        expired = change.retire_expired(found, policy)
         if change.failures:
             raise change.failures[0]
         return expired
+
+
+def roll_back(directory: Path, step: int) -> list[Checkpoint]:
+    """Drop the checkpoints after a step, and return them."""
+    with Transaction(directory) as change:
+        change.take_lock(only_removing=True)
+        for checkpoint in (later := retention.after(listing.scan(directory), step)):
+            change.retire(checkpoint.path)
+        change.warn_of_failures()
+        return later
 
 
 def remove(checkpoint: Path) -> None:
@@ -267,6 +288,14 @@ def remove(checkpoint: Path) -> None:
                 change.clear_leftovers([])
                 change.retire(checkpoint)
             change.warn_of_failures()
+
+
+def _size(checkpoint: Path) -> int:
+    """For the log alone."""
+    with suppress(OSError):
+        if log.isEnabledFor(logging.INFO):
+            return sum(f.stat().st_size for f in checkpoint.iterdir() if listing.is_ours(f.name))
+    return 0
 
 
 def _is_dead(hidden: Path, name: re.Match[str], lock: Lock | None) -> bool:

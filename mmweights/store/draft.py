@@ -3,15 +3,18 @@
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
-from mmweights.errors import CheckpointError, DamageError
+from mmweights.errors import CheckpointError, DamageError, log_done
 from mmweights.format.records import MAX_STEP, Header
 from mmweights.store import fs, listing, retention, spare
 from mmweights.store.commit import Transaction, new_id
 from mmweights.store.listing import Checkpoint
+from mmweights.store.mirror.remote import Mirror
 from mmweights.store.reader import read_header
+from mmweights.store.retention import Policy
+from mmweights.store.url import Location
 
 
 @dataclass(frozen=True)
@@ -21,18 +24,20 @@ class Request:
     step: int | None = None
     metric: float | None = None
     mode: str = "min"
-    keep: int | None = None
-    keep_best: int = 1
+    policy: Policy = field(default_factory=Policy)
     overwrite: bool = False
     model: int | None = None
     names: int | None = None
     with_optimizer: bool = True
     writer: tuple[str, int, int] | None = None  # Job, rank and call, if ranks save on their own.
     cleared: bool = False
+    finite: bool = True
+    mirror: Location | None = None
 
     def header(self, step: int) -> Header:
         recorded = {f.name: getattr(self, f.name) for f in fields(Header) if hasattr(self, f.name)}
-        return Header(**{**recorded, "step": step}, id=new_id(), time=time.time())
+        recorded |= {"step": step, "milestone": self.policy.is_milestone(step)}
+        return Header(**recorded, id=new_id(), time=time.time())
 
 
 def _refusal(target: Path, reason: str) -> CheckpointError:
@@ -51,6 +56,7 @@ class Draft(Transaction):
         super().__init__(directory, only)
         # Ctrl-C can make the caller close a draft just as a background thread takes it over.
         self._turn, self._open = threading.RLock(), False
+        self._began = time.perf_counter()
 
     def _make(self, target: Path, header: Header, found: list[Checkpoint]) -> None:
         self.target, self.header = target, header
@@ -64,13 +70,14 @@ class Draft(Transaction):
             self._open = False
             spare.remove(self.path)
 
-    def commit(self, manifest: bytes) -> None:
+    def commit(self, manifest: bytes, size: int) -> None:
         with self._turn:
             if not self._open:
                 raise CheckpointError(f"the save of {self.target} was interrupted")
             if not self.previous:  # No earlier save vouches for the path that leads here.
                 self.sync_parents()
             self.publish(self.path, self.header.id, manifest, self.target)
+            log_done("Saved", self.header.step, self.target, size, self._began)
             self._retire_others()
             self.warn_of_failures()
 
@@ -118,14 +125,18 @@ class StepDraft(Draft):
     def begin(self, request: Request, found: list[Checkpoint]) -> None:
         self._request = request
         directory, step, metric = self.directory, request.step, request.metric
+        mirror = Mirror.at(request.mirror) if request.mirror else None
+        mirrored = mirror.known() if mirror else []
         if step is None:
-            loadable = found or listing.locate(directory)
-            step = loadable[0].step + 1 if loadable else 1
+            loadable = (found or listing.locate(directory))[:1] + mirrored[:1]
+            step = max((c.step for c in loadable), default=0) + 1
         if step > MAX_STEP:
             raise CheckpointError(f"{directory} has no step after {step - 1}")
         same = next((c for c in found if c.step == step), None)
-        header = request.header(step)
+        header = _with_rollbacks(request.header(step), found + mirrored, request.overwrite)
         if not request.overwrite:
+            if mirror:
+                mirror.guard(header, found)
             if metric is not None and not listing.recorded_mode(found):
                 found = self.run.history.scan(directory)
             retention.admit(directory, found, header, request.with_optimizer, self.run.verified)
@@ -136,16 +147,28 @@ class StepDraft(Draft):
             raise _refusal(target, "it is a link or a file; remove it")
         self._make(target, header, found)
 
+    def follow(self, request: Request, header: Header) -> None:
+        """Begin, on another disk, the checkpoint that the first rank has begun."""
+        self._request, found = request, self.look(header.step)
+        self._make(self.directory / listing.directory_name(header.step or 0), header, found)
+
     def _retire_others(self) -> None:
         request, step = self._request, self.header.step or 0
-        # Not housekeeping: a load would prefer these. Oldest first, so that until the last is
-        # gone, a crash leaves the run as it was.
-        for later in reversed(self.run.history.scan(self.directory)) if request.overwrite else ():
-            if later.step > step:
+        if request.overwrite:  # Not housekeeping: a load would prefer these.
+            for later in retention.after(self.run.history.scan(self.directory), step):
                 self.retire(later.path)
-        if request.keep is not None:
+        if request.policy.keep is not None:
             with self.housekeeping(self.directory):
                 self.run.verified.add(self.target)
                 # Any that are later are damaged, and must not count against this one.
                 earlier = [c for c in self.run.history.scan(self.directory) if c.step <= step]
-                self.retire_expired(earlier, request.keep, request.keep_best, reuse=True)
+                self.retire_expired(earlier, request.policy, reuse=True)
+
+
+def _with_rollbacks(header: Header, found: list[Checkpoint], overwrite: bool) -> Header:
+    """A mirror drops later steps only after a while. Until then these have a load skip them."""
+    older = [c.header for c in found if c.header]
+    rollbacks = {back for other in older for back in other.rollbacks}
+    if later := [h.time for h in older if overwrite and (h.step or 0) > (header.step or 0)]:
+        rollbacks.add((header.step or 0, max(header.time, *later)))
+    return replace(header, rollbacks=tuple(sorted(rollbacks, key=lambda back: back[1])[-8:]))

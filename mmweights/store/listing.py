@@ -17,8 +17,9 @@ from mmweights.format import manifest as codec
 from mmweights.format.records import DATA_FILE, MANIFEST, Header
 from mmweights.store import fs
 from mmweights.store.reader import read_head, read_header
+from mmweights.store.url import Location
 
-_STEP_NAME = re.compile(r"step-([0-9]{1,19})")
+STEP_NAME = re.compile(r"step-([0-9]{1,19})")
 # Copying tools write under a longer name first, such as .manifest.msgpack.Xa91bc.
 # What macOS and Windows keep beside a file, as ._NAME or NAME:Zone.Identifier, is not that.
 _OURS_IN_TRANSIT = re.compile(rf"(?!\._)[^:]*({re.escape(MANIFEST)}|{DATA_FILE.pattern})[^:]*")
@@ -35,15 +36,22 @@ class Checkpoint:
     header: Header | None
     is_link: bool = False
     is_empty: bool = False
+    mirror: Location | None = None  # Where it is, if not here. `manifest` is then relative to that.
+    may_be_local: bool = False  # Files of it that the run has need not be fetched.
 
     @property
     def path(self) -> Path:
         return self.manifest.parent
 
+    @property
+    def location(self) -> Location:
+        return self.mirror / self.path if self.mirror else self.path
+
     def is_same(self, other: Checkpoint) -> bool:
         """Whether two scans saw the same save. By id, as a metric of NaN never equals itself."""
         ids = {c.header and c.header.id for c in (self, other)}
-        return self.manifest == other.manifest and len(ids) == 1
+        places = {(c.manifest, c.mirror, c.may_be_local) for c in (self, other)}
+        return len(places) == len(ids) == 1
 
 
 def directory_name(step: int) -> str:
@@ -86,7 +94,7 @@ def _examine(directory: Path, step: int) -> Checkpoint | None:
     return _look(directory, step) if looks_copied(inside) else None
 
 
-def _newest_first(found: list[Checkpoint]) -> list[Checkpoint]:
+def newest_first(found: list[Checkpoint]) -> list[Checkpoint]:
     # What save() wrote has no step, and is not part of a run.
     steps = [c for c in found if not c.header or c.header.step is not None]
     # An empty directory is a copy that has only begun, unless it is the end of a deletion.
@@ -96,13 +104,13 @@ def _newest_first(found: list[Checkpoint]) -> list[Checkpoint]:
 
 
 def _named(run: Path) -> list[tuple[int, str]]:
-    matches = filter(None, map(_STEP_NAME.fullmatch, fs.list_directory(run)))
+    matches = filter(None, map(STEP_NAME.fullmatch, fs.list_directory(run)))
     return sorted([(int(match[1]), match[0]) for match in matches], reverse=True)
 
 
 def scan(run: Path) -> list[Checkpoint]:
     """The checkpoints of a run, newest first, damaged ones included."""
-    return _newest_first([*filter(None, (_examine(run / n, step) for step, n in _named(run)))])
+    return newest_first([*filter(None, (_examine(run / n, step) for step, n in _named(run)))])
 
 
 def recent(run: Path, step: int | None = None) -> list[Checkpoint]:
@@ -115,12 +123,12 @@ def recent(run: Path, step: int | None = None) -> list[Checkpoint]:
                 return scan(run)  # Somebody has renamed checkpoints, so names tell nothing.
             found.append(checkpoint)
     enough = len(named) <= RECENT or any(c.header and c.step != step for c in found)
-    return _newest_first(found) if enough else scan(run)
+    return newest_first(found) if enough else scan(run)
 
 
 def half_retired(run: Path, names: list[str]) -> Iterator[Path]:
     """Checkpoints that were being deleted where they stood. Those would be among the oldest."""
-    for name in islice(filter(_STEP_NAME.fullmatch, names), RECENT):
+    for name in islice(filter(STEP_NAME.fullmatch, names), RECENT):
         if os.path.lexists(f"{run}/{name}/{RETIRED}") and not os.path.islink(run / name):
             inside = fs.list_directory(run / name)
             if MANIFEST not in inside and (inside == [RETIRED] or any(map(is_ours, inside))):
@@ -142,7 +150,7 @@ class History:
         for step, name in named[RECENT:]:
             fresh[name] = old[name] if name in old else _examine(run / name, step)
         self._seen = fresh
-        return _newest_first([*filter(None, fresh.values())])
+        return newest_first([*filter(None, fresh.values())])
 
 
 def recorded_mode(found: list[Checkpoint]) -> str | None:
@@ -184,7 +192,7 @@ def locate(path: Path, step: int | str | None = "all") -> list[Checkpoint]:
     if isinstance(step, int) and all(c.step != step for c in found):
         found = scan(path)
     # A run whose checkpoints have all been renamed is not a fresh start.
-    return found or _newest_first([_look(d, 0) for d, held in _folders(path) if MANIFEST in held])
+    return found or newest_first([_look(d, 0) for d, held in _folders(path) if MANIFEST in held])
 
 
 def _folders(path: Path) -> Iterator[tuple[Path, list[str]]]:
@@ -199,8 +207,8 @@ def folders_with_checkpoints(path: Path) -> list[str]:
     return [
         folder.name
         for folder, held in _folders(path)
-        if not _STEP_NAME.fullmatch(folder.name)
-        if any(_STEP_NAME.fullmatch(n) or n.endswith(magic.OTHER_SUFFIXES) for n in held)
+        if not STEP_NAME.fullmatch(folder.name)
+        if any(STEP_NAME.fullmatch(n) or n.endswith(magic.OTHER_SUFFIXES) for n in held)
     ]
 
 

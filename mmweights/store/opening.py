@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from mmweights.errors import (
     CheckpointError,
@@ -22,16 +21,17 @@ from mmweights.store.listing import (
 )
 from mmweights.store.reader import Reader
 from mmweights.store.run import Run
+from mmweights.store.url import Location, Url
 
 T = TypeVar("T")
-Find = Callable[[Path, int | str | None], list[Checkpoint]]
+Find = Callable[[Any, int | str | None], list[Checkpoint]]  # Of a path or a URL, and a step.
 
 
 def open_first(
-    path: Path,
+    path: Location,
     step: int | str | None,
     attempt: Callable[[Reader], T],
-    opener: Callable[[Path], Reader] = Reader,
+    opener: Callable[[Checkpoint], Reader] = lambda checkpoint: Reader(checkpoint.manifest),
     find: Find = locate,
     around: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> tuple[Reader, T]:
@@ -46,18 +46,18 @@ def open_first(
         with ExitStack() as unless_returned:
             try:
                 with around():
-                    reader = unless_returned.enter_context(opener(candidate.manifest))
+                    reader = unless_returned.enter_context(opener(candidate))
                     if candidate.header and reader.manifest.header.id != candidate.header.id:
-                        raise DamageError(f"{candidate.path} was replaced as it was opened")
+                        raise DamageError(f"{candidate.location} was replaced as it was opened")
                     result = attempt(reader)
             except ManifestError as error:
-                where = "" if str(candidate.path) in str(error) else f"{candidate.path}: "
+                where = "" if str(candidate.location) in str(error) else f"{candidate.location}: "
                 raise ManifestError(f"{where}{error}") from None
             except DamageError as error:
                 problems.append(str(error))
             else:
-                for problem in problems:
-                    warn(f"Skipped a damaged checkpoint and used {candidate.path}: {problem}")
+                for problem in dict.fromkeys(problems):
+                    warn(f"Skipped a damaged checkpoint and used {reader.path}: {problem}")
                 unless_returned.pop_all()
                 return reader, result
         if any(map(candidate.is_same, found := find(path, "all"))):
@@ -68,13 +68,15 @@ def open_first(
                 candidates = [c for c in found if not any(map(c.is_same, tried))]
         else:  # Not damage: a writer retired or replaced it meanwhile.
             candidates, problems = _choose(path, found, step), []
-    if len(problems) == 1:
+    if len(set(problems)) == 1:
         raise DamageError(problems[0])
     raise DamageError(f"no checkpoint in {path} is intact:\n  " + some(problems, "\n  "))
 
 
-def _choose(path: Path, found: list[Checkpoint], step: int | str | None) -> list[Checkpoint]:
+def _choose(path: Location, found: list[Checkpoint], step: int | str | None) -> list[Checkpoint]:
     if not found:
+        if isinstance(path, Url):
+            raise NoCheckpointError(f"there is no mmweights checkpoint in {path}.")
         others = foreign_files(path)
         hint = f" To load {some(others)}, pass the file's own path." if others else ""
         if below := folders_with_checkpoints(path):
@@ -90,8 +92,10 @@ def _choose(path: Path, found: list[Checkpoint], step: int | str | None) -> list
         raise CheckpointError(
             f"no checkpoint in {path} has a metric, NaN aside; pass metric= to save_flat"
         )
-    if len(found) == len(unreadable) == 1 and path == found[0].path:
+    if len(found) == len(unreadable) == 1 and path == found[0].location:
         return found
     if chosen := [c for c in found if c.step == step]:
-        return chosen[:1]
-    raise CheckpointError(f"{path} has no step {step}; it has {some(str(c.step) for c in found)}")
+        return [c for c in chosen if c is chosen[0] or c.mirror]
+    raise CheckpointError(
+        f"{path} has no step {step}; it has {some({str(c.step): 0 for c in found})}"
+    )

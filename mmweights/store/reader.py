@@ -12,6 +12,7 @@ from mmweights.format import magic, records
 from mmweights.format import manifest as codec
 from mmweights.format.records import MANIFEST, Extent, Header, Manifest, TensorInfo, pieces
 from mmweights.store import fs, windows
+from mmweights.store.url import Location
 from mmweights.store.windows import DataFile, Progress, Task
 
 
@@ -62,9 +63,12 @@ def has_optimizer(manifest: Path) -> bool:
 class Reader(ExitStack):
     """A checkpoint's manifest and open files. An open file outlasts the checkpoint's retirement."""
 
+    must_check = False  # Whether a range can be read only once it has been through `fetch`.
+
     def __init__(self, manifest: Path, io: str = "auto") -> None:
         super().__init__()
-        self.path = manifest.parent
+        self._directory = manifest.parent
+        self.path: Location = manifest.parent
         self.manifest = read_manifest(manifest)
         self.io = io
         self._files: dict[int, DataFile] = {}
@@ -82,7 +86,7 @@ class Reader(ExitStack):
     def file(self, index: int) -> DataFile:
         if index not in self._files:
             record = self.manifest.files[index]
-            path = self.path / record.name
+            path = self._directory / record.name
             fd, found = _open_regular(path, self)
             # Still under its name after the open, so a writer that retires it will see it in use.
             if not fs.is_same_file(fd, path):
@@ -125,6 +129,12 @@ class Reader(ExitStack):
             for (start, stop), expected in zip(pieces(offset, size, self.manifest.window), sums):
                 yield Task(file, start, stop, check, (expected, index, offset))
 
+    def fetch(
+        self, checks: Iterable[Task], progress: Progress | None, keep: bool = True
+    ) -> list[Task]:
+        """Do the checks whose bytes have to be brought here first, and return the others."""
+        return list(checks)
+
     def damage(self, bad: set[tuple[int, int]]) -> DamageError:
         found = []
         for index in sorted({index for index, _ in bad})[:8]:
@@ -150,5 +160,7 @@ class Reader(ExitStack):
                 if gap := -size % records.ALIGNMENT:
                     file, end = self.file(index), offset + size
                     tasks.append(Task(file, end, end + gap, check_zero, (index, offset)))
-        windows.run(tasks, self.manifest.window, progress=progress)
+        windows.run(
+            self.fetch(tasks, progress, keep=False), self.manifest.window, progress=progress
+        )
         return bad

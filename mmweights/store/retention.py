@@ -1,6 +1,7 @@
 """Which saves a run accepts, and which checkpoints it keeps."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from mmweights.errors import CheckpointError, UnreadableError, warn
@@ -8,6 +9,9 @@ from mmweights.format.records import Header
 from mmweights.store import fs, listing
 from mmweights.store.listing import Checkpoint, best_first, directory_name, is_ours, recorded_mode
 from mmweights.store.reader import Reader, has_optimizer
+from mmweights.store.url import Location
+
+Check = Callable[[Checkpoint], bool]
 
 
 def _passes_checks(checkpoint: Checkpoint, role: str | None = None) -> bool:
@@ -18,6 +22,16 @@ def _passes_checks(checkpoint: Checkpoint, role: str | None = None) -> bool:
             return not reader.find_damage(n for n, file in files if role in (None, file.role))
     except (UnreadableError, PermissionError):
         return False
+
+
+@dataclass(frozen=True)
+class Policy:
+    keep: int | None = None
+    keep_best: int = 1
+    keep_every: int | None = None
+
+    def is_milestone(self, step: int) -> bool:
+        return bool(self.keep_every and step % self.keep_every == 0)
 
 
 class Verified(dict[str, list[object]]):
@@ -51,6 +65,13 @@ def admit(
     run: Path, found: list[Checkpoint], new: Header, with_optimizer: bool, verified: Verified
 ) -> None:
     """Refuse a save that would cost the run something, as only `overwrite=True` may."""
+    guard(run, found, new, verified.recheck, _has_weights)
+    _warn_of_losses(run, found, new, with_optimizer)
+
+
+def guard(
+    run: Location, found: list[Checkpoint], new: Header, is_intact: Check, has_weights: Check
+) -> None:
     assert new.step is not None
     for old in found:
         if not old.header:
@@ -58,14 +79,14 @@ def admit(
         clashes = old.path.name == directory_name(new.step) and old.step != new.step
         # A converted checkpoint does not know its model.
         other = old.header.model not in (None, new.model)
-        if old.step > new.step and (_has_weights(old) if other else verified.recheck(old)):
+        if old.step > new.step and (has_weights(old) if other else is_intact(old)):
             raise CheckpointError(
                 f"cannot save step {new.step}: {run} already holds step {old.step}. Save a new run "
                 "to another directory, or pass overwrite=True to drop the later checkpoints."
             )
-        if (clashes or (other and old.step == new.step)) and _has_weights(old):
+        if (clashes or (other and old.step == new.step)) and has_weights(old):
             raise CheckpointError(
-                f"cannot save step {new.step}: {old.path} holds a different "
+                f"cannot save step {new.step}: {old.location} holds a different "
                 f"{'step' if clashes else 'model'}. Save several models in one call, as in "
                 "save_flat({'gen': gen, 'disc': disc}, {'gen': opt_g, 'disc': opt_d}), use another "
                 "directory, or pass overwrite=True to replace it."
@@ -76,6 +97,10 @@ def admit(
             f"{run} ranks its checkpoints with mode={mode!r}, and this save has mode={new.mode!r}. "
             "Pass the same mode, or overwrite=True to start a new ranking."
         )
+
+
+def _warn_of_losses(run: Path, found: list[Checkpoint], new: Header, with_optimizer: bool) -> None:
+    assert new.step is not None
     if not with_optimizer and any(c.step == new.step and has_optimizer(c.manifest) for c in found):
         warn(
             f"Step {new.step} of {run} has optimizer state, and is being replaced by a save that "
@@ -91,7 +116,7 @@ def admit(
         )
 
 
-def _until_intact(ranked: list[Checkpoint], count: int, verified: Verified) -> Iterable[Checkpoint]:
+def _until_intact(ranked: list[Checkpoint], count: int, is_intact: Check) -> Iterable[Checkpoint]:
     """The head of a ranking that holds `count` intact checkpoints, damaged ones included."""
     if len(ranked) <= count:
         yield from ranked
@@ -103,18 +128,29 @@ def _until_intact(ranked: list[Checkpoint], count: int, verified: Verified) -> I
         yield checkpoint
         try:
             # With that many to fall back on, a large `keep` need not have the whole run read.
-            intact += intact >= listing.RECENT or verified.is_intact(checkpoint)
+            intact += intact >= listing.RECENT or is_intact(checkpoint)
         except OSError:
             continue  # Unreadable now, so nothing may be retired on its account.
 
 
-def expired(
-    found: list[Checkpoint], keep: int, keep_best: int, verified: Verified
-) -> list[Checkpoint]:
+def expired(found: list[Checkpoint], policy: Policy, is_intact: Check) -> list[Checkpoint]:
     """The checkpoints that the run no longer needs, oldest first."""
     # A link is not ours to remove, nor is a directory with no readable manifest.
     own = [c for c in found if c.header and not c.is_link]
-    kept = set(_until_intact(own, keep, verified))
+    kept = set(_until_intact(own, policy.keep or len(own), is_intact))
     if len(kept) < len(own):
-        kept.update(_until_intact(best_first(own), keep_best, verified))
+        kept.update(_until_intact(best_first(own), policy.keep_best, is_intact))
+        kept.update(_until_intact([c for c in own if c.header and c.header.finite], 1, is_intact))
+    kept.update(c for c in own if (c.header and c.header.milestone) or policy.is_milestone(c.step))
     return [c for c in reversed(own) if c not in kept]
+
+
+def after(found: list[Checkpoint], step: int) -> list[Checkpoint]:
+    """What a roll-back drops. Oldest first, so that until the last is gone a load is as before."""
+    return [c for c in reversed(found) if c.step > step]
+
+
+def rolled_back(found: list[Checkpoint]) -> list[Checkpoint]:
+    """Those that a roll-back dropped from one place, and that are still in another."""
+    marks = {c.header.rollbacks: c.header for c in found if c.header and c.header.rollbacks}
+    return [c for c in found if c.header and any(h.undoes(c.header) for h in marks.values())]

@@ -9,11 +9,11 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from mmweights.store import fs, spare
 from mmweights.store.listing import History
@@ -24,11 +24,19 @@ _MOST_SPARES = 4
 _runs: dict[int, dict[Path, Run]] = {}  # By process: a forked child owns nothing of its parent's.
 
 
+class Sender(Protocol):
+    def holds(self, checkpoint: Path) -> bool:
+        """Whether it is being copied to a mirror, and so is to be retired only afterwards."""
+
+    def wait(self) -> None: ...
+
+
 class Run:
     def __init__(self, directory: Path) -> None:
         self.directory, self.verified = directory, Verified()
         self.history = History()
         self.jobs: list[Job] = []  # Each until somebody has heard how it ended.
+        self.uploads: dict[object, Sender] = {}
         self.warned: set[str] = set()  # Of housekeeping that failed, and is being tried again.
         self.writers = weakref.WeakValueDictionary[tuple[int, str], object]()  # By thread and lock.
         self._last_save = 0.0  # When, for as long as the spare is this process's to remove.
@@ -43,6 +51,11 @@ class Run:
             return Job(self, work)
         work()
         return None
+
+    def unfinished(self) -> Iterator[Job | Sender]:
+        """The saves first, since each may add an upload."""
+        yield from self.jobs.copy()
+        yield from self.uploads.copy().values()
 
     def claim_spare(self) -> None:
         """Take charge of the spare. Runs that were not saved to since our last save lose theirs."""
@@ -127,7 +140,7 @@ def making_room(directory: Path, call: Callable[[], T]) -> T:
 def _at_exit() -> None:
     failed = False
     for run in _own().copy().values():
-        for job in run.jobs.copy():
+        for job in run.unfinished():
             try:
                 job.wait()
             except Exception:

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmweights.errors import DamageError
 from mmweights.format.records import WINDOW
 from mmweights.store import fs, memory
+from mmweights.store.url import Location
 
 # Each thread may hold a window of the file and a window of staging: 6 x 2 x 4 MiB in all.
 # At least three, so that the disk has work while others compute.
@@ -28,7 +28,7 @@ Progress = Callable[[int, int], object]
 
 @dataclass(frozen=True, eq=False)
 class DataFile:
-    path: Path
+    path: Location
     fd: int
     mapped: bool
     reused: bool = False

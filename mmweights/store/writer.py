@@ -69,7 +69,7 @@ class _NewFile:
             Extent(at, n, tuple(islice(sums, (at + n - 1) // WINDOW - at // WINDOW + 1)))
             for at, n in zip(self.offsets, self.sizes)
         )
-        return File(self.file.path.name, self.size, extents)
+        return File(os.path.basename(self.file.path), self.size, extents)
 
 
 class Writer(ExitStack):

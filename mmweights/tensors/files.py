@@ -1,7 +1,6 @@
 """Deal blocks into a draft's files, and hard-link the files that have not changed."""
 
 import errno
-import re
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache, partial
@@ -20,8 +19,8 @@ from mmweights.tensors.table import Block
 from mmweights.transfer import pieces, staging, sums, views
 
 _WORTH_A_FILE = 4096
+_MOST_SHARED = 4 << 30  # In one file. S3 copies at most 5 GiB from one checkpoint to the next.
 _NO_LINKS = fs.UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK, errno.ENOENT}
-_SHAREABLE = re.compile(r".*-[0-9]+s[0-9]+\.bin")
 
 Place = tuple[int, Extent]  # In the previous checkpoint: a file's position and an extent.
 
@@ -53,9 +52,11 @@ class Files:
         for role, kind in list(groups):
             if kind and sum(b.source.nbytes for b in groups[role, kind]) < _WORTH_A_FILE:
                 groups[role, None] += groups.pop((role, kind))
-        for (role, kind), group in groups.items():
-            name, sources = self._name(role, None if kind else mark), [b.source for b in group]
-            self._place(name, group, self.writer.add(name, sources, [s.nbytes for s in sources]))
+        for (role, kind), whole in groups.items():
+            for group in _in_parts(whole) if kind else [whole]:
+                name, sources = self._name(role, None if kind else mark), [b.source for b in group]
+                offsets = self.writer.add(name, sources, [s.nbytes for s in sources])
+                self._place(name, group, offsets)
 
     def changed(self, taken: list[tuple[Block, sums.Sum]]) -> list[str]:
         """The blocks whose bytes in the draft are not those that their sums were taken of."""
@@ -103,10 +104,10 @@ class Files:
         for position, held in by_file.items():
             old, group = reader.manifest.files[position], [blocks[n] for n in held.values()]
             whole = len(held) == len(old.extents) and all(b.role == old.role for b in group)
-            if whole and _SHAREABLE.fullmatch(old.name):
+            if whole and records.SHAREABLE.fullmatch(old.name):
                 name = self._name(old.role)
                 try:
-                    fs.link(reader.path / old.name, self.writer.draft / name)
+                    fs.link(previous.parent / old.name, self.writer.draft / name)
                 except OSError as error:
                     if error.errno not in _NO_LINKS:
                         raise
@@ -128,6 +129,17 @@ class Files:
         return places
 
 
+def _in_parts(blocks: list[Block]) -> list[list[Block]]:
+    parts: list[list[Block]] = []
+    size = 0
+    for block in blocks:
+        if not parts or (size := size + block.source.nbytes) > _MOST_SHARED:
+            parts.append([])
+            size = block.source.nbytes
+        parts[-1].append(block)
+    return parts
+
+
 def _compare(
     reader: Reader, blocks: list[Block], places: dict[int, Place]
 ) -> tuple[set[int], set[int]]:
@@ -147,7 +159,7 @@ def _compare(
     for n, (file, (offset, size, checksums)) in places.items():
         cuts = list(records.pieces(offset, size, WINDOW))
         # What training changes, it changes throughout: one piece spares reading the old file.
-        if not _SHAREABLE.fullmatch(reader.manifest.files[file].name) and (
+        if not records.SHAREABLE.fullmatch(reader.manifest.files[file].name) and (
             views.is_freed(blocks[n].source)
             or pieces.with_bytes(blocks[n].source, 0, cuts[0][1] - offset, checksum) != checksums[0]
         ):

@@ -32,7 +32,7 @@ class Loader:
     """
 
     def __init__(self, reader: Reader, verify: bool = True, progress: Progress | None = None):
-        self.reader, self.verify, self.progress = reader, verify, progress
+        self.reader, self.verify, self.progress = reader, verify or reader.must_check, progress
         self.info = reader.info
         self._window = reader.manifest.window
         self._seen: set[tuple[int, int]] = set()
@@ -71,7 +71,8 @@ class Loader:
     def check(self) -> None:
         """Check what is needed and fill what is new, in one pass."""
         bad: set[tuple[int, int]] = set()
-        checks, fills = list(self.reader.checks(self._unchecked, bad)), self._fills
+        checks = self.reader.fetch(self.reader.checks(self._unchecked, bad), self.progress)
+        fills = self._fills
         self._unchecked, self._fills = [], []
         if checks or fills:
             copies.read(fills, self._window, checks, self.progress)
@@ -246,6 +247,7 @@ class Loader:
         """Whether a row's values repeat along each dimension that a tensor is expanded in."""
         info = self.info(row)
         self.need(row)
+        self.check()
         dtype = layout.dtype_of(info.dtype)
         once = torch.empty(views.unexpanded(expanded), dtype=dtype, device=CPU)
         copies.read([*self._reads(row, once, (0,) * once.ndim)], self._window)

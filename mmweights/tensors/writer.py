@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from mmweights.errors import CheckpointError, some
+from mmweights.errors import ChangedError, some
 from mmweights.format.outline import Written
 from mmweights.store.windows import Progress
 from mmweights.store.writer import Writer
@@ -65,7 +65,7 @@ class TensorWriter(ExitStack):
 
     def finish(self) -> Written:
         if self._late and (changed := self._copy_late()):
-            raise CheckpointError(
+            raise ChangedError(
                 f"the save to {self._files.writer.draft.parent} was dropped: {some(changed)} "
                 "changed before it was copied. After a save with overlap=True, only an optimizer's "
                 "step may change parameters and optimizer state. Call wait() before any other "

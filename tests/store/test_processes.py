@@ -191,5 +191,5 @@ def test_a_background_thread_cannot_commit_a_draft_that_ctrl_c_removed(run):
     with StepDraft(run) as draft:
         draft.begin(Request(), draft.look())
     with pytest.raises(CheckpointError, match="interrupted"):
-        draft.commit(b"")
+        draft.commit(b"", 0)
     assert not list(run.iterdir())

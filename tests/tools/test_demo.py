@@ -54,9 +54,7 @@ def test_ctrl_c_and_a_rerun_end_as_an_uninterrupted_run_does(tmp_path):
 @pytest.fixture
 def trained(tmp_path):
     (tmp_path / "a.txt").write_text(TEXT, "utf-8")
-    handler = signal.getsignal(signal.SIGINT)
     demo["train"](tmp_path / "a.txt", tmp_path / "demo-run", 2, 1)
-    signal.signal(signal.SIGINT, handler)
     return tmp_path / "demo-run"
 
 

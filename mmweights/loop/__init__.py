@@ -1,0 +1,1 @@
+"""A training loop that looks after itself. Start at checkpointer.py."""
