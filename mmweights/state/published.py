@@ -4,9 +4,10 @@ The library's own saving code is run on tensors with no values. What comes out a
 went in, which tell where in the model each saved tensor belongs. Nothing is copied for this.
 """
 
+import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from math import prod
 from typing import Any
 
@@ -15,11 +16,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from mmweights.errors import some
 from mmweights.format.records import ITEM_SIZES, Node, Shape, Shard, TensorInfo
 from mmweights.format.values import tensor_row
 from mmweights.state.names import Tree
 from mmweights.state.plan import Load
 from mmweights.transfer import views
+
+_NO_LONGER_SAVED = ("rotary_emb.inv_freq", "position_ids")  # Buffers, in many models.
 
 
 def in_memory(tree: Tree, prefix: str, saved: dict[str, Node], load: Load) -> dict[str, Node]:
@@ -37,15 +41,21 @@ def in_memory(tree: Tree, prefix: str, saved: dict[str, Node], load: Load) -> di
         if isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value)
     }
     if twins.keys() <= saved.keys():
-        return saved
+        return _without_retired(model, saved, twins)
     with _Tracing() as trace:
         written = (_adapter if is_adapted else _pretrained)(model, dict(twins))
     if len(written.keys() & saved.keys()) <= len(twins.keys() & written.keys() & saved.keys()):
-        return saved  # It has the model's own names.
+        return _without_retired(model, saved, twins)  # It has the model's own names.
     names = {id(twin.untyped_storage()): name for name, twin in twins.items()}
     if is_adapted:
         adapter = {names.get(id(tensor.untyped_storage())) for tensor in written.values()}
         load.weights.kept.update(prefix + name for name in twins.keys() - adapter)
+        own = f"prompt_encoder.{_active(model)}."
+        if encoder := [n for n in twins.keys() - adapter if n.startswith(own)]:
+            load.report.conflicts.append(
+                f"{some(sorted(encoder))}: PEFT saves only the prompts that these produce, which "
+                "load into a model built with inference_mode=True"
+            )
     result = {name: node for name, node in saved.items() if name not in written}
     found: dict[str, list[tuple[str, Shard]]] = defaultdict(list)
     for key in filter(saved.__contains__, written):
@@ -71,7 +81,19 @@ def in_memory(tree: Tree, prefix: str, saved: dict[str, Node], load: Load) -> di
         if len(set(dtypes)) == 1 and sum(prod(s.shape) for s in shards) == twins[name].numel():
             info = TensorInfo(prefix + name, dtypes[0], tuple(twins[name].shape), shards)
             result[name] = "tensor", load.loader.reader.add_row(info)
-    return result
+    return _without_retired(model, result, twins)
+
+
+def _without_retired(model: Any, saved: dict[str, Node], own: Container[str]) -> dict[str, Node]:
+    """Drop what older versions of a model saved, and from_pretrained passes over."""
+    patterns = [*(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
+    buffers = [name for name, _ in model.named_buffers()]
+    patterns += [f"{end}$" for end in _NO_LONGER_SAVED if any(n.endswith(end) for n in buffers)]
+    return {
+        name: node
+        for name, node in saved.items()
+        if name in own or not any(re.search(pattern, name) for pattern in patterns)
+    }
 
 
 def _conversions() -> Any:
@@ -83,10 +105,17 @@ def _pretrained(model: Any, state: dict[str, Tensor]) -> Any:
     return _conversions().revert_weight_conversion(model, state) if is_theirs else state
 
 
+def _active(model: Any) -> Any:
+    active = getattr(model, "active_adapters", ["default"])
+    return (active() if callable(active) else active)[0]
+
+
 def _adapter(model: Any, state: dict[str, Tensor]) -> Any:
-    peft, active = sys.modules["peft"], getattr(model, "active_adapters", ["default"])
-    adapter = (active() if callable(active) else active)[0]
+    peft, adapter = sys.modules["peft"], _active(model)
     written = peft.get_peft_model_state_dict(model, state, adapter, save_embedding_layers=False)
+    # With save_embedding_layers, a trained copy of an embedding is written a second time.
+    copies = (name for name in state if f".modules_to_save.{adapter}." in name)
+    written |= {name.replace(f"_to_save.{adapter}.", "_to_save."): state[name] for name in copies}
     if "prompt_embeddings" in written:
         written["prompt_embeddings"] = state[f"prompt_encoder.{adapter}.embedding.weight"]
     prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."

@@ -89,6 +89,46 @@ def test_an_adapters_folder_loads_and_leaves_the_base_model(tmp_path, kind):
     assert state_of(other) == state_of(model)
 
 
+def test_an_adapters_folder_may_hold_its_embeddings_twice(tmp_path):
+    def build(seed):
+        config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens"])
+        model = peft.get_peft_model(seeded(0, MODELS["Mixtral"]), config)
+        for parameter in model.parameters():
+            parameter.data += seed * parameter.requires_grad
+        return model
+
+    (model := build(0)).save_pretrained(tmp_path, save_embedding_layers=True)
+    load_flat(other := build(1), None, tmp_path)
+    assert state_of(other) == state_of(model)
+
+
+def test_finished_prompts_load_only_where_no_encoder_would_work_on_them_again(tmp_path):
+    def build(seed, **more):
+        config = peft.PromptEncoderConfig(
+            task_type="CAUSAL_LM", num_virtual_tokens=3, encoder_hidden_size=8, **more
+        )
+        base = seeded(0, MODELS["tied"])
+        return seeded(seed, lambda: peft.get_peft_model(base, config))
+
+    (model := build(0)).save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match="inference_mode=True"):
+        load_flat(build(1), None, tmp_path)
+    load_flat(other := build(1, inference_mode=True), None, tmp_path)
+    assert torch.equal(other.get_prompt(1), model.get_prompt(1))
+
+
+def test_buffers_that_older_versions_saved_are_passed_over(tmp_path):
+    def make():
+        return hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=2))
+
+    (model := seeded(0, make)).save_pretrained(tmp_path)
+    weights = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    weights["transformer.h.0.attn.bias"] = torch.ones(4, 4)
+    safetensors.torch.save_file(weights, tmp_path / "old.safetensors")
+    load_flat(other := seeded(1, make), None, tmp_path / "old.safetensors")
+    assert state_of(other) == state_of(model)  # With c_attn.bias, which the pattern matches too.
+
+
 def test_with_missing_ok_a_directory_is_a_run_and_ours_always_is(tmp_path):
     safetensors.torch.save_model(tiny_model(1), tmp_path / "model.safetensors")
     with pytest.warns(UserWarning, match="model.safetensors"):
