@@ -146,12 +146,15 @@ def encode(value: Any, path: str, hook: Hook, depth: int = 0) -> Node:
     elif plain.has_data(value):
         tag, fields = "plain", [kind.__name__, plain.data_of(value)]
     else:
+        allowing = (
+            f" If you trust its class, {how_to_allow(kind.__name__)} before you save and before "
+            "you load."
+        )
         raise refuse(
             path,
             f"a {type_name(value)} cannot be stored without pickle. Pass plain values and "
             "tensors. An object with state_dict() and load_state_dict() goes in extra, by itself "
-            f"or in lists and dicts. If you trust its class, {how_to_allow(kind.__name__)} "
-            "before you save and before you load.",
+            f"or in lists and dicts.{'' if kind.__module__ == 'builtins' else allowing}",
         )
     is_set = kind in (set, frozenset)
     if set(map(type, fields)) <= _NATIVE and not is_set:
@@ -259,6 +262,15 @@ def children(node: Node) -> list[tuple[Any, Node]]:
         pairs = zip(map(unwrapped, node[KEYED[tag] + 1 :: 2]), node[KEYED[tag] + 2 :: 2])
         return [(key, child) for key, child in pairs if type(key) in (str, int)]
     return list(enumerate(node[1:])) if tag in ("list", "tuple") else []
+
+
+def at(node: Node, path: str) -> Node:
+    """The node at a dotted path through dicts and lists, or None."""
+    held = {str(key): child for key, child in children(node)}
+    if path in held:
+        return held[path]
+    below = (at(held[key], path[len(key) + 1 :]) for key in held if path.startswith(f"{key}."))
+    return next((found for found in below if found is not None), None)
 
 
 def tensor_row(node: Node) -> int | None:

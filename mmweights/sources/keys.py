@@ -1,9 +1,11 @@
 """Find the model, the optimizers and the step in somebody's dict."""
 
+from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -11,8 +13,9 @@ from torch import Tensor
 from mmweights.errors import CheckpointError, some
 from mmweights.format.plain import Placeholder
 from mmweights.format.records import MAX_STEP, Contents
-from mmweights.state.converted import OPTIMIZER_KEYS
-from mmweights.state.handlers.nested import has_own_shape
+from mmweights.state.converted import OPTIMIZER_KEYS, keys_like
+from mmweights.state.handlers.nested import has_own_shape, present_state
+from mmweights.state.handlers.optimizer_record import is_standard
 from mmweights.state.live import Live
 from mmweights.state.wrappers import DDP_PREFIX, bare_name
 
@@ -29,13 +32,11 @@ def split(
     live: Live | None = None,
 ) -> Contents:
     """With `live`, what the caller passed decides among the keys."""
-    if isinstance(tree, list | tuple):
-        tree = {str(position): item for position, item in enumerate(tree)}
-    if not isinstance(tree, Mapping):
+    if not isinstance(tree := _keyed(tree), Mapping):
         raise CheckpointError(f"expected a dict with weights in it; found a {type(tree).__name__}")
     if not model_keys and not optimizer_keys and _is_state_dict(tree) and not _models(tree):
         return Contents(dict(tree), dict(getattr(tree, "_metadata", {})))
-    apart = _passed_in_extra(live)
+    apart = _passed_in_extra(tree, live)
     as_named = bool(live and all(map(_is_model, map(tree.get, live.models))))
     model_keys = model_keys or ([*live.models] if live and as_named else _model_keys(tree, live))
     if not model_keys:  # The weights stand among the loop's own values.
@@ -47,6 +48,9 @@ def split(
     beside = _beside(tree, model_keys[0])
     found = given or {key: value for key, value in beside.items() if _optimizers(value, "")}
     found = found or {key: value for key, value in tree.items() if _optimizers(value, "")}
+    stepping = live.optimizers.values() if live and not found else ()
+    if stepping and all(is_standard(present_state(own), own) for own in stepping):
+        found = _optimizers_below(tree, apart)
     found = {key: value for key, value in found.items() if key not in apart}
     optimizers = {}
     for key, value in found.items():
@@ -62,25 +66,38 @@ def split(
     extra = {str(key): value for key, value in rest.items()}
     near = {key.rpartition(".")[2]: value for key, value in beside.items()}
     extra = {key: near[key] for key in apart & near.keys()} | extra
-    step = _step({**near, **rest}, notes)
+    around = (item for key in found for item in _beside(tree, key).items())
+    step = _step({key.rpartition(".")[2]: value for key, value in around} | near | rest, notes)
     return replace(contents, optimizers=optimizers, step=step, extra=extra)
 
 
-def _passed_in_extra(live: Live | None) -> set[str]:
+def _keyed(value: Any) -> Any:
+    """A container as a dict with string keys. Anything else stays as it is."""
+    if isinstance(value, Namespace | SimpleNamespace):
+        return vars(value)
+    if isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping) and not all(type(key) is str for key in value):
+        return {str(key): item for key, item in value.items()}
+    return value
+
+
+def _passed_in_extra(tree: Mapping[Any, Any], live: Live | None) -> set[str]:
     """The keys that are to stay as they are. A wrapper takes its state_dict whole."""
     if not live:
         return set()
-    wrappers = [name for name, own in live.optimizers.items() if has_own_shape(own)]
-    return {
-        *live.objects,
-        *(name for own in wrappers for name in ([own] if own else OPTIMIZER_KEYS)),
-    }
+    keys = {*live.objects, *(path.partition(".")[0] for path in live.objects)}
+    others = {key: value for key, value in tree.items() if not _is_state_dict(value)}
+    for name, own in live.optimizers.items():
+        if has_own_shape(own):
+            keys.update([name] if name else [*OPTIMIZER_KEYS, *keys_like(own, others, live)])
+    return keys
 
 
 def _beside(tree: Mapping[Any, Any], path: str) -> dict[str, Any]:
     """What stands in the same dict as a nested key, by dotted path."""
     parent = path.rpartition(".")[0]
-    around = _at(tree, parent) if parent and path not in tree else None
+    around = _keyed(_at(tree, parent)) if parent and path not in tree else None
     if not isinstance(around, Mapping) or _is_state_dict(around):
         return {}
     return {f"{parent}.{key}": value for key, value in around.items()}
@@ -126,6 +143,15 @@ def _candidates(tree: Mapping[Any, Any], depth: int = 3) -> dict[str, Any]:
 def _model_keys(tree: Mapping[Any, Any], live: Live | None) -> list[str]:
     """The one key of the model, or none if tensors at the top are its weights."""
     found = _candidates(tree)
+    if not found and not any(isinstance(value, Tensor) for value in tree.values()):
+        # Lists come last, as one may hold samples, which look like weights.
+        found = {
+            f"{key}.{at}": item
+            for key, value in tree.items()
+            if isinstance(value, list | tuple)
+            for at, item in enumerate(value)
+            if _is_state_dict(item)
+        }
     found = {key: m for key, m in found.items() if not live or key not in live.objects} or found
     flat = {key for key, value in tree.items() if type(key) is str and isinstance(value, Tensor)}
     ours = {name for own in live.names.parameters.values() for name in own} if live else set()
@@ -177,8 +203,9 @@ def _without(tree: Mapping[Any, Any], paths: list[Any]) -> dict[Any, Any]:
     rest = {}
     for key, value in tree.items():
         deeper = [p[len(f"{key}.") :] for p in map(str, paths) if p.startswith(f"{key}.")]
-        if deeper and isinstance(value, Mapping):
-            rest.update({key: left} if (left := _without(value, deeper)) else {})
+        if deeper and isinstance(value, Mapping | list | tuple):
+            held = value if isinstance(value, Mapping) else _keyed(value)
+            rest.update({key: left} if (left := _without(held, deeper)) else {})
         elif not deeper and str(key) not in map(str, paths):
             rest[key] = value
     return rest
@@ -220,6 +247,17 @@ def _optimizers(value: Any, name: str) -> dict[str, Any]:
     if isinstance(value, Mapping) and all(map(_is_optimizer, value.values())):
         return {_name(key): optimizer for key, optimizer in value.items()}
     return {}
+
+
+def _optimizers_below(tree: Mapping[Any, Any], apart: set[str]) -> dict[str, Any]:
+    """Those one level down, by dotted path."""
+    return {
+        f"{key}.{name}": item
+        for key, value in tree.items()
+        if isinstance(value, Mapping) and key not in apart
+        for name, item in value.items()
+        if _optimizers(item, "")
+    }
 
 
 def as_step(value: Any) -> int | None:

@@ -233,6 +233,10 @@ class Builder:
             return self.build(state.get("_content", state.get("_val")))
         if _is_module(call):
             return self._state_dict(call)
+        # Further down it is part of some object's state, and that object would not take a dict.
+        if state.keys() == {"defaults", "state", "param_groups"} and self._depth <= 2:
+            with suppress(AttributeError, LookupError, TypeError):
+                return self._optimizer_state(state)
         if call.pairs:
             return self._mapping(call.pairs)
         if call.items:
@@ -240,6 +244,21 @@ class Builder:
         if call.no_init and len(call.args) > 1 and call.state is None:  # A named tuple.
             return self.build(call.args)
         return Placeholder(call.name)
+
+    def _optimizer_state(self, fields: dict[str, Any]) -> Any:
+        """The state_dict of an optimizer that was pickled whole, with parameters for keys."""
+        groups, state = fields["param_groups"], fields["state"]
+        order = (parameter for group in groups for parameter in group["params"])
+        numbers = {parameter: number for number, parameter in enumerate(order)}
+        pairs = state.pairs if isinstance(state, Call) else state.items()
+        return self.build(
+            {
+                "state": {numbers.get(key, key): own for key, own in pairs},
+                "param_groups": [
+                    {**g, "params": [numbers[p] for p in g["params"]]} for g in groups
+                ],
+            }
+        )
 
     def _state_dict(self, module: Call) -> Any:
         """The weights of a module that was pickled whole."""

@@ -1,5 +1,6 @@
 """Match what another format holds, which knows no classes and names things as its writer did."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -40,7 +41,8 @@ def with_optimizers(saved: Contents, live: Live) -> tuple[Contents, dict[str, st
     for name, optimizer in live.optimizers.items():
         if name in records and not nested.has_own_shape(optimizer):
             continue
-        usual = (name, *(OPTIMIZER_KEYS if is_lone else ()))
+        held = {key: dict(values.children(node)) for key, node in saved.extra.items()}
+        usual = (name, *((*OPTIMIZER_KEYS, *keys_like(optimizer, held, live)) if is_lone else ()))
         if key := next((k for k in usual if values.children(saved.extra.get(k))), None):
             records[name], keys[name] = whole_optimizer(saved.extra[key]), key
         elif is_lone and len(records) > 1 and nested.has_own_shape(optimizer):
@@ -50,6 +52,16 @@ def with_optimizers(saved: Contents, live: Live) -> tuple[Contents, dict[str, st
             }
     extra = {key: node for key, node in saved.extra.items() if key not in keys.values()}
     return replace(saved, optimizers=records, extra=extra), keys
+
+
+def keys_like(optimizer: Any, tree: Mapping[Any, Any], live: Live) -> list[str]:
+    """The one key, if there is only one, whose dict has the keys of a wrapper's state_dict."""
+    own = nested.present_state(optimizer)
+    if not isinstance(own, Mapping) or not own:
+        return []
+    alike = (k for k, v in tree.items() if isinstance(v, Mapping) and v.keys() == own.keys())
+    found = [key for key in alike if key not in live.objects]
+    return found if len(found) == 1 else []
 
 
 def whole_optimizer(state_dict: Node) -> dict[str, Any]:

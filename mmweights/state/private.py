@@ -58,6 +58,12 @@ def unstarted_state(loader: Any) -> Any:
     return getattr(loader, "next_iter_state", None)
 
 
+def undeclared_state(metric: Any) -> dict[str, Any]:
+    """What the wrappers Running and MinMaxMetric keep outside their metric_state."""
+    names = ("_num_vals_seen", "min_val", "max_val")
+    return {name: vars(metric)[name] for name in names if name in vars(metric)}
+
+
 def set_update_count(metric: Any, count: int) -> None:
     """For torchmetrics, which also keeps the result that it last computed."""
     metric._update_count, metric._computed = count, None

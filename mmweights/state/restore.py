@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from mmweights.errors import CheckpointError, some
 from mmweights.format import values
 from mmweights.format.contents import OtherRanks
 from mmweights.format.records import Contents, Node
-from mmweights.state import converted, handlers, published, ties, unsaved
-from mmweights.state.handlers import generators, modules, optimizers, tensors
+from mmweights.state import converted, handlers, published, ties, unsaved, wrappers
+from mmweights.state.handlers import generators, modules, nested, objects, optimizers, tensors
 from mmweights.state.handlers.module_load import ModuleLoad
 from mmweights.state.hooks.undo import Undo
 from mmweights.state.live import Live, optimizer_label
@@ -45,6 +46,7 @@ class Restore:
         self._match_optimizers(taken)
         self._match_objects({k: v for k, v in live.objects.items() if not modules.matches(v)})
         self._refuse_misfit()
+        self._look_for_left_out()
         if with_rng and self._saved.rng:
             self._match_generators()
         self._report_ranks(with_rng)
@@ -102,13 +104,16 @@ class Restore:
             )
             self._left_out += [f"extra.{key}" for key in forgotten]
 
-    def _match_objects(self, objects: dict[str, Any]) -> None:
-        for key, value in objects.items():
+    def _match_objects(self, given: dict[str, Any]) -> None:
+        for key, value in given.items():
             label, record = f"extra.{key}", self._saved.objects.get(key)
-            handler, plain = handlers.for_value(value), self._saved.extra.get(key)
+            handler = handlers.for_value(value)
+            plain = None if record else values.at(self._saved.extra, key)
             if not handler or ("objects", key) in self._others.withheld:
                 continue
-            if not record and values.is_dict(values.unwrapped(plain)):  # Saved as its state_dict().
+            is_listed = self._saved.converted and bool(values.children(plain))
+            # Saved as its state_dict().
+            if not record and (is_listed or values.is_dict(values.unwrapped(plain))):
                 if "object" in handler.KINDS:
                     record = {"class": "", "state": plain}
                 elif modules.matches(value):
@@ -118,10 +123,20 @@ class Restore:
             if record is None:
                 self.report.missing.append(label)
             elif record.get("kind", "object") not in handler.KINDS:
-                given = type(value).__name__
-                self.report.mismatched[label] = f"saved {record['class']}, given {given}"
+                kind = type(value).__name__
+                self.report.mismatched[label] = f"saved {record['class']}, given {kind}"
             else:
                 self._steps += handler.plan(value, label, record, self._load)
+
+    def _look_for_left_out(self) -> None:
+        """An object in `extra` may step an optimizer that nothing restores."""
+        live = self._live
+        stepping = [*live.optimizers.values(), *filter(optimizers.matches, live.objects.values())]
+        passed = {id(core) for optimizer in stepping for core in wrappers.cores(optimizer)}
+        for key, value in live.objects.items():
+            if objects.steps_optimizers(value) and {*map(id, wrappers.cores(value))} - passed:
+                look = partial(nested.warn_of_left_out, value, f"extra.{key}", self._load, passed)
+                self._steps.append(Step(Phase.STATE, look))
 
     def _match_generators(self) -> None:
         states = {name: self._load.loader.value(node) for name, node in self._saved.rng.items()}

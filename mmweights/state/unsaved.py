@@ -64,7 +64,9 @@ def _lacks_scheduler(optimizer: Any, live: Live, saved: Contents) -> bool:
     if saved.objects.keys() - live.objects.keys():
         return False
     wrapping = {key: record for key, record in saved.objects.items() if "schedulers" not in record}
-    return not contents.has_key({"plain": saved.extra, "objects": wrapping}, "last_epoch")
+    return not contents.has_key(
+        {"plain": saved.extra, "objects": wrapping, "wrappers": saved.optimizers}, "last_epoch"
+    )
 
 
 def _refers_to(value: Any, optimizers: list[Any], depth: int) -> bool:

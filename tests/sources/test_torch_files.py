@@ -116,6 +116,9 @@ LAYOUTS = {
     "beside other tensors": lambda w: {"G": w, "rng": {"torch": torch.get_rng_state()}},
     "from DDP": lambda w: {"net": {f"module.{name}": tensor for name, tensor in w.items()}},
     "a subclass of dict": lambda w: EasyDict(model=w),
+    "a Namespace": lambda w: argparse.Namespace(model=w),
+    "a numbered key": lambda w: {0: w},
+    "in a list": lambda w: {"models": [w], "epoch": 3},
     "a whole module": lambda w: tiny_model(),
     "a module in a dict": lambda w: {"model": nn.DataParallel(tiny_model()), "epoch": 3},
 }
@@ -126,6 +129,34 @@ def test_the_weights_are_found(file, layout):
     torch.save(LAYOUTS[layout](tiny_model().state_dict()), file)
     load_flat(model := tiny_model(1), None, file)
     assert state_of(model) == state_of(tiny_model())
+
+
+@pytest.mark.parametrize("layout", ["whole", "one level down"])
+def test_the_optimizer_is_found(file, layout):
+    model, opt = tiny_run(0, 2)
+    below = {"model": model.state_dict(), "train": {"opt": opt.state_dict(), "step": 2}}
+    torch.save({"model": model, "opt": opt, "step": 2} if layout == "whole" else below, file)
+    assert load_flat(*(second := tiny_run(1)), file).step == 2
+    assert state_of(*second) == state_of(model, opt)
+
+
+def test_an_object_may_be_nested_as_in_the_file(file):
+    model, opt = tiny_run(0, 2)
+    (sched := torch.optim.lr_scheduler.StepLR(opt, 2)).last_epoch = 7
+    torch.save({"state_dict": model.state_dict(), "lr_schedulers": [sched.state_dict()]}, file)
+    sched.last_epoch = 0
+    load_flat(model, None, file, extra={"lr_schedulers": [sched]})
+    assert sched.last_epoch == 7
+
+
+def test_a_config_in_an_optimizers_settings_keeps_its_type(file):
+    def build(rate):
+        return torch.optim.SGD([{"params": model.parameters(), "config": EasyDict(rate=rate)}])
+
+    model = tiny_model()
+    torch.save({"model": model.state_dict(), "opt": build(1).state_dict()}, file)
+    load_flat(model, opt := build(2), file)
+    assert opt.param_groups[0]["config"].rate == 1
 
 
 def test_several_models_are_chosen_by_the_names_passed(file):

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mmweights.errors import some
 from mmweights.format.records import Node
 from mmweights.state import private
-from mmweights.state.names import under
+from mmweights.state.names import Tree, under
 from mmweights.state.plan import Load
 from mmweights.tensors.layout import tensors_in
 
@@ -20,22 +21,35 @@ def _is_metric(module: nn.Module) -> bool:
     return hasattr(type(module), METRIC) and hasattr(type(module), "update_count")
 
 
+def _gathered(metric: Any) -> dict[str, Any]:
+    return {**private.undeclared_state(metric), **metric.metric_state}
+
+
 def metric_state(module: Any) -> dict[str, Any]:
     """What a metric of torchmetrics has gathered, which by default is not in its state_dict."""
-    if not _is_metric(module) or any(t.is_meta for t in tensors_in(module.metric_state)):
+    if not _is_metric(module) or any(t.is_meta for t in tensors_in(_gathered(module))):
         return {}
-    return {METRIC: {"updates": module.update_count, "values": module.metric_state}}
+    return {METRIC: {"updates": module.update_count, "values": _gathered(module)}}
 
 
 def plan_metric(module: Any, saved: Any, label: str, load: Load) -> list[Callable[[], None]]:
     if not _is_metric(module):
         return []
-    if not isinstance(saved, dict) or saved.get("values", {}).keys() != module.metric_state.keys():
+    if not isinstance(saved, dict) or saved.get("values", {}).keys() != _gathered(module).keys():
         load.report.warnings.append(
             f"The metric {label} is not in the checkpoint, and is as it was."
         )
         return []
     return [partial(_set_metric, module, saved)]
+
+
+def warn_of_unplaced(metadata: dict[str, Any], tree: Tree, prefix: str, load: Load) -> None:
+    """A metric has no weights, so nothing else notices one that is gone."""
+    if load.loader.reader.manifest.contents.world > 1:
+        return  # It may be another stage's.
+    gone = (name for name, own in metadata.items() if METRIC in own and name not in tree.places)
+    if labels := [(prefix + name)[:-1] for name in gone]:
+        load.report.warnings.append(f"Not restored, as there is no such metric: {some(labels)}.")
 
 
 def _set_metric(module: Any, saved: dict[str, Any]) -> None:

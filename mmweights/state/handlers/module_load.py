@@ -97,6 +97,8 @@ class ModuleLoad:
             if with_metrics and metadata is not None:
                 gathered = (self._metadata or {}).get(name, {}).get(attached.METRIC)
                 self._attached += attached.plan_metric(module, gathered, label[:-1], load)
+        if with_metrics:
+            attached.warn_of_unplaced(self._metadata or {}, tree, prefix, load)
         for name, node in left.items():
             place, rest = tree.owner(name)
             if _takes(place, rest) or self._may_forgive(place):
@@ -145,7 +147,14 @@ class ModuleLoad:
                 self._absent.update({} if live is None else {name: live})
                 continue
             row = tensor_row(left[name])
-            if row is None and not hooked and self._match_wrapper(name, left[name], live):
+            if (
+                row is None
+                and not hooked
+                and (
+                    self._match_wrapper(name, left[name], live)
+                    or self._assign_wrapper(name, left[name], live, module)
+                )
+            ):
                 del left[name]
             elif live is not None and (row is None or is_lazy(live) or not is_copyable(live)):
                 value = self._hand_over(name, left.pop(name), copied=True)
@@ -182,6 +191,20 @@ class ModuleLoad:
             self._load.weights.matched.append((self._prefix + name, row, inner))
         self._copies += pairs
         self._values[name] = live
+        return True
+
+    def _assign_wrapper(self, name: str, node: Node, live: Any, module: nn.Module) -> bool:
+        """A quantized weight takes the place of one on the meta device, as torchao loads them."""
+        load = self._load
+        # This makes a new object, which a tie or an optimizer would not refer to.
+        alone = len(load.names.parameters.get(id(live), ())) == 1 and not load.resuming
+        if not (load.assign and alone and live.is_meta and "subclass" in contents.tags(node)):
+            return False
+        value = codec.decode(node, load.loader.mapped, load.loader.check)
+        if not classes.is_wrapper(value) or value.shape != live.shape:
+            return False
+        self._values[name] = nn.Parameter(value, requires_grad=False)
+        self._buffers.append((module, name.rpartition(".")[2], self._values[name]))
         return True
 
     def _is_unset(self, live: Tensor | None, row: int) -> bool:

@@ -4,16 +4,14 @@ The inner ones are known by their number among `cores`, and are matched by param
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from torch import Tensor
-
+from mmweights.errors import some
 from mmweights.format import contents, values
 from mmweights.format.records import Node
-from mmweights.state import wrappers
-from mmweights.state.handlers import tensors
+from mmweights.state.handlers import positions, tensors
 from mmweights.state.handlers.optimizer_load import OptimizerLoad
 from mmweights.state.handlers.optimizer_record import inner_records, is_standard, is_wrapped
 from mmweights.state.handlers.originals import Originals
@@ -68,21 +66,19 @@ def left_out(optimizer: Any, whole: Any, shown: Sources) -> Iterator[tuple[int, 
                 yield number, core
 
 
+def warn_of_left_out(owner: Any, label: str, load: Load, passed: Container[int]) -> None:
+    """For an owner that got its state_dict alone. `passed` are the ids of those that got theirs."""
+    absent = (core for _, core in left_out(owner, *state_and_sources(owner)))
+    if kinds := [type(core).__name__ for core in absent if id(core) not in passed]:
+        load.report.warnings.append(
+            f"The {some(kinds)} inside {label} starts afresh, as its owner's state_dict leaves it "
+            "out. save_flat stores it if the owner is passed as opt."
+        )
+
+
 def class_of(optimizer: Any) -> str:
     prepared = hasattr(optimizer, "gradient_state")  # Accelerate's wrapper only passes state on.
     return type(optimizer.optimizer if prepared else optimizer).__name__
-
-
-def is_by_parameter(optimizer: Any, own: Any) -> bool:
-    """Whether a wrapper keeps all its own tensors under parameters, and none by position."""
-    keyed = {
-        id(tensor)
-        for wrapper in wrappers.optimizers_in(optimizer)
-        for held in getattr(wrapper, "__dict__", {}).values()
-        if isinstance(held, Mapping) and all(isinstance(key, Tensor) for key in held)
-        for tensor in tensors_in(held)
-    }
-    return all(id(tensor) in keyed for tensor in tensors_in(own) if tensor.ndim)
 
 
 def has_own_shape(optimizer: Any) -> bool:
@@ -101,6 +97,7 @@ class NestedLoad:
 
     def __init__(self, optimizer: Any, label: str, record: dict[str, Node], load: Load) -> None:
         self._optimizer, self._load, self._converted = optimizer, load, not record["class"]
+        self._label, self._in_saved_order = label, False
         self._outer: OptimizerLoad | None = None
         self._inner: dict[str, OptimizerLoad] = {}
         self._passed: list[OptimizerLoad] = []  # Those that get their state through the wrapper.
@@ -114,18 +111,30 @@ class NestedLoad:
             self._inner[number] = OptimizerLoad(inside[number], path, own, load)
         if not is_wrapped(record):
             self._outer = OptimizerLoad(optimizer, label, record, load)
+            self._plan_beside(self._outer, record)
         elif not load.report.conflicts:
             self._plan_wrapper(label, record)
 
+    def _plan_beside(self, outer: OptimizerLoad, record: dict[str, Node]) -> None:
+        """A wrapper may keep tensors by position beside a standard state, as Lookaheads do."""
+        optimizer, inside = self._optimizer, cores(self._optimizer)
+        beside = map(self._load.loader.info, contents.rows(record.get("other")))
+        if not outer.moved or inside == [optimizer] or not any(info.shape for info in beside):
+            return
+        self._in_saved_order = True
+        if not (record.get("by_parameter") and outer.saved_order and _linked(optimizer) == inside):
+            self._load.report.conflicts.append(f"{self._label}: {positions.MOVED}")
+
     def _plan_wrapper(self, label: str, record: dict[str, Node]) -> None:
         load, node = self._load, record["state"]
-        by_parameter = record.get("by_parameter")
-        for inner in self._inner.values() if any(True for _ in contents.rows(node)) else ():
-            if inner.moved and not (by_parameter and inner.saved_order):
-                load.report.conflicts.append(
-                    f"{label}: this wrapper keeps state by position, so it needs the same "
-                    "parameters in the same order"
-                )
+        orders = positions.plan(self._optimizer, record, load)
+        stuck = any(
+            inner.moved and not (record.get("by_parameter") and inner.saved_order)
+            for inner in self._inner.values()
+        )
+        if (stuck or orders is None) and any(True for _ in contents.rows(node)):
+            load.report.conflicts.append(f"{label}: {positions.MOVED}")
+        self._orders = orders or []
 
         def state_of(number: str) -> Any:
             self._passed.append(inner := self._inner.pop(number))
@@ -139,22 +148,23 @@ class NestedLoad:
 
     def apply(self) -> None:
         optimizer, inside = self._optimizer, cores(self._optimizer)
-        groups = [*map(id, getattr(optimizer, "param_groups", ()))]
-        linked = [core for core in inside if [*map(id, core.param_groups)] == groups]
+        linked = _linked(optimizer)
         for inner in self._inner.values():
             inner.apply()
         if self._outer:
-            self._outer.apply()
+            self._outer.apply(self._in_saved_order)
         else:
             self._apply_wrapper()
         # A load makes new groups. Those that were shared must stay so, for a scheduler's sake.
         for core in linked:
             if [*map(id, core.param_groups)] != [*map(id, optimizer.param_groups)]:
                 core.param_groups = optimizer.param_groups
+        if self._converted and any(core is not optimizer for core in inside):
+            warn_of_left_out(optimizer, self._label, self._load, ())
 
     def _apply_wrapper(self) -> None:
         self._load.loader.copy([*self._sharded.items()])
-        with ExitStack() as stack:
+        with positions.arranged(self._orders), ExitStack() as stack:
             for inner in self._passed:
                 stack.enter_context(inner.loading(in_saved_order=True))
             with DeferredCopies(self._load.loader, []) as copies:
@@ -163,6 +173,12 @@ class NestedLoad:
                 else:
                     uncast.load_state_dict(self._optimizer, self._state)
             copies.flush()
+
+
+def _linked(optimizer: Any) -> list[Any]:
+    """Those inside an optimizer that have its very groups."""
+    groups = [*map(id, getattr(optimizer, "param_groups", ()))]
+    return [core for core in cores(optimizer) if [*map(id, core.param_groups)] == groups]
 
 
 def _other_kind(optimizer: Any, record: dict[str, Node], inside: dict[str, Any]) -> str | None:

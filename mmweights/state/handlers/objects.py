@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from torch import nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
@@ -11,12 +13,12 @@ from mmweights.errors import some
 from mmweights.format import contents
 from mmweights.format.records import Node
 from mmweights.state import private
-from mmweights.state.handlers import generators, tensors
+from mmweights.state.handlers import generators, nested, positions, tensors
 from mmweights.state.handlers.originals import Originals, inner_object, is_stateful
 from mmweights.state.hooks.deferred import DeferredCopies
 from mmweights.state.names import Names
 from mmweights.state.plan import Load, Phase, Step
-from mmweights.state.wrappers import inner_loader
+from mmweights.state.wrappers import cores, inner_loader
 from mmweights.tensors import codec
 from mmweights.tensors.table import Table
 
@@ -26,12 +28,24 @@ _DEPTH = 8  # How far into one another to look for schedulers.
 matches = is_stateful
 
 
+def steps_optimizers(value: Any) -> bool:
+    """Whether this is a wrapper that does not derive from Optimizer."""
+    if not hasattr(type(value), "step") or isinstance(value, LRScheduler | Optimizer | nn.Module):
+        return False
+    return bool(cores(value))
+
+
 def export(record: dict[str, Node], label: str, decode: Callable[[Node], Any]) -> Any:
     return decode(contents.without(record["state"], "placeholder"))  # Its own functions stay.
 
 
 def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Node]:
-    return record_of(value, value.state_dict(), label, table)
+    if not steps_optimizers(value):
+        return record_of(value, value.state_dict(), label, table)
+    state, shown = nested.state_and_sources(value)
+    held = {str(number): core for number, core, _ in shown}
+    order = positions.capture(value, state, held, names) if held else {}
+    return record_of(value, state, label, table) | order
 
 
 def record_of(value: Any, state: Any, label: str, table: Table) -> dict[str, Node]:
@@ -53,6 +67,8 @@ def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[St
     state = load.loader.value(record["state"], True, originals.builders, sharded)
     problems = [generators.rejects(*p) for p in originals.inner if generators.matches(p[0])]
     problems.append(_other_schedule(value, record, state))
+    orders = positions.plan(value, record, load)
+    problems.append(positions.MOVED if orders is None else None)
     are_schedulers = isinstance(value, LRScheduler) and record.get("kind") == "scheduler"
     if are_schedulers and record["class"] != name:  # Other classes may wrap one another.
         problems = [f"saved {record['class']}, given {name}"]
@@ -63,7 +79,7 @@ def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[St
     steps += [
         Step(Phase.CLOSED, partial(generators.set_state, item, own))
         if generators.matches(item)
-        else Step(Phase.STATE, partial(_load, item, own, load))
+        else Step(Phase.STATE, partial(_load, item, own, load, orders or []))
         for item, own in (*originals.inner, (value, state))
     ]
     if hasattr(value, "__iter__") and not isinstance(value, DataLoader):
@@ -116,8 +132,8 @@ def _other_schedule(value: Any, record: dict[str, Node], state: Any) -> str | No
     return None
 
 
-def _load(value: Any, state: Any, load: Load) -> None:
+def _load(value: Any, state: Any, load: Load, orders: positions.Orders) -> None:
     copies = DeferredCopies(load.loader, [])
-    with copies:
+    with positions.arranged(orders), copies:
         value.load_state_dict(state)
     copies.flush()

@@ -2,9 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -13,9 +12,10 @@ from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS
 
 from mmweights.errors import some
-from mmweights.format import values
+from mmweights.format import plain, values
 from mmweights.format.records import Node
 from mmweights.ranks import shards
+from mmweights.state.handlers import positions, tensors
 from mmweights.state.handlers.module_load import difference
 from mmweights.state.handlers.moments import Moments, Owner
 from mmweights.state.handlers.optimizer_record import OptimizerRecord, names_of, parameters
@@ -41,7 +41,12 @@ class OptimizerLoad:
         self.moved = False  # Whether the parameters are not those saved, in their order.
         self.saved_order: list[int] | None = None  # Their positions, if only that has changed.
         more = Originals(optimizer.state_dict, label, load).builders
-        self._saved = saved = OptimizerRecord.read(record, partial(load.loader.value, more=more))
+        # A wrapper may keep an inner optimizer's state beside its own.
+        beside = {key: record.get(key) for key in ("other", "other_state")}
+        sharded = tensors.sharded_targets(beside, None, load) if load.is_sharded else {}
+        self._copies += sharded.items()
+        decode = partial(load.loader.value, more=more, given=sharded)
+        self._saved = saved = OptimizerRecord.read(record, decode)
         self._groups = self._match_groups(saved)
         if load.report.conflicts:
             return
@@ -105,7 +110,8 @@ class OptimizerLoad:
             problem = f"saved {len(saved.groups)} parameter groups, given {len(live)}"
             load.report.mismatched[label] = problem
             return [dict(group) for group in live]
-        return list(map(_settings, saved.groups, live))
+        groups = saved.groups if saved.kind else map(_with_live_types, saved.groups, live)
+        return list(map(_settings, groups, live))
 
     def _match_parameters(
         self, saved: OptimizerRecord, names: list[list[str]], groups: list[int]
@@ -185,7 +191,8 @@ class OptimizerLoad:
 
     def state_dict(self, in_saved_order: bool = False) -> dict[str, Any]:
         live = parameters(self._optimizer)
-        numbers = iter((in_saved_order and self.saved_order) or range(len(live)))
+        order = (in_saved_order and self.saved_order) or range(len(live))
+        numbers, number_of = iter(range(len(live))), {at: n for n, at in enumerate(order)}
         groups = [
             {**group, "params": [next(numbers) for _ in own["params"]]}
             for group, own in zip(self._groups, self._optimizer.param_groups)
@@ -193,12 +200,12 @@ class OptimizerLoad:
         # Under load hooks, a weight's size is known to be wrong only once they have run.
         state = dict(self._saved.other_state)
         for at, own in self._state.items():
-            state.update({} if self._is_left_out(at) or live[at].is_meta else {at: own})
+            state.update({} if self._is_left_out(at) or live[at].is_meta else {number_of[at]: own})
         return {**self._saved.other, "state": state, "param_groups": groups}
 
-    def apply(self) -> None:
-        with self.loading():
-            uncast.load_state_dict(self._optimizer, self.state_dict())
+    def apply(self, in_saved_order: bool = False) -> None:
+        with self.loading(in_saved_order):
+            uncast.load_state_dict(self._optimizer, self.state_dict(in_saved_order))
 
     @contextmanager
     def loading(self, in_saved_order: bool = False) -> Iterator[None]:
@@ -207,13 +214,8 @@ class OptimizerLoad:
         optimizer, live = self._optimizer, parameters(self._optimizer)
         before = [dict(group) for group in optimizer.param_groups]
         order = self.saved_order if in_saved_order and self.moved else None
-        if order:
-            _arrange(optimizer, [live[position] for position in order])
-        try:
+        with positions.arranged([(optimizer, [live[at] for at in order])] if order else []):
             yield
-        finally:
-            if order:
-                _arrange(optimizer, live)
         holds: dict[int, Tensor] = {}  # Groups may share a tensor that they did not when saved.
         for old, group in zip(before, optimizer.param_groups):
             for key, value in old.items():
@@ -222,12 +224,6 @@ class OptimizerLoad:
                 if _alike(value, new) and holds.setdefault(id(value), new) is new:
                     with torch.no_grad():
                         group[key] = value.copy_(new)
-
-
-def _arrange(optimizer: Any, order: list[Tensor]) -> None:
-    rest = iter(order)
-    for group in optimizer.param_groups:
-        group["params"][:] = islice(rest, len(group["params"]))
 
 
 def _as_assigned(parameter: Tensor, load: Load) -> Tensor:
@@ -244,6 +240,19 @@ def _settings(saved: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
     if saved.get("capturable") and all(p.is_cuda or p.is_xpu for p in live["params"]):
         settings["capturable"] = True
     return settings
+
+
+def _with_live_types(saved: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
+    """Another format gives a config as bare data, without the name of its class."""
+    typed = dict(saved)
+    for key in saved.keys() & live.keys():
+        kind = type(live[key])
+        if type(saved[key]) in (dict, list) and kind not in (dict, list, tuple, str):
+            with suppress(Exception):
+                typed[key] = (
+                    plain.rebuild(kind, saved[key]) if plain.has_data(live[key]) else saved[key]
+                )
+    return typed
 
 
 def _given_names(groups: list[dict[str, Any]]) -> list[str]:

@@ -10,7 +10,7 @@ from mmweights.format import contents, values
 from mmweights.format.records import Node
 from mmweights.format.values import Encoded
 from mmweights.ranks import shards
-from mmweights.state.handlers import nested
+from mmweights.state.handlers import nested, positions
 from mmweights.state.handlers.optimizer_record import (
     as_state_dict,
     inner_records,
@@ -22,8 +22,8 @@ from mmweights.state.handlers.optimizer_record import (
 from mmweights.state.handlers.originals import function
 from mmweights.state.names import Names
 from mmweights.state.plan import Load, Phase, Step
-from mmweights.state.wrappers import inner_optimizer
-from mmweights.tensors import codec, layout
+from mmweights.state.wrappers import cores, inner_optimizer
+from mmweights.tensors import classes, codec, layout
 from mmweights.tensors.layout import tensors_in
 from mmweights.tensors.table import Table
 
@@ -42,15 +42,28 @@ def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Nod
         inner[str(number)] = _standard(core, own, path, names, table)
         return Encoded(("optimizer", str(number)))
 
+    def stays_live(item: Any, path: str) -> tuple[Any, ...] | None:
+        """A wrapper may show the inner optimizer itself. It is saved below, as one left out."""
+        if any(item is core for core in cores(value)):
+            return "placeholder", path, classes.name_of(type(item))
+        return function(item, path)
+
     if is_standard(whole, value):
         record = _standard(value, whole, label, names, table)
+        rest = {key: item for key, item in whole.items() if key not in ("state", "param_groups")}
+        if cores(value) != [value] and tensors_in(rest):
+            record |= positions.capture(value, rest, {}, names)
     else:
         rest = nested.replace_sources(whole, label, shown, set_aside)
-        node = codec.encode(rest, label, table, "optimizer", sharded=True, more=function)
+        node = codec.encode(rest, label, table, "optimizer", sharded=True, more=stays_live)
         record = {"class": nested.class_of(value), "kind": "optimizer", "state": ("wrapped", node)}
-        record["by_parameter"] = nested.is_by_parameter(value, rest)
     for number, core in nested.left_out(value, whole, shown):
         set_aside(number, core, core.state_dict(), f"{label}.inner{number}")
+    if is_wrapped(record):
+        held = positions.holders(value)
+        named = {id(p) for number in inner for p in parameters(held[number])}
+        held = {n: core for n, core in held.items() if {*map(id, parameters(core))} - named}
+        record |= positions.capture(value, rest, held, names)
     return {**record, "inner": inner} if inner else record
 
 

@@ -72,6 +72,7 @@ class Originals:
         types: dict[str, type] = {}
         objects: dict[str, list[Any]] = defaultdict(list)
         functions: dict[str, Any] = {}
+        converted = self._load.loader.reader.manifest.contents.converted
 
         def note(value: Any, path: str) -> tuple[Any, ...] | None:
             if fields := inner_object(value, path):
@@ -80,6 +81,9 @@ class Originals:
                 else:
                     functions[_place(path)] = value
                 return fields
+            # Its state is saved apart, but only by us.
+            if isinstance(value, Optimizer) and not converted:
+                functions[_place(path)] = value
             types[type(value).__name__] = types[classes.name_of(type(value))] = type(value)
             if isinstance(value, Tensor):
                 return classes.subclass_fields(value) or ("other",)

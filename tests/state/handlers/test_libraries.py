@@ -191,6 +191,8 @@ def test_quantized_weights_are_loaded_in_place(run, tmp_path, config):
         load_flat(other, None, source)
         assert other[2].weight.qdata.data_ptr() == address
         assert frozen(other(batch)) == frozen(model(batch))
+        load_flat(empty := net(1).to("meta"), None, source, assign=True)
+        assert frozen(empty(batch)) == frozen(model(batch))
 
 
 @pytest.mark.parametrize("double", [False, True])
@@ -225,6 +227,26 @@ def test_a_metric_keeps_what_it_has_gathered(run, where):
     load_flat(*other_args, extra=other_extra)
     second.update(torch.tensor([6.0]))
     assert {k: v.tolist() for k, v in second.compute().items()} == {"mean": 3, "all": [1, 2, 6]}
+
+
+def test_a_running_metric_goes_on_in_its_window(run):
+    from torchmetrics.aggregation import RunningMean
+
+    first, second = RunningMean(window=3), RunningMean(window=3)
+    first.update(1.0), first.update(2.0)
+    save_flat(model := net(0), None, run, extra={"m": first})
+    load_flat(model, None, run, extra={"m": second})
+    second.update(6.0)
+    assert second.compute() == 3
+
+
+def test_a_saved_metric_that_has_no_place_is_named(run):
+    from torchmetrics import MeanMetric, MetricTracker
+
+    (tracker := MetricTracker(MeanMetric(), maximize=True)).increment()
+    save_flat(model := net(0), None, run, extra={"m": tracker})
+    with pytest.warns(UserWarning, match=r"no such metric: extra\.m\.1"):
+        load_flat(model, None, run, extra={"m": MetricTracker(MeanMetric(), maximize=True)})
 
 
 def configs(data):
