@@ -60,6 +60,7 @@ class Server:
             "ip.bind": "127.0.0.1",
             "master.telemetry": "false",
             "master.volumeSizeLimitMB": 256,
+            "master.electionTimeout": "1s",
             "volume.max": 200,
             "volume.preStopSeconds": 0,
             "s3.port.iceberg": 0,
