@@ -93,9 +93,7 @@ def main() -> int:
             (checker := FORK.Process(target=check, args=(*common, mirrored[style]))).start()
             checker.join()
             if checker.exitcode:
-                sys.exit(
-                    f"kill {number} ({style}, of the {'server' if is_server else 'trainer'}) lost something"
-                )
+                sys.exit(f"kill {number} ({style}, server too: {is_server}) lost something")
     saves = sum(count.value for count in mirrored.values())
     print(f"{dict(killed)} kills among {saves} mirrored saves: nothing was lost, mixed or damaged")
     return 0

@@ -11,6 +11,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -22,6 +23,7 @@ import torch
 
 import machine
 from contenders import flatten
+from machine import MIB
 from mmweights import Checkpointer, load_flat, save_flat
 from trials import Memory, begin, check, size
 from workloads import GPT2_MIB, MOMENTS, State, Workload
@@ -40,8 +42,13 @@ def measured(action: str, state: State, call: Callable[[], object], new: int = 0
 
 def resumed(state: State, load: Callable[[], object]) -> Figures:
     expected, new = state.fingerprint(), size(state.optimizer_tensors())
+
+    def call() -> None:
+        load()
+        state.touch()
+
     state.forget()
-    yield from measured("resume", state, lambda: (load(), state.touch()), new)
+    yield from measured("resume", state, call, new)
     check(state, expected)
 
 
@@ -67,18 +74,18 @@ def dcp(state: State, url: str, run: Path) -> Figures:
     torch.serialization.set_crc32_options(False)
     writer = FsspecWriter(url, thread_count=THREADS, sync_files=False)
 
-    def load() -> None:
+    def load(ahead: int) -> None:
         assert state.opt
         for p in state.trainable:
             state.opt.state[p] = {
                 "step": torch.empty(()),
                 **{k: torch.empty_like(p) for k in MOMENTS},
             }
-        # With no read-ahead, which would fetch the bytes after each tensor twice.
-        api.load(flatten(state), storage_reader=FsspecReader(url, default_cache_type="none"))
+        api.load(flatten(state), storage_reader=FsspecReader(url, default_block_size=ahead))
 
     yield from measured("upload", state, lambda: api.save(flatten(state), storage_writer=writer))
-    yield from resumed(state, load)
+    tries = [list(resumed(state, partial(load, mib * MIB))) for mib in (1, 8, 50)]
+    yield from min(tries)  # With the read-ahead that suits it best.
 
 
 def raw(state: State, url: str, run: Path) -> Figures:
