@@ -1,7 +1,7 @@
 """The steps of a save, and of finding a checkpoint, when several ranks make the call together."""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, cast
 
 from mmweights.errors import CheckpointError
-from mmweights.format import manifest
 from mmweights.format.outline import Written
 from mmweights.format.records import Header
 from mmweights.ranks import shards
@@ -17,17 +16,23 @@ from mmweights.ranks.channel import Channel, job_cache, position, together
 from mmweights.ranks.merge import Merged, Offer
 from mmweights.state.capture import Snapshot
 from mmweights.store import fs, listing
-from mmweights.store.commit import new_id
+from mmweights.store.commit import Packed, new_id
 from mmweights.store.draft import Request, StepDraft
 from mmweights.store.mirror.upload import Upload, Uploads
 from mmweights.store.opening import Find
 from mmweights.store.run import Job, Run
 from mmweights.store.url import Location
+from mmweights.tensors import folder
 from mmweights.tensors.writer import Options, TensorWriter
 
 
 def save(
-    channel: Channel, run: Path, snapshot: Snapshot, request: Request, options: Options
+    channel: Channel,
+    run: Path,
+    snapshot: Snapshot,
+    request: Request,
+    options: Options,
+    then: Callable[[], object],
 ) -> tuple[str, Header, Job | None, Uploads | None]:
     """Return the checkpoint's name and header, the job that finishes it, and who mirrors it."""
     # Only the first rank on each disk begins the draft, and only the first of all merges.
@@ -42,6 +47,8 @@ def save(
                 f"{asked}"
             )
         merged.append(Merged([offer for *_, offer in offers], position()[1]))
+        if options.safetensors and merged[0].is_pipeline:
+            raise folder.refusal("each rank holds only some of the weights")
         agreed = replace(request, finite=all(finite for _, finite, _ in offers))
         draft.begin(agreed, draft.look(request.step))
         return [(agreed, draft.header, blocks) for blocks in merged[0].assignments]
@@ -55,28 +62,36 @@ def save(
         return leader, (draft.target.name, draft.path.name, previous)
 
     def join(offers: list[tuple[bool, Written]]) -> list[Any]:
-        whole = merged[0].manifest(header, [written for _, written in offers])
-        encoded = manifest.encode(whole), whole.size
-        return [encoded if leads else None for leads, _ in offers]
+        packed = Packed.of(merged[0].manifest(header, [written for _, written in offers]))
+        return [packed if leads else None for leads, _ in offers]
+
+    def written() -> tuple[bool, Written]:
+        own.append(tensors.finish())
+        return channel.rank == leader, own[0]
 
     def finish() -> None:
-        def written() -> tuple[bool, Written]:
-            own.append(tensors.finish())
-            return channel.rank == leader, own[0]
-
-        own: list[Written] = []
         with draft, tensors:
-            encoded = channel.exchange(written, join)
+            packed = shown[0] if shown else channel.exchange(written, join)
+            if shown:
+                with together(channel):  # Only a file's own host can sync it.
+                    for file in own[0].files:
+                        fs.sync_path(run / name / file.stored)
             with together(channel), draft:
-                if encoded:
-                    draft.commit(*encoded)
+                if packed:
+                    draft.commit(packed)
+                    then()
         if uploads:
             uploads.add(Upload(run / name, header, own[0].files, request.policy, request.overwrite))
+
+    own: list[Written] = []
+    shown: list[Packed | None] = []
 
     with ExitStack() as cleanup:
         cleanup.push(draft)
         with together(channel):
-            tensors = cleanup.enter_context(TensorWriter(snapshot.table, options))
+            tensors = cleanup.enter_context(
+                TensorWriter(snapshot.table, snapshot.contents, options)
+            )
             call = request.step, options.blocking, options.overlap, request.mirror
             offer = call, request.finite, _offer(snapshot, tensors, channel.size)
         request, header, blocks = channel.exchange(lambda: offer, plan)
@@ -90,6 +105,11 @@ def save(
             tensors.start(
                 run / hidden, header.id, previous and run / previous, channel.rank, blocks
             )
+        if options.shows_first:
+            shown.append(channel.exchange(written, join))
+            with together(channel):
+                if shown[0]:
+                    draft.show_first(shown[0])
         job = draft.run.do(finish, options.blocking)
         cleanup.pop_all()
     return name, header, job, uploads
@@ -131,8 +151,10 @@ def _offer(snapshot: Snapshot, tensors: TensorWriter, ranks: int) -> Offer:
         digest = None if spread == ranks else tensors.digest(n)
         digests.update({} if spread else {m.row: (digest, *m[1:]) for m in block.members})
         blocks.append((tuple((m.row, m.start) for m in block.members), block.source.nbytes, digest))
+    rows = (block.members[0].row for block in tensors.blocks)
+    claimed = frozenset(n for n, row in enumerate(rows) if row in tensors.folder.tensors)
     outline = snapshot.table.outline(snapshot.contents)
-    return Offer(position()[0], outline, snapshot.parameters, digests, blocks)
+    return Offer(position()[0], outline, snapshot.parameters, digests, blocks, claimed)
 
 
 def untaken(channel: Channel, left: set[str]) -> list[str]:

@@ -7,16 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from mmweights.errors import CheckpointError, some
-from mmweights.export import safetensors, scratch, torch_file
+from mmweights.export import pretrained, safetensors, scratch, torch_file
+from mmweights.format.lightning import VERSION_KEY
 from mmweights.format.records import MANIFEST, Contents
 from mmweights.saving import add_step
 from mmweights.sources import detect, foreign, index, native
-from mmweights.sources.keys import LIGHTNING, split
+from mmweights.sources.keys import split
 from mmweights.state import capture, decode
-from mmweights.store import fs, listing
+from mmweights.store import commit, fs, listing
 from mmweights.store.draft import Request
+from mmweights.store.mirror import fetch
+from mmweights.store.mirror.download import download
+from mmweights.store.opening import open_first
 from mmweights.store.reader import has_optimizer
-from mmweights.store.url import Location
+from mmweights.store.url import Location, Url
 from mmweights.store.windows import Progress
 from mmweights.tensors import layout
 from mmweights.tensors.writer import Options
@@ -37,6 +41,7 @@ class Conversion:
     dtype: str | None = None
     shard_size: int | None = None
     force: bool = False
+    pretrained: bool = False
 
 
 def convert(job: Conversion, progress: Progress | None = None) -> dict[str, Any]:
@@ -45,6 +50,8 @@ def convert(job: Conversion, progress: Progress | None = None) -> dict[str, Any]
     file, notes = isinstance(job.source, Path) and detect.require(job.source), list[str]()
     source: Location
     _refuse_to_replace(job, kind)
+    if kind == "mmweights" and isinstance(job.source, Url) and not job.weights_only:
+        return _download(job, progress)
     if file:
         source, contents = file, foreign.read(file, notes)
     else:
@@ -70,6 +77,15 @@ def convert(job: Conversion, progress: Progress | None = None) -> dict[str, Any]
                 )
     if kind != "torch" or job != Conversion(job.source, job.target, force=job.force):
         contents = _choose(job, contents, notes)  # Otherwise even a tree goes across as it is.
+    configs: dict[str, str] = {}
+    if job.pretrained:
+        contents, name, configs = pretrained.for_folder(contents, job.dtype, notes)
+        if file and (beside := file.parent / "config.json").exists() and not job.model_keys:
+            configs = {beside.name: beside.read_text("utf-8")}
+            notes[:] = [note for note in notes if "no config" not in note]
+        job = replace(job, target=job.target.with_name(name))
+    elif kind == "safetensors" and not file and pretrained.is_adapted(contents):
+        notes.append("from_pretrained cannot read a PEFT model's names: use --pretrained.")
     if kind == "mmweights":
         contents = replace(contents, step=contents.step or 0)
         request = Request(step=contents.step, overwrite=job.force)
@@ -81,8 +97,8 @@ def convert(job: Conversion, progress: Progress | None = None) -> dict[str, Any]
             if left := [*["the optimizer"] * bool(contents.optimizers), *contents.extra]:
                 notes.append(f"Left out, as safetensors holds only weights: {some(left)}.")
             contents = replace(contents, optimizers={})
-        files = _write_files(job, kind, contents, progress, notes)
-        target = files[-1]
+        files = _write_files(job, kind, contents, configs, progress, notes)
+        target = job.target.parent if job.pretrained else files[-1]
     return {
         "source": str(source),
         "target": str(target),
@@ -96,8 +112,40 @@ def convert(job: Conversion, progress: Progress | None = None) -> dict[str, Any]
     }
 
 
+def _download(job: Conversion, progress: Progress | None) -> dict[str, Any]:
+    if job != Conversion(job.source, job.target, step=job.step, force=job.force):
+        raise CheckpointError(
+            f"{job.source} is an mmweights checkpoint already; pass --weights-only"
+        )
+    reader, _ = open_first(
+        job.source, job.step, lambda _: None, fetch.open_checkpoint, fetch.locate
+    )
+    with reader:
+        saved = reader.manifest
+    if saved.header.step is None:
+        raise CheckpointError(f"{job.source} has no step, so it cannot go into a run")
+    found = next(c for c in fetch.locate(job.source) if c.header and c.header.id == saved.header.id)
+    target = download(found, job.target, progress)
+    commit.roll_back(job.target, saved.header.step)
+    return {
+        **{"source": str(reader.path), "target": str(target), "format": "mmweights"},
+        **{"step": saved.header.step, "weights": len(saved.contents.weights)},
+        **{"optimizers": len(saved.contents.optimizers), "bytes": saved.size, "notes": []},
+        "files": [str(target / file.stored) for file in saved.files],
+    }
+
+
 def _destination(job: Conversion) -> tuple[Conversion, str]:
     """Tell the format from the name. For shards, the target is the name of the unsharded file."""
+    if job.pretrained:
+        if (
+            job.target.suffix.lower() in (".safetensors", ".json", *_TORCH_SUFFIXES)
+            or job.target.is_file()
+        ):
+            raise CheckpointError(f"with --pretrained, DST is a folder; found {job.target}")
+        if job.target.is_dir() and listing.locate(job.target):
+            raise CheckpointError(f"{job.target} holds mmweights checkpoints; name another folder")
+        return replace(job, target=job.target / "model.safetensors"), "safetensors"
     name = job.target.name
     if name.endswith(".safetensors" + index.SUFFIX):
         file = job.target.with_name(name.removesuffix(index.SUFFIX))
@@ -121,6 +169,10 @@ def _refuse_to_replace(job: Conversion, kind: str) -> list[Path]:
     else:
         found = safetensors.existing(job.target) if kind == "safetensors" else []
         found += [job.target] if os.path.lexists(job.target) and job.target not in found else []
+        for other in ("model", "adapter_model") if job.pretrained else ():
+            more = safetensors.existing(job.target.with_name(f"{other}.safetensors"))
+            configs = [job.target.with_name(other.replace("model", "config.json"))]
+            found += [p for p in (*more, *configs) if p not in found and p.exists()]
         if folders := [str(path) for path in found if path.is_dir()]:
             raise CheckpointError(f"cannot write a file over the directory {some(folders)}")
     if found and not job.force:
@@ -145,7 +197,7 @@ def _choose(job: Conversion, found: Contents, notes: list[str]) -> Contents:
         contents = replace(contents, step=job.step)
     if job.weights_only:
         # Lightning needs its version and hyperparameters even to load weights.
-        is_lightning = LIGHTNING in contents.extra and job.target.suffix == ".ckpt"
+        is_lightning = VERSION_KEY in contents.extra and job.target.suffix == ".ckpt"
         kept = contents.extra.items() if is_lightning else ()
         extra = {key: v for key, v in kept if key not in ("callbacks", "lr_schedulers")}
         contents = replace(contents, optimizers={}, extra=extra)
@@ -183,7 +235,12 @@ def _existing_parent(path: Path) -> Path:
 
 
 def _write_files(
-    job: Conversion, kind: str, contents: Contents, progress: Progress | None, notes: list[str]
+    job: Conversion,
+    kind: str,
+    contents: Contents,
+    configs: dict[str, str],
+    progress: Progress | None,
+    notes: list[str],
 ) -> list[Path]:
     """Write under a hidden name, and rename once everything is durable. An index comes last."""
     folder = job.target.parent
@@ -194,9 +251,11 @@ def _write_files(
             drafts = safetensors.write(contents, draft, job.shard_size, progress, notes)
         else:
             drafts = torch_file.write(contents, draft, progress, notes)
+        for name, text in configs.items():
+            drafts.insert(0, Path(hidden, name))
+            drafts[0].write_text(text, encoding="utf-8")
         for draft in drafts:
-            with open(draft, "r+b") as file:
-                fs.sync_file(file.fileno())
+            fs.sync_path(draft)
         old = _refuse_to_replace(job, kind)  # Again, as the writing may have taken minutes.
         files = [folder / draft.name for draft in drafts]
         if len(files) > 1 and files[-1] in old:

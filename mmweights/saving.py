@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat
 
@@ -12,12 +13,13 @@ from torch import Tensor
 from mmweights import arguments, collective
 from mmweights.arguments import StrPath
 from mmweights.errors import warn
-from mmweights.format import contents, manifest
+from mmweights.format import contents
 from mmweights.format.records import File
 from mmweights.ranks import solo
-from mmweights.ranks.channel import connect, position, together
+from mmweights.ranks.channel import Channel, connect, position, together
 from mmweights.state import capture, timing, unsaved
 from mmweights.state.live import Live, Models, modules_in
+from mmweights.store.commit import Packed
 from mmweights.store.draft import Draft, Request, StepDraft, TreeDraft
 from mmweights.store.mirror.upload import Upload, Uploads
 from mmweights.store.run import Job, wait_for_saves
@@ -61,6 +63,7 @@ def save_flat(
     overlap: bool = False,
     group: Any = None,
     share: bool = True,
+    safetensors: bool = False,
     io: Literal["auto", "mmap", "plain"] = "auto",
     progress: Progress | None = None,
 ) -> Saved:
@@ -84,37 +87,51 @@ def save_flat(
             beside the next forward and backward. The optimizer's next step waits for the copy.
         group: A process group whose ranks all make this call.
         share: Hard-link frozen tensors that have not changed since the last checkpoint.
+        safetensors: Make the weight files valid safetensors, with a model's config beside them.
         io: Map the files, write them with plain calls, or choose by filesystem.
         progress: Called with the bytes done and the bytes in all, from any thread.
     """
-    channel = connect(modules_in(model), group)
+
+    def checked() -> tuple[Path, Live, Request, Options]:
+        run = arguments.to_path(path)
+        request = Request(
+            step=None if step is None else arguments.whole_number(step, "step", 0),
+            metric=_score(metric),
+            mode=arguments.one_of(mode, "mode", "min", "max"),
+            policy=arguments.policy(keep, keep_best, keep_every),
+            mirror=arguments.to_mirror(mirror, run),
+            overwrite=arguments.flags(overwrite=overwrite)[0],
+            with_optimizer=opt is not None,
+        )
+        options = _options(io, progress, blocking, overlap, share, safetensors)
+        return run, Live(model, opt, extra), request, options
+
+    return save_step(connect(modules_in(model), group), checked)
+
+
+def save_step(
+    channel: Channel | None,
+    checked: Callable[[], tuple[Path, Live, Request, Options]],
+    then: Callable[[], object] = bool,
+) -> Saved:
+    """`then` runs once the checkpoint is durable, on one rank for each disk."""
     with arguments.collector_paused():
         with together(channel, first=True):  # One rank's mistake must not leave the rest waiting.
-            run = arguments.to_path(path)
-            request = Request(
-                step=None if step is None else arguments.whole_number(step, "step", 0),
-                metric=_score(metric),
-                mode=arguments.one_of(mode, "mode", "min", "max"),
-                policy=arguments.policy(keep, keep_best, keep_every),
-                mirror=arguments.to_mirror(mirror, run),
-                overwrite=arguments.flags(overwrite=overwrite)[0],
-                with_optimizer=opt is not None,
-            )
-            options = _options(io, progress, blocking, overlap, share)
+            run, live, request, options = checked()
             wait_for_saves(run)
-            timing.require_rest(live := Live(model, opt, extra))
+            timing.require_rest(live)
             snapshot = capture.of_training(live, options.overlap)
             request = replace(request, **snapshot.fingerprints(), cleared=unsaved.cleared(live))
             request = replace(request, finite=snapshot.is_finite())
         if channel:
             name, header, *work = collective.save(
-                channel, run.absolute(), snapshot, request, options
+                channel, run.absolute(), snapshot, request, options, then
             )
             saved, finite = Saved(run / name, header.step or 0, *work), header.finite  # type: ignore[arg-type]
         else:
             if writer := solo.writer(run):
-                solo.require_replica(run, writer, step, snapshot.digest())
-            saved = add_step(run, snapshot, replace(request, writer=writer), options)
+                solo.require_replica(run, writer, request.step, snapshot.digest())
+            saved = add_step(run, snapshot, replace(request, writer=writer), options, then)
             finite = request.finite
     if not finite:
         warn(
@@ -126,7 +143,13 @@ def save_flat(
     return saved
 
 
-def add_step(run: Path, snapshot: capture.Snapshot, request: Request, options: Options) -> Saved:
+def add_step(
+    run: Path,
+    snapshot: capture.Snapshot,
+    request: Request,
+    options: Options,
+    then: Callable[[], object] = bool,
+) -> Saved:
     """The steps of a save in one process."""
     with ExitStack() as cleanup:
         # Absolute, since a background save must not follow a later chdir.
@@ -140,6 +163,7 @@ def add_step(run: Path, snapshot: capture.Snapshot, request: Request, options: O
         uploads = Uploads.of(draft.run, request.mirror).for_a_save() if request.mirror else None
 
         def send(files: list[File]) -> None:
+            then()
             if uploads:
                 uploads.add(
                     Upload(draft.target, draft.header, files, request.policy, request.overwrite)
@@ -160,14 +184,21 @@ def _write(
 ) -> Job | None:
     """Copy the tensors, then commit and close the draft, now or in the background."""
     outline = snapshot.table.outline(contents.saved_by(snapshot.contents, *position()))
-    tensors = draft.enter_context(TensorWriter(snapshot.table, options))
+    tensors = draft.enter_context(TensorWriter(snapshot.table, snapshot.contents, options))
     tensors.start(draft.path, draft.header.id, draft.previous)
+
+    @cache
+    def written() -> tuple[Packed, list[File]]:
+        whole = outline.manifest(draft.header, [tensors.finish()])
+        return Packed.of(whole), [*whole.files]
 
     def commit() -> None:
         with draft:
-            whole = outline.manifest(draft.header, [tensors.finish()])
-            draft.commit(manifest.encode(whole), whole.size)
-        then([*whole.files])
+            draft.commit(written()[0])
+        then(written()[1])
+
+    if options.shows_first:
+        draft.show_first(written()[0])
 
     return draft.run.do(commit, options.blocking)
 
@@ -183,22 +214,44 @@ def save(
     save_tree(tree, Path(os.path.realpath(arguments.to_path(path))), _options(io, progress))
 
 
-def save_tree(tree: Any, target: Path, options: Options, over_file: bool = False) -> None:
-    """`over_file` replaces a file or a link, which unlike a checkpoint is gone for a moment."""
-    wait_for_saves(target)
-    with arguments.collector_paused(), TreeDraft(target) as draft:
-        snapshot = capture.of_tree(tree)
+def save_tree(
+    tree: Any,
+    target: Path,
+    options: Options,
+    over_file: bool = False,
+    role_of: Callable[[str], str] | None = None,
+) -> Job | None:
+    """`over_file` replaces a file or a link, which unlike a checkpoint is gone for a moment.
+
+    The caller of a background save waits for the one before it to the same target.
+    """
+    if options.blocking:
+        wait_for_saves(target)
+    with arguments.collector_paused(), ExitStack() as cleanup:
+        draft = cleanup.enter_context(TreeDraft(target))
+        snapshot = capture.of_tree(tree, role_of)
         draft.begin(over_file)
-        _write(draft, snapshot, options)
+        job = _write(draft, snapshot, options)
+        cleanup.pop_all()
+    return job
 
 
 def _options(
-    io: str, progress: Any, blocking: Any = True, overlap: Any = False, share: Any = False
+    io: str,
+    progress: Any,
+    blocking: Any = True,
+    overlap: Any = False,
+    share: Any = False,
+    safetensors: Any = False,
 ) -> Options:
-    flags = arguments.flags(blocking=blocking, overlap=overlap, share=share)
+    blocking, overlap, share, safetensors = arguments.flags(
+        blocking=blocking, overlap=overlap, share=share, safetensors=safetensors
+    )
     if overlap and blocking:
         raise ValueError("overlap=True needs blocking=False")
-    return Options(arguments.io_mode(io), arguments.reporter(progress), *flags)
+    return Options(
+        arguments.io_mode(io), arguments.reporter(progress), blocking, overlap, share, safetensors
+    )
 
 
 def _score(metric: Any) -> float | None:

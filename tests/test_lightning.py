@@ -1,4 +1,7 @@
+import functools
+import json
 import os
+import threading
 from pathlib import Path
 
 import lightning as L
@@ -13,7 +16,8 @@ from torch.utils.data import DataLoader
 import mmweights
 from mmweights import CheckpointError, CheckpointWarning
 from mmweights.cli.main import main
-from mmweights.lightning import FlatCheckpointIO
+from mmweights.lightning import FlatCheckpointIO, load_from_checkpoint
+from mmweights.store import fs
 from tests.support import flip, frozen, state_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -237,3 +241,85 @@ def test_a_run_from_save_flat_is_named_as_such():
     mmweights.save_flat(Net(), path="plain")
     with pytest.raises(CheckpointError, match="load_flat"):
         fit(1, resume="plain")
+
+
+class Configured(L.LightningModule):
+    training_step, train_dataloader = Net.training_step, Net.train_dataloader
+    configure_optimizers = Net.configure_optimizers
+
+    def __init__(self, cfg):
+        super().__init__()
+        self.save_hyperparameters(cfg) if cfg.whole else self.save_hyperparameters("cfg")
+        self.net = nn.Linear(3, cfg.net.sizes[0])
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_load_from_checkpoint_gives_back_a_config_that_is_read_by_attribute(whole):
+    from omegaconf import DictConfig, OmegaConf
+
+    model = Configured(
+        OmegaConf.create({"net": {"sizes": ["${width}"]}, "width": 3, "whole": whole})
+    )
+    fit(1, model=model)
+    assert main(["convert", "run/last.ckpt", "plain.ckpt"]) == 0
+    for loaded in (
+        load_from_checkpoint(Configured, "run/last.ckpt"),
+        Configured.load_from_checkpoint("plain.ckpt", weights_only=False),
+    ):
+        assert state_of(loaded) == state_of(model)
+        assert isinstance(loaded.hparams if whole else loaded.hparams.cfg, DictConfig)
+
+
+def test_load_from_checkpoint_takes_overrides_and_stock_files():
+    for plugin, folder in ((FlatCheckpointIO, "run"), (None, "stock")):
+        model = fit(1, model=Net(5, anything={"a": {"b": 1}}), plugin=plugin, folder=folder).model
+        loaded = load_from_checkpoint(Net, f"{folder}/last.ckpt", seed=9)
+        assert (state_of(loaded), loaded.hparams.seed) == (state_of(model), 9)
+    assert load_from_checkpoint(Net, "run/last.ckpt").hparams.anything.a.b == 1
+
+
+def test_background_saves_remove_nothing_before_its_successor_is_durable(monkeypatch):
+    go_on, sync, plugin = threading.Event(), fs.sync_file, FlatCheckpointIO(blocking=False)
+    plugin.save_checkpoint({"epoch": 1}, "run/a.ckpt")
+    plugin.teardown()
+    monkeypatch.setattr(fs, "sync_file", lambda fd: go_on.wait(60) and sync(fd))
+    plugin.save_checkpoint({"epoch": 2}, "run/b.ckpt")
+    plugin.remove_checkpoint("run/a.ckpt")
+    assert [path.name for path in Path("run").glob("*.ckpt")] == ["a.ckpt"]
+    go_on.set()
+    plugin.teardown()
+    assert os.listdir("run") == ["b.ckpt"]
+    background = functools.partial(FlatCheckpointIO, blocking=False)
+    fit(3, plugin=background, folder="lit")
+    assert final_state(fit(5, "lit/last.ckpt", plugin=background, folder="lit")) == uninterrupted(5)
+    assert sorted(os.listdir("lit")) == sorted(os.listdir("stock"))
+
+
+def test_the_commands_take_its_folder_and_show_steps_and_roles(capsys):
+    def output(*args, code=0):
+        capsys.readouterr()
+        assert main([*args, "--json"]) == code
+        return json.loads(capsys.readouterr().out)
+
+    fit(2, save_last="link")
+    assert [c["step"] for c in output("ls", "run")["checkpoints"]] == [2, 4]
+    shown = output("inspect", "run/last.ckpt")
+    assert (shown["step"], set(shown["bytes"])) == (4, {"model", "optimizer", "extra"})
+    changes = output("diff", "run/epoch=0.ckpt", "run/epoch=1.ckpt", "--weights")
+    assert changes["steps"] == [2, 4]
+    assert {c["name"].split(".")[0] for c in changes["changed"]} == {"state_dict"}
+    flip(next(Path("run").glob("epoch=0.ckpt/optimizer-*")))
+    assert [c["intact"] for c in output("verify", "run", code=3)["checkpoints"]] == [False, True]
+
+
+def test_a_logger_that_would_upload_checkpoints_is_warned_of():
+    from lightning.pytorch.loggers import CSVLogger
+    from lightning.pytorch.loggers.utilities import _scan_checkpoints
+
+    trainer = fit(1)
+    with pytest.warns(CheckpointWarning, match="log_model"):
+        assert _scan_checkpoints(trainer.checkpoint_callback, {}) == []
+    trainer.logger = CSVLogger(".")
+    trainer.logger._log_model = True  # As those of Weights & Biases and MLflow keep it.
+    with pytest.warns(CheckpointWarning, match="log_model"):
+        trainer.save_checkpoint("more.ckpt")

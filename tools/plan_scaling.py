@@ -24,6 +24,7 @@ from mmweights.format.records import MANIFEST, WINDOW, Extent, File, Shard, piec
 from mmweights.ranks import merge
 from mmweights.state import capture
 from mmweights.state.live import Live
+from mmweights.store.commit import Packed
 from mmweights.store.draft import Request, StepDraft
 from mmweights.transfer.views import dense_strides
 
@@ -109,7 +110,7 @@ def measure(base: merge.Offer, ranks: int, run: Path) -> Cost:
         ]
         began = time.perf_counter()
         whole = merged.manifest(draft.header, [pickle.loads(report) for report in reports])
-        draft.commit(manifest.encode(whole), whole.size)
+        draft.commit(Packed.of(whole))
     commit = time.perf_counter() - began
     del merged, whole
     began = time.perf_counter()

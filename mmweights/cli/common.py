@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from math import isfinite
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TypeVar
 
 from mmweights import arguments
 from mmweights.errors import NoCheckpointError, UnreadableError, printable
-from mmweights.format import contents
+from mmweights.format import contents, lightning
 from mmweights.format.records import Manifest
 from mmweights.format.values import tensor_row
 from mmweights.store import listing
@@ -50,9 +51,35 @@ def matches(name: str, pattern: str) -> bool:
     return pattern in name or fnmatchcase(name, pattern)
 
 
+def locate(where: Location) -> list[listing.Checkpoint]:
+    """A run's checkpoints, or else those that stand alone in a folder, as Lightning's do."""
+    return fetch.locate(where) or (listing.trees(where) if isinstance(where, Path) else [])
+
+
+def step_of(checkpoint: listing.Checkpoint) -> int:
+    with suppress(UnreadableError):
+        if checkpoint.header and checkpoint.header.step is None:
+            with fetch.open_checkpoint(checkpoint) as reader:
+                return lightning.step_of(reader.manifest) or 0
+    return checkpoint.step
+
+
+def role_of(manifest: Manifest) -> Callable[[int], str | None]:
+    """Of a row. The files of 0.1.0's Lightning plugin all have the model's."""
+    is_lightnings = lightning.is_lightnings(manifest)
+
+    def role(row: int) -> str | None:
+        info = manifest.tensors[row]
+        if is_lightnings:
+            return lightning.role_of(info.name.removeprefix("tree."))
+        return next((manifest.files[shard.file].role for shard in info.shards), None)
+
+    return role
+
+
 def checkpoints(where: Location) -> list[listing.Checkpoint]:
     """Oldest first, and at least one."""
-    if not (found := fetch.locate(where)):
+    if not (found := locate(where)):
         raise NoCheckpointError(f"there is no mmweights checkpoint in {where}")
     return found[::-1]
 

@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--weights-only", action="store_true", help="leave out the optimizer and the loop's state")
     add("--dtype", type=lambda n: _DTYPES.get(n, n), choices=[*_DTYPES.values()], help="cast to it")
     add("--shard-size", metavar="SIZE", type=_size, help="split safetensors into files, as of 2GB")
+    add("--pretrained", action="store_true", help="DST is a folder for transformers or PEFT")
     add("--force", action="store_true", help="replace DST; in a run, drop the later steps too")
 
 

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from mmweights.cli import common
+from mmweights.format import lightning
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Progress
 
@@ -19,12 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _rows(reader: Reader, args: argparse.Namespace) -> dict[str, int]:
-    files = reader.manifest.files
+    role = common.role_of(reader.manifest)
     return {
         name: row
         for name, row in common.rows_by_name(reader.manifest).items()
         if common.matches(name, args.filter)
-        if not args.weights or all(files[s.file].role == "model" for s in reader.info(row).shards)
+        if not args.weights or role(row) in ("model", None)
     }
 
 
@@ -51,6 +52,7 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
     return {
         "a": str(a.path),
         "b": str(b.path),
+        "steps": [lightning.step_of(reader.manifest) for reader in (a, b)],
         "added": added,
         "removed": removed,
         "changed": changed,
@@ -68,4 +70,6 @@ def show(result: dict[str, Any]) -> str:
         rows.append(["~", c["name"], *map(c.get, ("elements", "max_abs", "relative")), kinds])
     counts = ", ".join(f"{len(result[key])} {key}" for key in ("added", "removed", "changed"))
     summary = f"{counts}, {result['unchanged']} unchanged"
+    if None not in result["steps"] and len(set(result["steps"])) > 1:
+        summary += " from step {} to step {}".format(*result["steps"])
     return f"{common.table(rows)}\n{summary}" if len(rows) > 1 else summary

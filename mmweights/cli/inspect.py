@@ -8,6 +8,7 @@ from typing import Any
 
 from mmweights.cli import common
 from mmweights.errors import size
+from mmweights.format import lightning
 from mmweights.format.values import describe
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Progress
@@ -39,7 +40,7 @@ def _report(reader: Reader, args: argparse.Namespace, progress: Progress | None)
     tensors = []
     for row in chosen:
         info = manifest.tensors[row]
-        shards = [{**s._asdict(), "file": files[s.file].name} for s in info.shards]
+        shards = [{**s._asdict(), "file": files[s.file].stored} for s in info.shards]
         first = shards[0] if len(shards) == 1 else {}
         tensors.append(
             {"name": names[row][0], "dtype": info.dtype, "shape": info.shape}
@@ -56,12 +57,17 @@ def _report(reader: Reader, args: argparse.Namespace, progress: Progress | None)
         return describe(node, lambda row: f"<tensor {reader.info(row).name}>")
 
     sizes: Counter[str] = Counter()
-    for file in files:
-        sizes[file.role] += file.size
+    if lightning.is_lightnings(manifest):
+        role = common.role_of(manifest)
+        for row, info in enumerate(manifest.tensors):
+            sizes[role(row) or ""] += info.nbytes
+    else:
+        for file in files:
+            sizes[file.role] += file.size
     return {
         "path": str(reader.path),
         "format_version": manifest.version,
-        "step": header.step,
+        "step": lightning.step_of(manifest),
         "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(header.time)),
         "metric": common.number(header.metric),
         "mode": header.mode,

@@ -1,6 +1,7 @@
 """mmweights ls"""
 
 import argparse
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _usage(directory: Path, counted: set[tuple[int, int]]) -> tuple[int, int]:
     """A directory's size, and the disk that it takes beyond the files counted before."""
     length = disk = 0
-    for name in fs.list_directory(directory):
-        if listing.is_ours(name) and (found := fs.stat(directory / name)):
+    for name in listing.own_files(directory):
+        if found := fs.stat(directory / name):
             length += found.st_size
             if (found.st_dev, found.st_ino) not in counted:
                 counted.add((found.st_dev, found.st_ino))
@@ -32,7 +33,7 @@ def _usage_of(checkpoint: listing.Checkpoint, counted: set[tuple[int, int]]) -> 
     if not checkpoint.mirror:
         return _usage(checkpoint.path, counted)
     held = Mirror.at(checkpoint.mirror).folders.get(checkpoint.path.name, {})
-    length = sum(item.size for name, item in held.items() if listing.is_ours(name))
+    length = sum(item.size for item in held.values())
     return length, length
 
 
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
         rows.append(
             {
                 "path": str(checkpoint.location),
-                "step": checkpoint.step,
+                "step": common.step_of(checkpoint),
                 "time": header and time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(header.time)),
                 "metric": header and common.number(header.metric),
                 "bytes": length,
@@ -69,6 +70,8 @@ def show(result: dict[str, Any]) -> str:
         c = {**c, "not finite": c["finite"] is False}
         shown = ("newest", "best", "milestone", "not finite", "damaged")
         marks = ", ".join(mark for mark in shown if c[mark])
+        name = os.path.basename(c["path"])
+        marks = marks if listing.STEP_NAME.fullmatch(name) else f"{name}  {marks}"
         sizes = size(c["bytes"]), size(c["disk_bytes"])
         rows.append([c["step"], c["time"], c["metric"], *sizes, marks])
     spared = f", {size(result['spare_bytes'])} of it spare" if result["spare_bytes"] else ""

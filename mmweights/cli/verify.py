@@ -31,7 +31,7 @@ def _check(checkpoint: listing.Checkpoint, progress: Progress | None) -> dict[st
         problems.append(str(error))
     return {
         "path": str(checkpoint.location),
-        "step": checkpoint.step,
+        "step": common.step_of(checkpoint),
         "intact": not problems,
         "finite": checkpoint.header and checkpoint.header.finite,
         "problems": problems,
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
     for checkpoint in common.checkpoints(args.path):
         result = _check(checkpoint, progress)
         # One that the trainer retired or replaced meanwhile is gone, not damaged.
-        if result["intact"] or any(map(checkpoint.is_same, fetch.locate(args.path))):
+        if result["intact"] or any(map(checkpoint.is_same, common.locate(args.path))):
             results.append(result)
     return {"checkpoints": results, "exit_code": 0 if all(r["intact"] for r in results) else 3}
 

@@ -1,6 +1,5 @@
 """Write safetensors: one file, or shards with the index that transformers reads."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor
 from mmweights.errors import CheckpointError, some
 from mmweights.export import scratch
 from mmweights.format.records import Contents
-from mmweights.format.safetensors import TIES, looks_tied
+from mmweights.format.safetensors import index, tie_labels
 from mmweights.sources.index import SUFFIX
 from mmweights.store import fs
 from mmweights.store.windows import Progress, counted
@@ -30,9 +29,8 @@ def write(
     if not most:
         return [file]
     files = {name: file for file, shard in shards.items() for name in shard}
-    text = json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2)
-    (index := file.with_name(file.name + SUFFIX)).write_text(text + "\n", encoding="utf-8")
-    return [*map(file.with_name, shards), index]
+    (listing := file.with_name(file.name + SUFFIX)).write_bytes(index(files, total))
+    return [*map(file.with_name, shards), listing]
 
 
 def _prepare(
@@ -69,9 +67,7 @@ def _write_file(
 ) -> None:
     labels = {**contents.labels, "format": "pt"}  # Transformers checks this one.
     labels |= {"step": str(contents.step)} if contents.step else {}
-    labels |= {name: kept for name, kept in ties.items() if kept in tensors}
-    if unusual := [n for n, kept in ties.items() if kept in tensors and not looks_tied(n, kept)]:
-        labels[TIES] = "\n".join(unusual)
+    labels |= tie_labels(ties, tensors)
     try:
         import safetensors.torch
     except ImportError:

@@ -1,13 +1,15 @@
 """Write the files of torch.save."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
 from mmweights.errors import CheckpointError, some
+from mmweights.format.lightning import CONFIGS_KEY, VERSION_KEY
 from mmweights.format.records import Contents
-from mmweights.sources.keys import LIGHTNING, as_step
+from mmweights.sources.keys import as_step
 from mmweights.state.decode import state_dict
 from mmweights.store.windows import Progress
 from mmweights.tensors import layout
@@ -16,11 +18,11 @@ from mmweights.tensors import layout
 def as_tree(contents: Contents) -> Any:
     """A bare state_dict if that is all there is; otherwise the dict that a loop would save."""
     if contents.is_tree:
-        return contents.tree
+        return _with_configs(contents.tree)
     model, optimizers, extra = state_dict(contents), contents.optimizers, contents.extra
-    if LIGHTNING in extra:
+    if VERSION_KEY in extra:
         states = {"optimizer_states": list(optimizers.values())} if optimizers else {}
-        return {**extra, "state_dict": model, **states}
+        return _with_configs({**extra, "state_dict": model, **states})
     if not optimizers and not extra:
         return model
     whole = {"model": model}
@@ -31,6 +33,22 @@ def as_tree(contents: Contents) -> Any:
     if as_step(extra.get("step")) == contents.step:
         extra = {key: value for key, value in extra.items() if key != "step"}
     return {**whole, **({"extra": extra} if whole.keys() & extra.keys() else extra)}
+
+
+def _with_configs(tree: Any) -> Any:
+    """Give Lightning's hyperparameters back the types that they are read through."""
+    if not isinstance(tree, dict) or CONFIGS_KEY not in tree or not find_spec("omegaconf"):
+        return tree
+    from omegaconf import DictConfig, OmegaConf
+
+    tree = dict(tree)
+    for key, names in tree.pop(CONFIGS_KEY).items():
+        if names is None:
+            tree[key.replace("hyper_parameters", "hparams_type")] = DictConfig
+            tree[key] = OmegaConf.create(tree[key])
+        else:
+            tree[key] = {n: OmegaConf.create(v) if n in names else v for n, v in tree[key].items()}
+    return tree
 
 
 class _Counted:

@@ -43,7 +43,15 @@ def encode(manifest: Manifest) -> bytes:
         if device != "cpu":
             row["device"] = device
         tensors.append(row)
-    files = [{"name": f.name, "size": f.size, "extents": f.extents} for f in manifest.files]
+    files = [
+        {
+            "name": f.name,
+            "size": f.size,
+            "extents": f.extents,
+            **({"alias": f.alias} if f.alias else {}),
+        }
+        for f in manifest.files
+    ]
     body = {"window": manifest.window, "files": files, "tensors": tensors, "ties": manifest.ties}
     packed = pack({**body, "state": _state(manifest.contents)})
     data = seal(asdict(manifest.header), packed, _version(manifest, packed))
@@ -56,6 +64,8 @@ def encode(manifest: Manifest) -> bytes:
 
 
 def _version(manifest: Manifest, packed: bytes) -> int:
+    if manifest.aliases:
+        return 2
     if not any(pack(tag) in packed for tag in NEW_TAGS):  # Far quicker than the walk.
         return 1
     saved = manifest.contents
@@ -71,6 +81,7 @@ def _state(contents: Contents) -> dict[str, Any]:
         for rank, own, absent in contents.ranks
     ]
     state = {"parts": contents.parts, **contents.sections, "world": contents.world, "ranks": ranks}
+    state |= {"pretrained": contents.pretrained._asdict()} if contents.pretrained else {}
     return {"converted": True, **state} if contents.converted else state
 
 

@@ -83,6 +83,11 @@ class File:
     extents: tuple[Extent, ...]
 
     role: str = ""  # By default, the start of the name.
+    alias: str = ""  # What other programs look for. It is stored as that, and has no padding.
+
+    @property
+    def stored(self) -> str:
+        return self.alias or self.name
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "role", self.role or self.name.partition("-")[0])
@@ -107,6 +112,7 @@ class Header:
     names: int | None = None  # As `model`, without the shapes.
     finite: bool = True  # No NaN or infinity was found among the parameters.
     milestone: bool = False
+    prefix: str = "step"  # Of its directory's name.
     rollbacks: tuple[
         tuple[int, float], ...
     ] = ()  # The run went back to these steps at these times.
@@ -138,6 +144,7 @@ class Contents:
     step: int | None = None
     converted: bool = False
     labels: dict[str, str] = field(default_factory=dict)  # A safetensors file's own metadata.
+    pretrained: Pretrained | None = None
     world: int = 1
     ranks: tuple[RankContents, ...] = ()
     is_tree: bool = False  # Then `tree` is all that there is: what `save` or torch.save was given.
@@ -146,6 +153,14 @@ class Contents:
     @property
     def sections(self) -> dict[str, dict[str, Any]]:
         return {name: getattr(self, name) for name in SECTIONS}
+
+
+class Pretrained(NamedTuple):
+    """What makes a model folder of the weights, for transformers or PEFT."""
+
+    files: dict[str, str]  # The configs, by file name.
+    adapter: dict[str, str] | None = None  # PEFT's name for each of its weights, and the model's.
+    base_left_out: bool = False  # The checkpoint has no frozen parameters.
 
 
 class RankContents(NamedTuple):
@@ -165,6 +180,11 @@ class Manifest:
     contents: Contents
     window: int = WINDOW
     version: int | None = None  # That of the bytes it was read from.
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """The name of each file that is stored under another, by that other."""
+        return {file.alias: file.name for file in self.files if file.alias}
 
     @property
     def size(self) -> int:

@@ -71,7 +71,14 @@ def header(fields: dict[str, Any]) -> Header:
     finite, milestone = fields.get("finite") is not False, fields.get("milestone") is True
     pairs = array(fields.get("rollbacks", ()), "rollbacks")
     rollbacks = tuple((integer(back, "rollbacks"), float(when)) for back, when in pairs)
-    marks = cleared, names, finite, milestone, rollbacks
+    marks = (
+        cleared,
+        names,
+        finite,
+        milestone,
+        text(fields.get("prefix", "step"), "prefix"),
+        rollbacks,
+    )
     return Header(fields["id"], time, step, metric, mode, model, writer, *marks)
 
 
@@ -81,7 +88,7 @@ def manifest(head: Header, body: Any) -> Manifest:
     if window & (window - 1):
         raise _wrong("window", "a power of two", window)
     files = tuple(_file(f, window) for f in array(body["files"], "files"))
-    if len({f.name for f in files}) != len(files):
+    if not len({f.name for f in files}) == len({f.stored for f in files}) == len(files):
         raise ValueError("a file is listed twice")
     tensors = tuple(_tensor(t, files) for t in array(body["tensors"], "tensors", r.MAX_TENSORS))
     ties = [[text(n, "a tie") for n in array(tie, "a tie")] for tie in array(body["ties"], "ties")]
@@ -93,12 +100,15 @@ def _file(fields: Any, window: int) -> File:
     if not r.DATA_FILE.fullmatch(name):
         raise _wrong("a file name", "ROLE-ID-PART.bin", name)
     size, end, extents = integer(fields["size"], f"size of {name}"), 0, []
-    what = f"an extent of {name}"
+    what, alias = f"an extent of {name}", fields.get("alias", "")
+    alignment = r.ALIGNMENT if alias == "" else 1
+    if alias != "" and not is_alias(text(alias, "an alias")):
+        raise _wrong("an alias", "a file within the checkpoint", alias)
     for row in array(fields["extents"], what):
         offset, length, sums = array(row, what)[:3]
         # End to end, which rules out both overlaps and bytes that nothing accounts for.
-        if type(offset) is not int or offset != end + -end % r.ALIGNMENT:
-            raise _wrong(what, f"offset {end + -end % r.ALIGNMENT}", offset)
+        if type(offset) is not int or offset != end + -end % alignment:
+            raise _wrong(what, f"offset {end + -end % alignment}", offset)
         end = offset + integer(length, what, least=1)
         count = (end - 1) // window - offset // window + 1
         if len(array(sums, what)) != count or set(map(type, sums)) != {int}:
@@ -106,7 +116,14 @@ def _file(fields: Any, window: int) -> File:
         extents.append(r.Extent(offset, length, sums))
     if end != size or not extents:
         raise _wrong(f"size of {name}", f"{end}, the end of its last extent", size)
-    return File(name, size, tuple(extents))
+    return File(name, size, tuple(extents), alias=alias)
+
+
+def is_alias(name: str) -> bool:
+    """Whether a name stays within its folder on any system, and is none of ours."""
+    inside = all(re.fullmatch(r"[^.\\:\0][^\\:\0]{0,200}", part) for part in name.split("/"))
+    first = name.partition("/")[0]
+    return inside and first != r.MANIFEST and not r.DATA_FILE.fullmatch(first)
 
 
 def _tensor(fields: Any, files: tuple[File, ...]) -> TensorInfo:
@@ -169,9 +186,20 @@ def _contents(state: Any, head: Header) -> Contents:
         parts=[text(part, "parts") for part in array(state.get("parts", ()), "parts")],
         step=head.step,
         converted=state.get("converted") is True,
+        pretrained=_pretrained(state["pretrained"]) if "pretrained" in state else None,
         world=integer(state.get("world", 1), "world", least=1),
         ranks=tuple(map(_rank, array(state.get("ranks", ()), "ranks"))),
     )
+
+
+def _pretrained(fields: Any) -> r.Pretrained:
+    def texts(given: Any) -> dict[str, str]:
+        return {key: text(value, key) for key, value in mapping(given, "pretrained").items()}
+
+    files, adapter = texts(mapping(fields, "pretrained")["files"]), fields.get("adapter")
+    if not all(is_alias(name) and "/" not in name and name.endswith(".json") for name in files):
+        raise _wrong("pretrained", "the names of configs", [*files])
+    return r.Pretrained(files, adapter and texts(adapter), fields.get("base_left_out") is True)
 
 
 def _rank(fields: Any) -> r.RankContents:

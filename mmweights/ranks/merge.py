@@ -20,6 +20,7 @@ class Offer(NamedTuple):
     parameters: set[str]
     digests: dict[int, Hashable]  # By row, for plain tensors.
     blocks: list[tuple[tuple[tuple[int, Shape], ...], int, int | None]]  # Shards, size and digest.
+    claimed: frozenset[int] = frozenset()  # The positions of blocks that no other rank may write.
 
 
 class Merged:
@@ -45,9 +46,15 @@ class Merged:
                     raise _clash([offer.outline.tensors[places[0][0]].name])
                 blocks[number] = position, size
             held.append(blocks)
+        claimed = {n for n, (position, _) in held[0].items() if position in offers[0].claimed}
+        held[1:] = [{n: b for n, b in blocks.items() if n not in claimed} for blocks in held[1:]]
         self.assignments = _assign(held)
         ties = {tuple(tie): tie for offer in offers for tie in offer.outline.ties}
         self._outline = Outline(_join(offers, self._rows, world), tensors, [*ties.values()])
+
+    @property
+    def is_pipeline(self) -> bool:
+        return any(rank.absent.get("weights") for rank in self._outline.contents.ranks)
 
     def manifest(self, header: Header, written: list[Written]) -> Manifest:
         renumbered = [

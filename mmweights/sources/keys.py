@@ -21,7 +21,6 @@ from mmweights.state.wrappers import DDP_PREFIX, bare_name
 
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module", "net", "weights")
 _STEP_KEYS = ("step", "global_step", "steps", "iteration", "iter_num", "iter", "epoch")
-LIGHTNING = "pytorch-lightning_version"
 
 
 def split(

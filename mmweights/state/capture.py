@@ -1,6 +1,7 @@
 """Gather everything that a run needs to continue, without copying or changing any of it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -8,16 +9,16 @@ from torch import nn
 from mmweights.errors import CheckpointError
 from mmweights.format import contents
 from mmweights.format.manifest import checksum, pack
-from mmweights.format.records import Contents, Node
+from mmweights.format.records import Contents, Node, Pretrained
 from mmweights.format.values import tensor_row
 from mmweights.ranks import shards
-from mmweights.state import handlers, wrappers
+from mmweights.state import handlers, pretrained, wrappers
 from mmweights.state.handlers import generators, modules, optimizers
 from mmweights.state.handlers.optimizer_record import parameters
 from mmweights.state.live import Live, optimizer_label
 from mmweights.state.names import prefix_of
 from mmweights.tensors import codec, statistics
-from mmweights.tensors.table import Table
+from mmweights.tensors.table import ROLES, Table
 from mmweights.transfer import pieces, staging, sums
 
 LABELS = "safetensors_metadata"  # The key in `extra` of a converted file's labels.
@@ -57,8 +58,12 @@ class Snapshot:
         return checksum(pack([self.fingerprints(), str(digests)]))
 
 
-def of_tree(tree: Any) -> Snapshot:
+def of_tree(tree: Any, role_of: Callable[[str], str] | None = None) -> Snapshot:
+    """`role_of` takes a tensor's key path."""
     node = codec.encode(tree, "tree", table := Table(), "model")
+    for live in table.tensors if role_of else ():
+        names = (name.removeprefix("tree.") for name in (live.info.name, *live.aliases))
+        live.role = min(map(role_of or str, names), key=ROLES.index)
     return Snapshot(Contents(is_tree=True, tree=node), table)
 
 
@@ -66,10 +71,14 @@ def of_training(live: Live, overlap: bool = False) -> Snapshot:
     table, names = Table(), live.names
     stepping = [*live.optimizers.values(), *filter(optimizers.matches, live.objects.values())]
     trained = {id(p) for o in stepping for p in parameters(o)}
-    found = Contents(parts=[part for part in live.models if part])
+    lone = pretrained.describe(live.models[""]) if "" in live.models else None
+    found = Contents(parts=[part for part in live.models if part], pretrained=lone)
+    left_out = pretrained.base_weights(live.models[""]) if live.without_base else set()
+    if left_out:
+        found = replace(found, pretrained=Pretrained({}, base_left_out=True))
     for part, tree in live.models.items():
         weights, metadata = modules.capture_weights(
-            tree, prefix_of(part), table, "model", trained or None
+            tree, prefix_of(part), table, "model", trained or None, left_out
         )
         found.weights.update(weights)
         found.metadata.update(metadata)

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from mmweights.format.contents import for_rank
@@ -19,6 +20,7 @@ def decoded(
     own = for_rank(saved, saved.ranks[0].rank if saved.ranks else 0, saved.world)[0]
     weights = {name: decode(node) for name, node in saved.weights.items()}
     found = Contents(weights, parts=saved.parts, step=saved.step, converted=saved.converted)
+    found = replace(found, pretrained=saved.pretrained)
     # A file that was converted may have had no versions, and none must be made up for it.
     if saved.metadata or not saved.converted:
         found.metadata.update(modules.export_metadata(saved.weights, saved.metadata, decode))

@@ -17,6 +17,8 @@ _PLAIN = {int, float, str, bool, type(None), Tensor, np.ndarray, *np.sctypeDict.
 
 
 class Live:
+    without_base = False  # For a PEFT model: save no frozen parameters.
+
     def __init__(self, model: Any, opt: Any, extra: Mapping[str, Any] | None) -> None:
         self.models, self.optimizers = names.trees(model), names.named(opt, "opt")
         for optimizer in self.optimizers.values():

@@ -50,7 +50,7 @@ def in_memory(tree: Tree, prefix: str, saved: dict[str, Node], load: Load) -> di
     if is_adapted:
         adapter = {names.get(id(tensor.untyped_storage())) for tensor in written.values()}
         load.weights.kept.update(prefix + name for name in twins.keys() - adapter)
-        own = f"prompt_encoder.{_active(model)}."
+        own = f"prompt_encoder.{active_adapter(model)}."
         if encoder := [n for n in twins.keys() - adapter if n.startswith(own)]:
             load.report.conflicts.append(
                 f"{some(sorted(encoder))}: PEFT saves only the prompts that these produce, which "
@@ -105,13 +105,13 @@ def _pretrained(model: Any, state: dict[str, Tensor]) -> Any:
     return _conversions().revert_weight_conversion(model, state) if is_theirs else state
 
 
-def _active(model: Any) -> Any:
+def active_adapter(model: Any) -> Any:
     active = getattr(model, "active_adapters", ["default"])
     return (active() if callable(active) else active)[0]
 
 
 def _adapter(model: Any, state: dict[str, Tensor]) -> Any:
-    peft, adapter = sys.modules["peft"], _active(model)
+    peft, adapter = sys.modules["peft"], active_adapter(model)
     written = peft.get_peft_model_state_dict(model, state, adapter, save_embedding_layers=False)
     # With save_embedding_layers, a trained copy of an embedding is written a second time.
     copies = (name for name in state if f".modules_to_save.{adapter}." in name)

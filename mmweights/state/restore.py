@@ -9,7 +9,7 @@ from mmweights.errors import CheckpointError, some
 from mmweights.format import values
 from mmweights.format.contents import OtherRanks
 from mmweights.format.records import Contents, Node
-from mmweights.state import converted, handlers, published, ties, unsaved, wrappers
+from mmweights.state import converted, handlers, pretrained, published, ties, unsaved, wrappers
 from mmweights.state.handlers import generators, modules, nested, objects, optimizers, tensors
 from mmweights.state.handlers.module_load import ModuleLoad
 from mmweights.state.hooks.undo import Undo
@@ -69,6 +69,8 @@ class Restore:
             prefix = prefix_of(part)
             versions = under(prefix, metadata) if metadata or not saved.converted else None
             own = under(prefix, weights)
+            if saved.pretrained and saved.pretrained.base_left_out:
+                load.weights.kept.update(prefix + name for name in pretrained.base_weights(tree))
             own = published.in_memory(tree, prefix, own, load) if saved.converted else own
             with_metrics = load.resuming and not saved.converted
             self._steps += ModuleLoad(tree, prefix, own, versions, load, with_metrics).steps()

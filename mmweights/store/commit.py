@@ -14,14 +14,16 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple
 
 from mmweights.errors import CheckpointError, log, log_done, warn
-from mmweights.format.manifest import checksum
-from mmweights.format.records import DATA_FILE, MANIFEST
+from mmweights.format.manifest import checksum, encode
+from mmweights.format.records import DATA_FILE, MANIFEST, Manifest
 from mmweights.store import fs, listing, retention, spare
 from mmweights.store.listing import RETIRED, Checkpoint
 from mmweights.store.lock import Lock, is_abandoned, signature
@@ -30,7 +32,7 @@ from mmweights.store.retention import Policy
 from mmweights.store.run import Run, making_room
 
 _HIDDEN = re.compile(
-    r"(?P<prefix>\.[0-9a-f]{16}|)\.(?:new|old-(?P<was>step-[0-9]+|))-(?P<id>[0-9a-f]{8})"
+    r"(?P<prefix>\.[0-9a-f]{16}|)\.(?:new|old-(?P<was>[a-z]+-[0-9]+|))-(?P<id>[0-9a-f]{8})"
     r"-[0-9a-f]{8}-[0-9]{1,9}|\.removed-[0-9a-f]{8}"  # The last from the Lightning plugin of 0.1.0.
 )
 _LOCK = re.compile(r"(\.[0-9a-f]{16})\.lock")
@@ -45,6 +47,18 @@ def new_id() -> str:
 def _prefix(name: str) -> str:
     # Not the name itself: other tools take whatever contains it for one of their checkpoints.
     return f".{checksum(os.fsencode(name)):016x}"
+
+
+class Packed(NamedTuple):
+    """A manifest's bytes, and what a commit needs to know of it."""
+
+    data: bytes
+    size: int = 0
+    aliases: Mapping[str, str] = MappingProxyType({})
+
+    @staticmethod
+    def of(whole: Manifest) -> "Packed":
+        return Packed(encode(whole), whole.size, whole.aliases)
 
 
 class Transaction(ExitStack):
@@ -174,10 +188,32 @@ class Transaction(ExitStack):
             raise
         return draft
 
-    def publish(self, draft: Path, checkpoint_id: str, manifest: bytes, target: Path) -> None:
+    def show(self, draft: Path, manifest: Packed, target: Path) -> None:
+        """Have a checkpoint appear before it is durable, under a name that is free.
+
+        This gives up the first invariant alone: after a power cut a load may find it damaged.
+        """
+        _complete(draft, manifest, sync=False)
+        making_room(self.directory, partial(fs.rename, draft, target))
+
+    def make_durable(self, target: Path) -> None:
+        files = [target / name for name in listing.own_files(target)]
+        for file in files:
+            fs.sync_path(file)
+        for folder in (*{file.parent for file in files}, self.directory):
+            fs.sync_directory(folder)
+
+    def publish(self, draft: Path, checkpoint_id: str, manifest: Packed, target: Path) -> None:
         """Publish a draft whose data files are durable."""
-        _write(draft / MANIFEST, manifest, sync=True)
+        _complete(draft, manifest, sync=True)
         self._synced = True  # Once this has returned, and nobody retires anything if it raises.
+        if fs.is_directory(target, follow=False) and (manifest.aliases or _has_aliases(target)):
+            # The old and the new have files of one name, so they stand side by side in the run.
+            second = target.with_name(listing.second_name(target.name))
+            fs.sync_directory(draft)
+            making_room(self.directory, partial(fs.rename, draft, second))
+            self.take_the_place(second, target)
+            return
         if not fs.is_directory(target, follow=False):
             fs.sync_directory(draft)
             fs.unlink(target)  # No rename puts a directory in the place of a file or a link.
@@ -196,6 +232,25 @@ class Transaction(ExitStack):
             fs.unlink(target / RETIRED)
             self._remove_strays(target, checkpoint_id)
             fs.remove_directory(draft)
+
+    def take_the_place(self, new: Path, target: Path) -> None:
+        """Replace a directory by a checkpoint of the run. Other people's files move across."""
+        fs.sync_directory(self.directory)
+        old = self._hidden("old-", new_id())
+        if fs.is_directory(target, follow=False):
+            own = {Path(name).parts[0] for name in (*listing.own_files(target), RETIRED)}
+            for name in set(fs.list_directory(target)) - own:
+                if not fs.stat(new / name, follow=False):
+                    fs.rename(target / name, new / name)
+                elif not fs.is_directory(target / name, follow=False):
+                    fs.unlink(target / name)
+            fs.sync_directory(new)
+            fs.rename(target, old)
+        fs.rename(new, target)
+        fs.sync_directory(self.directory)
+        with self.housekeeping(target):
+            fs.unlink(old / RETIRED)
+            spare.remove(old)
 
     def retire(self, checkpoint: Path, reuse: bool = False) -> None:
         """Take a checkpoint out of the run. Files that others put in its directory stay."""
@@ -290,11 +345,26 @@ def remove(checkpoint: Path) -> None:
             change.warn_of_failures()
 
 
+def _complete(draft: Path, manifest: Packed, sync: bool) -> None:
+    """The manifest first, since only it shows that a file with an alias is ours."""
+    _write(draft / MANIFEST, manifest.data, sync)
+    for alias, name in manifest.aliases.items():
+        if fs.stat(draft / name):  # Or it is on another rank's disk.
+            _make_directories((draft / alias).parent)
+            fs.rename(draft / name, draft / alias)
+            for folder in Path(alias).parents[:-1] if sync else ():
+                fs.sync_directory(draft / folder)
+
+
+def _has_aliases(checkpoint: Path) -> bool:
+    return not all(map(listing.is_ours, listing.own_files(checkpoint)))
+
+
 def _size(checkpoint: Path) -> int:
     """For the log alone."""
     with suppress(OSError):
         if log.isEnabledFor(logging.INFO):
-            return sum(f.stat().st_size for f in checkpoint.iterdir() if listing.is_ours(f.name))
+            return sum((checkpoint / name).stat().st_size for name in listing.own_files(checkpoint))
     return 0
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from mmweights.errors import CheckpointError, DamageError, log_done
 from mmweights.format.records import MAX_STEP, Header
 from mmweights.store import fs, listing, retention, spare
-from mmweights.store.commit import Transaction, new_id
+from mmweights.store.commit import Packed, Transaction, new_id
 from mmweights.store.listing import Checkpoint
 from mmweights.store.mirror.remote import Mirror
 from mmweights.store.reader import read_header
@@ -33,6 +33,10 @@ class Request:
     cleared: bool = False
     finite: bool = True
     mirror: Location | None = None
+    prefix: str = "step"
+    keeps_later: bool = (
+        False  # With `overwrite`: a load passes over them, but they stay on the disk.
+    )
 
     def header(self, step: int) -> Header:
         recorded = {f.name: getattr(self, f.name) for f in fields(Header) if hasattr(self, f.name)}
@@ -56,7 +60,7 @@ class Draft(Transaction):
         super().__init__(directory, only)
         # Ctrl-C can make the caller close a draft just as a background thread takes it over.
         self._turn, self._open = threading.RLock(), False
-        self._began = time.perf_counter()
+        self._began, self._is_shown = time.perf_counter(), False
 
     def _make(self, target: Path, header: Header, found: list[Checkpoint]) -> None:
         self.target, self.header = target, header
@@ -70,14 +74,26 @@ class Draft(Transaction):
             self._open = False
             spare.remove(self.path)
 
-    def commit(self, manifest: bytes, size: int) -> None:
+    def show_first(self, manifest: Packed) -> None:
+        """For a draft that is not durable yet. Then `commit` has only the syncs left to do."""
+        if self.target.exists():
+            self.make_durable(self.path)
+            self.publish(self.path, self.header.id, manifest, self.target)
+        else:
+            self.show(self.path, manifest, self.target)
+        self._is_shown = True
+
+    def commit(self, manifest: Packed) -> None:
         with self._turn:
             if not self._open:
                 raise CheckpointError(f"the save of {self.target} was interrupted")
             if not self.previous:  # No earlier save vouches for the path that leads here.
                 self.sync_parents()
-            self.publish(self.path, self.header.id, manifest, self.target)
-            log_done("Saved", self.header.step, self.target, size, self._began)
+            if self._is_shown:
+                self.make_durable(self.target)
+            else:
+                self.publish(self.path, self.header.id, manifest, self.target)
+            log_done("Saved", self.header.step, self.target, manifest.size, self._began)
             self._retire_others()
             self.warn_of_failures()
 
@@ -119,6 +135,17 @@ class StepDraft(Draft):
             )
         self.take_lock()
         self.clear_leftovers(found := listing.recent(self.directory, step))
+        for checkpoint in found:  # A save that replaces a step may have been killed half way.
+            usual = listing.directory_name(checkpoint.step, checkpoint.path.name.partition("-")[0])
+            is_newest = checkpoint is next(c for c in found if c.step == checkpoint.step)
+            if (
+                checkpoint.header
+                and is_newest
+                and checkpoint.path.name == listing.second_name(usual)
+            ):
+                self.take_the_place(checkpoint.path, self.directory / usual)
+                found = listing.recent(self.directory, step)
+                break
         self.run.claim_spare()
         return found
 
@@ -142,7 +169,7 @@ class StepDraft(Draft):
             retention.admit(directory, found, header, request.with_optimizer, self.run.verified)
             if metric is None and same and same.header:  # A final save must not unseat the best.
                 header = replace(header, metric=same.header.metric, mode=same.header.mode)
-        target = same.path if same else directory / listing.directory_name(step)
+        target = same.path if same else directory / listing.directory_name(step, header.prefix)
         if fs.stat(target, follow=False) and not fs.is_directory(target, follow=False):
             raise _refusal(target, "it is a link or a file; remove it")
         self._make(target, header, found)
@@ -150,11 +177,15 @@ class StepDraft(Draft):
     def follow(self, request: Request, header: Header) -> None:
         """Begin, on another disk, the checkpoint that the first rank has begun."""
         self._request, found = request, self.look(header.step)
-        self._make(self.directory / listing.directory_name(header.step or 0), header, found)
+        self._make(
+            self.directory / listing.directory_name(header.step or 0, header.prefix), header, found
+        )
 
     def _retire_others(self) -> None:
         request, step = self._request, self.header.step or 0
-        if request.overwrite:  # Not housekeeping: a load would prefer these.
+        if (
+            request.overwrite and not request.keeps_later
+        ):  # Not housekeeping: a load would prefer these.
             for later in retention.after(self.run.history.scan(self.directory), step):
                 self.retire(later.path)
         if request.policy.keep is not None:

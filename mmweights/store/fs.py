@@ -240,6 +240,14 @@ def sync_file(fd: int) -> None:
     os.fsync(fd)
 
 
+def sync_path(path: Path) -> None:
+    fd = open_file(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        sync_file(fd)
+    finally:
+        close(fd)
+
+
 def sync_directory(path: Path) -> None:
     try:
         fd = os.open(path, os.O_RDONLY)

@@ -16,10 +16,10 @@ from mmweights.format import magic
 from mmweights.format import manifest as codec
 from mmweights.format.records import DATA_FILE, MANIFEST, Header
 from mmweights.store import fs
-from mmweights.store.reader import read_head, read_header
+from mmweights.store.reader import aliases_in, read_head, read_header
 from mmweights.store.url import Location
 
-STEP_NAME = re.compile(r"step-([0-9]{1,19})")
+STEP_NAME = re.compile(r"(?:step|checkpoint)-([0-9]{1,20})")  # The second is the Trainer's.
 # Copying tools write under a longer name first, such as .manifest.msgpack.Xa91bc.
 # What macOS and Windows keep beside a file, as ._NAME or NAME:Zone.Identifier, is not that.
 _OURS_IN_TRANSIT = re.compile(rf"(?!\._)[^:]*({re.escape(MANIFEST)}|{DATA_FILE.pattern})[^:]*")
@@ -54,12 +54,31 @@ class Checkpoint:
         return len(places) == len(ids) == 1
 
 
-def directory_name(step: int) -> str:
-    return f"step-{step:08d}"
+def directory_name(step: int, prefix: str = "step") -> str:
+    return f"step-{step:08d}" if prefix == "step" else f"{prefix}-{step}"
+
+
+def second_name(name: str) -> str:
+    """One under which a step can stand beside the checkpoint that it replaces."""
+    return name.replace("-", "-0", 1)
 
 
 def is_ours(name: str) -> bool:
     return name == MANIFEST or DATA_FILE.fullmatch(name) is not None
+
+
+def own_files(directory: Path) -> dict[str, str]:
+    """What mmweights wrote in a directory, each with the name that `is_ours` would know it by."""
+    names = fs.list_directory(directory)
+    own = {name: name for name in names if is_ours(name)}
+    if len(own) == len(names):
+        return own
+    aliases = aliases_in(directory / (MANIFEST if MANIFEST in own else RETIRED))
+    real = Path(os.path.realpath(directory))
+    # Not through a link, which could lead anywhere.
+    folders = {alias: (real / alias).parent for alias in aliases}
+    inside = (a for a, folder in folders.items() if os.path.realpath(folder) == str(folder))
+    return own | {alias: aliases[alias] for alias in inside if fs.is_file(directory / alias)}
 
 
 def is_checkpoint(directory: Path) -> bool:
@@ -89,9 +108,14 @@ def _examine(directory: Path, step: int) -> Checkpoint | None:
         return Checkpoint(directory / MANIFEST, step, None)
     if RETIRED in inside and MANIFEST not in inside:
         return None
-    if not inside and not fs.is_file(directory):
+    if not inside and not fs.is_file(directory) and directory.name.startswith("step"):
         return Checkpoint(directory / MANIFEST, step, None, is_empty=True)
-    return _look(directory, step) if looks_copied(inside) else None
+    found = _look(directory, step) if looks_copied(inside) else None
+    # One that somebody has renamed to checkpoint-N has left the run, as under any other name.
+    is_renamed = (
+        found and found.header and found.header.prefix == "step" and directory.name[0] == "c"
+    )
+    return None if is_renamed else found
 
 
 def newest_first(found: list[Checkpoint]) -> list[Checkpoint]:
@@ -131,7 +155,7 @@ def half_retired(run: Path, names: list[str]) -> Iterator[Path]:
     for name in islice(filter(STEP_NAME.fullmatch, names), RECENT):
         if os.path.lexists(f"{run}/{name}/{RETIRED}") and not os.path.islink(run / name):
             inside = fs.list_directory(run / name)
-            if MANIFEST not in inside and (inside == [RETIRED] or any(map(is_ours, inside))):
+            if MANIFEST not in inside and (inside == [RETIRED] or own_files(run / name)):
                 yield run / name
 
 
@@ -200,6 +224,13 @@ def _folders(path: Path) -> Iterator[tuple[Path, list[str]]]:
     for name in fs.list_directory(path):
         with suppress(PermissionError):  # Such as lost+found.
             yield path / name, [] if name.startswith(".") else fs.list_directory(path / name)
+
+
+def trees(path: Path) -> list[Checkpoint]:
+    """What `save` or the Lightning plugin has written in a folder, newest first."""
+    found = [_look(folder, 0) for folder, held in _folders(path) if any(map(is_ours, held))]
+    own = (c for c in found if not c.is_link)
+    return sorted(own, key=lambda c: c.header.time if c.header else 0, reverse=True)
 
 
 def folders_with_checkpoints(path: Path) -> list[str]:

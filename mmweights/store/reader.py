@@ -5,9 +5,10 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
-from mmweights.errors import DamageError, ManifestError, UnreadableError, some
+from mmweights.errors import CheckpointError, DamageError, ManifestError, UnreadableError, some
 from mmweights.format import magic, records
 from mmweights.format import manifest as codec
 from mmweights.format.records import MANIFEST, Extent, Header, Manifest, TensorInfo, pieces
@@ -60,6 +61,14 @@ def has_optimizer(manifest: Path) -> bool:
         return False
 
 
+def aliases_in(manifest: Path) -> dict[str, str]:
+    """The files that only its manifest shows to be a checkpoint's own."""
+    try:
+        return read_manifest(manifest).aliases
+    except CheckpointError:
+        return {}
+
+
 class Reader(ExitStack):
     """A checkpoint's manifest and open files. An open file outlasts the checkpoint's retirement."""
 
@@ -86,7 +95,7 @@ class Reader(ExitStack):
     def file(self, index: int) -> DataFile:
         if index not in self._files:
             record = self.manifest.files[index]
-            path = self._directory / record.name
+            path = self._directory / record.stored
             fd, found = _open_regular(path, self)
             # Still under its name after the open, so a writer that retires it will see it in use.
             if not fs.is_same_file(fd, path):
@@ -99,7 +108,7 @@ class Reader(ExitStack):
 
     def _wrong_size(self, index: int, size: int, head: bytes) -> str:
         record = self.manifest.files[index]
-        problem = f"{self.path / record.name} has {size:,} bytes, expected {record.size:,}"
+        problem = f"{self.path / record.stored} has {size:,} bytes, expected {record.size:,}"
         if magic.sniff(head) == "lfs":
             return f"{problem}: {magic.describe(head)}"
         lost = {(index, e.offset) for e in record.extents if e.offset + e.size > size}
@@ -138,7 +147,7 @@ class Reader(ExitStack):
     def damage(self, bad: set[tuple[int, int]]) -> DamageError:
         found = []
         for index in sorted({index for index, _ in bad})[:8]:
-            names = some(self.names({pair for pair in bad if pair[0] == index}))
+            names = some(self.names({pair for pair in bad if pair[0] == index})) or "its text"
             found.append(f"{self.file(index).path} is damaged: wrong checksum in {names}")
         return DamageError("; ".join(found))
 
@@ -156,8 +165,8 @@ class Reader(ExitStack):
         for index in range(len(self.manifest.files)) if files is None else files:
             extents = self.manifest.files[index].extents
             tasks += self.checks(((index, extent) for extent in extents), bad)
-            for offset, size, _ in extents[:-1]:
-                if gap := -size % records.ALIGNMENT:
+            for (offset, size, _), following in pairwise(extents):
+                if gap := following.offset - offset - size:
                     file, end = self.file(index), offset + size
                     tasks.append(Task(file, end, end + gap, check_zero, (index, offset)))
         windows.run(

@@ -29,6 +29,7 @@ class Policy:
     keep: int | None = None
     keep_best: int = 1
     keep_every: int | None = None
+    protected: int | None = None  # A step that the caller needs.
 
     def is_milestone(self, step: int) -> bool:
         return bool(self.keep_every and step % self.keep_every == 0)
@@ -52,7 +53,8 @@ class Verified(dict[str, list[object]]):
 
 
 def _stamp(directory: Path) -> list[object]:
-    files = ((n, fs.stat(directory / n)) for n in filter(is_ours, fs.list_directory(directory)))
+    names = (n for n in fs.list_directory(directory) if is_ours(n) or n.endswith(".safetensors"))
+    files = ((name, fs.stat(directory / name)) for name in names)
     return [(name, s.st_ino, s.st_size, s.st_mtime_ns) for name, s in files if s]
 
 
@@ -76,7 +78,7 @@ def guard(
     for old in found:
         if not old.header:
             continue
-        clashes = old.path.name == directory_name(new.step) and old.step != new.step
+        clashes = old.path.name == directory_name(new.step, new.prefix) and old.step != new.step
         # A converted checkpoint does not know its model.
         other = old.header.model not in (None, new.model)
         if old.step > new.step and (has_weights(old) if other else is_intact(old)):
@@ -142,7 +144,7 @@ def expired(found: list[Checkpoint], policy: Policy, is_intact: Check) -> list[C
         kept.update(_until_intact(best_first(own), policy.keep_best, is_intact))
         kept.update(_until_intact([c for c in own if c.header and c.header.finite], 1, is_intact))
     kept.update(c for c in own if (c.header and c.header.milestone) or policy.is_milestone(c.step))
-    return [c for c in reversed(own) if c not in kept]
+    return [c for c in reversed(own) if c not in kept and c.step != policy.protected]
 
 
 def after(found: list[Checkpoint], step: int) -> list[Checkpoint]:

@@ -92,6 +92,10 @@ class Job:
         finally:
             self.done.set()
 
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
     def wait(self) -> None:
         if self._pid != os.getpid():
             return

@@ -5,11 +5,12 @@ Their blocks are allocated and their pages cached, which is most of the cost of 
 
 import errno
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from mmweights.format.records import DATA_FILE, MANIFEST
 from mmweights.store import fs, memory, pinned
-from mmweights.store.listing import is_ours
+from mmweights.store.listing import is_ours, own_files
 
 NAME = ".spare"
 
@@ -18,7 +19,7 @@ def remove(directory: Path) -> bool:
     """Delete what mmweights wrote in a directory, and the directory if that was all it held."""
     if not fs.is_directory(directory, follow=False):
         return True
-    for name in filter(is_ours, fs.list_directory(directory)):
+    for name in filter(is_ours, _under_our_names(directory)):
         fs.unlink(directory / name)
     pinned.release_deleted()
     try:
@@ -30,10 +31,23 @@ def remove(directory: Path) -> bool:
     return True
 
 
+def _under_our_names(directory: Path) -> list[str]:
+    """Rename what other programs were to find, while the manifest is there to list it."""
+    renamed = {alias: name for alias, name in own_files(directory).items() if alias != name}
+    for alias, name in renamed.items():
+        fs.rename(directory / alias, directory / name)
+        for folder in Path(alias).parents[:-1]:
+            with suppress(OSError):  # It is not empty yet.
+                fs.remove_directory(directory / folder)
+    if renamed:
+        fs.sync_directory(directory)
+    return fs.list_directory(directory)
+
+
 def adopt(retired: Path) -> None:
     """Make a retired checkpoint the spare, if its files can be reused and the disk has room."""
     spare = retired.parent / NAME
-    names = fs.list_directory(retired)
+    names = _under_our_names(retired)
     if not names or not all(map(is_ours, names)):
         return
     files = [s for name in names if (s := fs.stat(retired / name, follow=False))]

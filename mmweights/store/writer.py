@@ -37,6 +37,7 @@ class _NewFile:
     offsets: list[int]
     sizes: list[int]
     sources: list[Any]  # Until they have been written.
+    alignment: int
     checksums: dict[int, list[int]] = field(default_factory=dict)  # By the offset of a window.
 
     def ranges(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
@@ -57,7 +58,7 @@ class _NewFile:
         parts = []
         for n, first, last in self.ranges(start, start + len(data)):
             parts.append(Part(self.sources[n], start + first - self.offsets[n], first, last))
-            if last < len(data) and (gap := -last % ALIGNMENT):
+            if last < len(data) and (gap := -last % self.alignment):
                 data[last : last + gap] = _ZEROS[:gap]  # A reused file has old bytes here.
         fill(data, parts)
         if hash_now:
@@ -75,19 +76,21 @@ class _NewFile:
 class Writer(ExitStack):
     """Copies live bytes in `write`; needs nothing live in `finish`, which may run later."""
 
-    def __init__(self, draft: Path, io: str) -> None:
+    def __init__(self, draft: Path, io: str, syncs: bool = True) -> None:
         super().__init__()
-        self.draft, self.io = draft, io
+        self.draft, self.io, self._syncs = draft, io, syncs
         self._files: list[_NewFile] = []
 
-    def add(self, name: str, sources: list[Any], sizes: list[int]) -> list[int]:
+    def add(
+        self, name: str, sources: list[Any], sizes: list[int], alignment: int = ALIGNMENT
+    ) -> list[int]:
         """Create a file with an extent for each source, and return their offsets."""
         offsets, end = [], 0
         for size in sizes:
-            offsets.append(end + -end % ALIGNMENT)
+            offsets.append(end + -end % alignment)
             end = offsets[-1] + size
         file = self._create(self.draft / name, end)
-        self._files.append(_NewFile(file, end, offsets, sizes, sources))
+        self._files.append(_NewFile(file, end, offsets, sizes, sources, alignment))
         return offsets
 
     def _create(self, path: Path, size: int) -> DataFile:
@@ -135,7 +138,7 @@ class Writer(ExitStack):
                 (task for new in files for task in new.tasks(window, new.fill, fill, hash_now)),
                 window,
                 write=True,
-                writeback=hash_now,
+                writeback=hash_now and self._syncs,
                 progress=progress,
                 steps=sum(len(new.sizes) for new in files),
                 threads=threads,
@@ -155,7 +158,7 @@ class Writer(ExitStack):
         files = [new for new in self._files if not new.checksums]
         tasks = (task for new in files for task in new.tasks(WINDOW, new.hash))
         windows.run(tasks, WINDOW, writeback=True, steps=sum(len(new.sizes) for new in files))
-        for new in self._files:
+        for new in self._files if self._syncs else ():
             fs.sync_file(new.file.fd)
         self.close()
         return [new.record() for new in self._files]

@@ -2,23 +2,29 @@
 
 import errno
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 from mmweights.errors import UnreadableError
-from mmweights.format import records
+from mmweights.format import records, safetensors
 from mmweights.format.manifest import checksum
 from mmweights.format.outline import Written
-from mmweights.format.records import WINDOW, Extent, File, Shard
+from mmweights.format.records import ITEM_SIZES, WINDOW, Extent, File, Shard
 from mmweights.store import fs, windows
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Task
 from mmweights.store.writer import Writer
+from mmweights.tensors.folder import ModelFolder
 from mmweights.tensors.table import Block
 from mmweights.transfer import pieces, staging, sums, views
 
 _WORTH_A_FILE = 4096
+_WEIGHTS = "safetensors"  # In place of a role.
 _MOST_SHARED = 4 << 30  # In one file. S3 copies at most 5 GiB from one checkpoint to the next.
 _NO_LINKS = fs.UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK, errno.ENOENT}
 
@@ -29,8 +35,17 @@ class Files:
     """One rank's files in a draft, and where each of its shards went."""
 
     def __init__(
-        self, writer: Writer, checkpoint_id: str, rank: int, share: bool, previous: Path | None
+        self,
+        writer: Writer,
+        checkpoint_id: str,
+        rank: int,
+        share: bool,
+        previous: Path | None,
+        folder: ModelFolder,
     ) -> None:
+        self._folder = folder
+        self._weights: dict[str, list[int]] = {}  # The rows of each safetensors file.
+        self._aliases: dict[str, str] = {}
         self.writer, self._share, self._previous = writer, share, previous
         self._id, self._rank = checkpoint_id, rank
         self._names: list[str] = []
@@ -48,15 +63,54 @@ class Files:
         linked = self._link_unchanged(blocks, kinds, previous) if kinds and previous else set()
         for n, block in enumerate(blocks):
             if n not in linked:
-                groups[block.role, kinds.get(n)].append(block)
+                groups[_WEIGHTS if self._is_weight(block) else block.role, kinds.get(n)].append(
+                    block
+                )
         for role, kind in list(groups):
             if kind and sum(b.source.nbytes for b in groups[role, kind]) < _WORTH_A_FILE:
                 groups[role, None] += groups.pop((role, kind))
         for (role, kind), whole in groups.items():
             for group in _in_parts(whole) if kind else [whole]:
+                if role == _WEIGHTS:
+                    self._add_weights(self._name("model", None if kind else f"{mark}w"), group)
+                    continue
                 name, sources = self._name(role, None if kind else mark), [b.source for b in group]
-                offsets = self.writer.add(name, sources, [s.nbytes for s in sources])
-                self._place(name, group, offsets)
+                self._place(
+                    name, group, self.writer.add(name, sources, [s.nbytes for s in sources])
+                )
+
+    def _is_weight(self, block: Block) -> bool:
+        return block.members[0].row in self._folder.tensors
+
+    def _add_weights(self, name: str, blocks: list[Block], empty: Sequence[int] = ()) -> None:
+        # The widest elements first, which keeps all aligned with no padding.
+        blocks = sorted(
+            blocks, key=lambda b: -ITEM_SIZES[self._folder.tensors[b.members[0].row].dtype]
+        )
+        self._weights[name] = [*(block.members[0].row for block in blocks), *empty]
+        sources = [_source(self._folder.header(self._weights[name])), *(b.source for b in blocks)]
+        self._place(
+            name, blocks, self.writer.add(name, sources, [s.nbytes for s in sources], 1)[1:]
+        )
+
+    def add_the_rest(self) -> None:
+        """Name the safetensors files, now that they can be counted, and add the others."""
+        folder, added = self._folder, dict(self._folder.added)
+        if empty := [row for row, info in folder.tensors.items() if not info.nbytes]:
+            self._add_weights(self._name("model", "z"), [], empty)
+        for number, name in enumerate(self._weights, 1):
+            self._aliases[name] = safetensors.shard_name(folder.stem, number, len(self._weights))
+        if len(self._weights) == 1:
+            self._aliases[name] = f"{folder.stem}.safetensors"
+        elif self._weights:
+            held = ((row, name) for name, rows in self._weights.items() for row in rows)
+            files = {folder.tensors[row].name: self._aliases[name] for row, name in held}
+            size = sum(info.nbytes for info in folder.tensors.values())
+            added[f"{folder.stem}.safetensors.index.json"] = safetensors.index(files, size)
+        for number, (alias, data) in enumerate(added.items()):
+            self._aliases[name := self._name("extra", f"a{number}")] = alias
+            self.writer.add(name, [_source(data)], [len(data)])
+            self._names.append(name)
 
     def changed(self, taken: list[tuple[Block, sums.Sum]]) -> list[str]:
         """The blocks whose bytes in the draft are not those that their sums were taken of."""
@@ -70,7 +124,8 @@ class Files:
 
     def finish(self) -> Written:
         by_name = {file.name: file for file in (*self._linked, *self.writer.finish())}
-        return Written([by_name[name] for name in self._names], self._shards)
+        files = [replace(by_name[name], alias=self._aliases.get(name, "")) for name in self._names]
+        return Written(files, self._shards)
 
     def _name(self, role: str, mark: str | None = None) -> str:
         """With no mark, the name is that of a file which later checkpoints may link."""
@@ -103,19 +158,30 @@ class Files:
         linked: set[int] = set()
         for position, held in by_file.items():
             old, group = reader.manifest.files[position], [blocks[n] for n in held.values()]
-            whole = len(held) == len(old.extents) and all(b.role == old.role for b in group)
-            if whole and records.SHAREABLE.fullmatch(old.name):
+            rows = [blocks[held[offset]].members[0].row for offset in sorted(held)]
+            if self._would_write(old, group, rows) and records.SHAREABLE.fullmatch(old.name):
                 name = self._name(old.role)
                 try:
-                    fs.link(previous.parent / old.name, self.writer.draft / name)
+                    fs.link(previous.parent / old.stored, self.writer.draft / name)
                 except OSError as error:
                     if error.errno not in _NO_LINKS:
                         raise
                     continue
+                self._weights.update({name: rows} if old.alias else {})
                 self._linked.append(replace(old, name=name))
                 self._place(name, group, list(held))
                 linked.update(held.values())
         return linked
+
+    def _would_write(self, old: File, group: list[Block], rows: list[int]) -> bool:
+        """Whether a file that has these blocks has nothing else, and is of the kind they need."""
+        if any(b.role != old.role or self._is_weight(b) != bool(old.alias) for b in group):
+            return False
+        if not old.alias:
+            return len(group) == len(old.extents)
+        header = self._folder.header(rows)
+        sums = tuple(checksum(header[a:b]) for a, b in records.pieces(0, len(header), WINDOW))
+        return len(group) + 1 == len(old.extents) and old.extents[0] == (0, len(header), sums)
 
     def _find(self, reader: Reader, blocks: list[Block], kinds: dict[int, str]) -> dict[int, Place]:
         """Each block's extent in the previous checkpoint, by name. Only its bytes will count."""
@@ -127,6 +193,10 @@ class Files:
                 if extent.size == blocks[n].source.nbytes:
                     places[n] = shard.file, extent
         return places
+
+
+def _source(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 def _in_parts(blocks: list[Block]) -> list[list[Block]]:

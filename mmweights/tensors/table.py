@@ -26,6 +26,7 @@ class LiveTensor:
     role: str
     aliases: list[str] = field(default_factory=list)
     steady: str | None = None  # "frozen" or "buffer": likely to be the same at the next save.
+    row_major: bool = False  # To be stored so, whatever its strides.
     late: bool = False  # Nothing should change it before an optimizer's next step.
 
 
@@ -83,7 +84,9 @@ class Table:
                     blocks.append(self._shared(grouped[row]))
             elif live.local.numel():
                 source, strides = live.local, live.local.stride()
-                if not source.is_contiguous():
+                if live.row_major:
+                    strides = views.dense_strides(source.shape)
+                elif not source.is_contiguous():
                     order = views.memory_order(strides) if 0 not in strides else range(source.ndim)
                     strides = views.dense_strides(source.shape, order)
                     source = source.detach().permute(*order)

@@ -11,6 +11,7 @@ import torch
 
 from mmweights import CheckpointError, open_flat
 from mmweights.store import fs
+from mmweights.store.commit import Packed
 from mmweights.store.draft import Request, StepDraft
 from mmweights.store.lock import Lock
 from tests.store.calls import intercepted
@@ -191,5 +192,5 @@ def test_a_background_thread_cannot_commit_a_draft_that_ctrl_c_removed(run):
     with StepDraft(run) as draft:
         draft.begin(Request(), draft.look())
     with pytest.raises(CheckpointError, match="interrupted"):
-        draft.commit(b"", 0)
+        draft.commit(Packed(b""))
     assert not list(run.iterdir())

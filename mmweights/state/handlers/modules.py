@@ -1,7 +1,7 @@
 """The handler for modules: the models, and any module in `extra`."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from torch import Tensor, nn
@@ -71,13 +71,19 @@ def export_metadata(
 
 
 def capture_weights(
-    tree: Tree, prefix: str, table: Table, role: str, trained: set[int] | None
+    tree: Tree,
+    prefix: str,
+    table: Table,
+    role: str,
+    trained: set[int] | None,
+    left_out: Container[str] = (),
 ) -> tuple[dict[str, Node], dict[str, Node]]:
     """Return weights and version metadata. `trained` are the ids of optimized parameters."""
     state, weights = tree.root.state_dict(), {}
     parameters = tree.parameters()
     for key, value in state.items():
-        name = tree.to_name(key)
+        if (name := tree.to_name(key)) in left_out:
+            continue
         if isinstance(value, Tensor) and not is_lazy(value) and layout.is_strided(value):
             steady: str | None = "buffer"
             if not layout.is_copyable(value) and holds_its_values(type(value)):

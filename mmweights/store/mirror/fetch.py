@@ -54,7 +54,7 @@ def open_checkpoint(checkpoint: Checkpoint, io: str = "auto", run: Path | None =
     with suppress(UnreadableError), ExitStack() as unless_whole:
         if local and checkpoint.header and read_header(local).id == checkpoint.header.id:
             reader = unless_whole.enter_context(Reader(local / MANIFEST, io))
-            if all(fs.stat(local / file.name) for file in reader.manifest.files):
+            if all(fs.stat(local / file.stored) for file in reader.manifest.files):
                 unless_whole.pop_all()
                 return reader
     if isinstance(checkpoint.mirror, Url):
@@ -82,7 +82,7 @@ class _Fetching(Reader):
         self._scratch = next((d for d in around if fs.is_directory(d) and fs.may_change(d)), None)
 
     def file(self, index: int) -> DataFile:
-        name, size = self.manifest.files[index].name, self.manifest.files[index].size
+        name, size = self.manifest.files[index].stored, self.manifest.files[index].size
         if index not in self._files and self._local and fs.stat(self._local / name):
             self._directory = self._local
             return super().file(index)

@@ -31,7 +31,7 @@ class Folder:
             raise kind(f"the mirror {self._path} failed: {error}") from error
 
     def items(self, folder: str = "") -> dict[str, Item]:
-        found = {}
+        found: dict[str, Item] = {}
         with self._explained():
             there = next(p for p in (self._path, *self._path.parents) if fs.stat(p, follow=False))
             if not fs.is_directory(there):
@@ -40,10 +40,17 @@ class Folder:
             for inner in (folder, *filter(listing.STEP_NAME.fullmatch, names)):
                 if inner and not fs.is_directory(self._path / inner, follow=False):
                     continue  # A link is not ours to change.
-                for name in fs.list_directory(self._path / inner):
-                    if (file := fs.stat(self._path / inner / name)) and stat.S_ISREG(file.st_mode):
-                        key = f"{inner}/{name}".lstrip("/")
-                        found[key] = Item(file.st_size, (file.st_ino, file.st_mtime_ns))
+                found |= self._files(inner, deep=bool(inner))
+        return found
+
+    def _files(self, folder: str, deep: bool) -> dict[str, Item]:
+        found = {}
+        for name in fs.list_directory(self._path / folder):
+            file, key = fs.stat(self._path / folder / name, False), f"{folder}/{name}".lstrip("/")
+            if file and not stat.S_ISDIR(file.st_mode):
+                found[key] = Item(file.st_size, (file.st_ino, file.st_mtime_ns))
+            elif file and deep:
+                found |= self._files(key, deep)
         return found
 
     def read(self, key: str, start: int, stop: int) -> memoryview:
@@ -96,7 +103,8 @@ class Folder:
         with self._explained():
             for key in keys:
                 fs.unlink(self._path / key)
-            for folder in {(self._path / key).parent for key in keys}:
+            inner = {folder for key in keys for folder in Path(key).parents[:-1]}
+            for folder in (self._path / name for name in sorted(inner, reverse=True)):
                 with suppress(FileNotFoundError):
                     fs.sync_directory(folder)
                 with suppress(OSError):  # It is not empty.

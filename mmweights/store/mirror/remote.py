@@ -9,11 +9,11 @@ from __future__ import annotations
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from mmweights.errors import CheckpointError, DamageError, log_done
+from mmweights.errors import CheckpointError, DamageError, UnreadableError, log_done
 from mmweights.format import manifest
 from mmweights.format.records import DATA_FILE, MANIFEST, MAX_MANIFEST_BYTES, Header, Manifest
 from mmweights.store import listing, retention, windows
@@ -56,7 +56,9 @@ class Mirror:
         folders: dict[str, dict[str, Item]] = defaultdict(dict)
         items = patiently(self.place.items, folder) if patient else self.place.items(folder)
         for key, item in items.items():
-            folders[key.rpartition("/")[0]][key.rpartition("/")[2]] = item
+            first, slash, rest = key.partition("/")
+            is_step = slash and listing.STEP_NAME.fullmatch(first)
+            folders[first if is_step else ""][rest if is_step else key] = item
         return dict(folders)
 
     def scan(self, most: int | None = None, patient: bool = True) -> list[Checkpoint]:
@@ -85,14 +87,18 @@ class Mirror:
                 self._headers[key] = None
 
     def read_manifest(self, folder: str) -> Manifest:
-        key = key_of(folder, MANIFEST)
-        try:
-            self.folders[folder] = held = self.contents(folder)[folder]
-            size = min(held[MANIFEST].size, MAX_MANIFEST_BYTES)
-            data = patiently(self.place.read, key, 0, size)
-        except (FileNotFoundError, KeyError):
-            raise DamageError(f"{self.location / key} is missing") from None
-        return manifest.decode(bytes(data), str(self.location / key))
+        where = self.location / key_of(folder, MANIFEST)
+        if not (data := self._read(folder, MANIFEST)) and MANIFEST not in self.folders[folder]:
+            raise DamageError(f"{where} is missing")
+        return manifest.decode(data, str(where))
+
+    def _read(self, folder: str, name: str) -> bytes:
+        """Empty if it is not there."""
+        self.folders[folder] = held = self.contents(folder).get(folder, {})
+        with suppress(FileNotFoundError, KeyError):
+            size = min(held[name].size, MAX_MANIFEST_BYTES)
+            return bytes(patiently(self.place.read, key_of(folder, name), 0, size))
+        return b""
 
     def known(self) -> list[Checkpoint]:
         """For a save, which asks the mirror once at most, and goes on if there is no answer."""
@@ -127,20 +133,26 @@ class Mirror:
     def retire(self, checkpoint: Checkpoint) -> None:
         began, folder = time.perf_counter(), checkpoint.path.name
         held = self.folders.get(folder, {})
-        self.mark(folder)
+        is_plain = all(listing.is_ours(name) or name == RETIRED for name in held)
+        self.mark(folder, b"" if is_plain else self._read(folder, MANIFEST))
         patiently(self.place.delete, [key_of(folder, MANIFEST)])
         self.clear(folder, held)
         self.folders.pop(folder, None)
         self._found = [c for c in self._found or () if not c.is_same(checkpoint)]
-        size = sum(item.size for name, item in held.items() if listing.is_ours(name))
+        size = sum(item.size for item in held.values())
         log_done("Retired", checkpoint.step, checkpoint.location, size, began)
 
-    def mark(self, folder: str) -> None:
-        patiently(self.place.write, key_of(folder, RETIRED), b"")
+    def mark(self, folder: str, manifest: bytes) -> None:
+        """If there are files with aliases, the mark holds the manifest that lists them."""
+        patiently(self.place.write, key_of(folder, RETIRED), manifest)
 
-    def clear(self, folder: str, names: Iterable[str]) -> None:
+    def clear(self, folder: str, names: Collection[str]) -> None:
         """Delete those of a folder's files that mmweights wrote, and then the mark."""
-        keys = [key_of(folder, n) for n in names if DATA_FILE.fullmatch(n) or n == PARTIAL]
+        own = {name for name in names if DATA_FILE.fullmatch(name) or name == PARTIAL}
+        if set(names) - own - {MANIFEST, RETIRED}:
+            with suppress(UnreadableError):
+                own |= manifest.decode(self._read(folder, RETIRED), "").aliases.keys() & names
+        keys = [key_of(folder, name) for name in own]
         windows.in_parallel(lambda key: patiently(self.place.delete, [key]), keys, THREADS)
         patiently(self.place.delete, [key_of(folder, RETIRED)])
 

@@ -18,7 +18,7 @@ from mmweights.errors import CheckpointError, MirrorError, UnreadableError, log_
 from mmweights.format import manifest
 from mmweights.format.records import MANIFEST, SHAREABLE, File, Header
 from mmweights.store import commit, fs, listing, retention
-from mmweights.store.listing import Checkpoint
+from mmweights.store.listing import RETIRED, Checkpoint
 from mmweights.store.mirror.place import patiently
 from mmweights.store.mirror.remote import Mirror, key_of
 from mmweights.store.reader import read_header
@@ -139,15 +139,15 @@ class Uploads:
             return [self._prepare(upload) if all(here) else None] * len(here)
 
         def publish(sizes: list[int | None]) -> list[None]:
-            if None not in sizes:
+            if None not in sizes and self._is_here(number):
                 self._publish(upload, sum(filter(None, sizes)), began)
             return [None] * len(sizes)
 
         with self._changed:
             self._sending = upload
         try:
-            if (copies := self._exchange(lambda: self._is_here(number), prepare)) is not None:
-                self._exchange(lambda: self._send(upload, copies), publish)
+            if plan := self._exchange(lambda: self._is_here(number), prepare):
+                self._exchange(lambda: self._send(upload, *plan), publish)
         finally:
             with self._changed:
                 self._sending, was_spared, self._was_spared = None, self._was_spared, False
@@ -157,8 +157,8 @@ class Uploads:
             del self._pending[number]
             self._failed_at = 0
 
-    def _prepare(self, upload: Upload) -> dict[str, str] | None:
-        """Return the mirror's keys for the files that it has already, or None to send nothing."""
+    def _prepare(self, upload: Upload) -> tuple[str, dict[str, str]] | None:
+        """Return the folder to send to, and the mirror's keys for the files that it has already."""
         mirror, header = self._mirror, upload.header
         try:
             self._data = (upload.path / MANIFEST).read_bytes()
@@ -172,14 +172,29 @@ class Uploads:
             raise CheckpointError(f"the mirror {mirror.location} is one checkpoint, not a run")
         if not upload.overwrite:
             mirror.refuse(header, [c for c in found if not self._is_ours(c, header)], [])
-        mirror.mark(upload.path.name)
+        folder, aliases = upload.path.name, self._manifest.aliases
+        held = mirror.folders.get(folder, {})
+        # Files with aliases cannot stand beside those of the checkpoint that they replace.
+        if MANIFEST in held and (aliases or any(n.endswith(".safetensors") for n in held)):
+            folder = listing.second_name(folder)
+            for old in (c for c in found if c.path.name == folder):
+                mirror.retire(old)
+            found = [c for c in found if c.path.name != folder]
+        elif MANIFEST not in held and RETIRED in held and not header.writer:
+            mirror.clear(folder, held)
+        mirror.mark(folder, self._data if aliases else b"")
+        self._folder = folder
+        return folder, self._already_there(found, header)
+
+    def _already_there(self, found: list[Checkpoint], header: Header) -> dict[str, str]:
+        mirror = self._mirror
         usable = next((c for c in found if mirror.is_intact(c)), None)
         shareable = [file for file in self._manifest.files if SHAREABLE.fullmatch(file.name)]
         # A load that met damage may have met it in a file that these checkpoints share.
         if not usable or not shareable or (mirror.damaged and not self._is_ours(usable, header)):
             return {}
         try:
-            theirs = {f.extents: f.name for f in mirror.read_manifest(usable.path.name).files}
+            theirs = {f.extents: f.stored for f in mirror.read_manifest(usable.path.name).files}
         except UnreadableError:
             return {}
         same = (file for file in shareable if file.extents in theirs)
@@ -190,31 +205,31 @@ class Uploads:
         same_job = old and old.writer and new.writer and old.writer[0] == new.writer[0]
         return bool(same_job or (old and old.id in self._ours))
 
-    def _send(self, upload: Upload, copies: dict[str, str]) -> int | None:
+    def _send(self, upload: Upload, folder: str, copies: dict[str, str]) -> int | None:
         """Return the bytes sent, or None if the checkpoint was replaced or dropped meanwhile."""
         place, sent = self._mirror.place, 0
         for file in upload.files:
-            key = key_of(upload.path.name, file.name)
+            key = key_of(folder, file.stored)
             if file.name not in copies or not place.copy(copies[file.name], key):
                 try:
-                    patiently(place.send, key, upload.path / file.name)
+                    patiently(place.send, key, upload.path / file.stored)
                 except (FileNotFoundError, MirrorError):
-                    if fs.stat(upload.path / file.name):
+                    if fs.stat(upload.path / file.stored):
                         raise
                     return None
                 sent += file.size
         return sent
 
     def _publish(self, upload: Upload, sent: int, began: float) -> None:
-        mirror, folder, header = self._mirror, upload.path.name, upload.header
+        mirror, folder, header = self._mirror, self._folder, upload.header
         held = mirror.contents(folder).get(folder, {})
         sizes = {name: item.size for name, item in held.items()}
-        if lost := [f.name for f in self._manifest.files if sizes.get(f.name) != f.size]:
+        if lost := [f.stored for f in self._manifest.files if sizes.get(f.stored) != f.size]:
             raise MirrorError(f"{mirror.location / folder} lacks {some(lost)}, which were sent")
         patiently(mirror.place.write, key_of(folder, MANIFEST), self._data)
         log_done("Mirrored", header.step, mirror.location / folder, sent, began)
         # Ranks that save each by itself may be sending the same step.
-        strays = set() if header.writer else held.keys() - {f.name for f in self._manifest.files}
+        strays = set() if header.writer else held.keys() - {f.stored for f in self._manifest.files}
         mirror.clear(folder, strays)
         try:
             self._retire_mirrored(upload)
@@ -227,6 +242,7 @@ class Uploads:
         mirror, header, found = self._mirror, upload.header, self._mirror.scan()
         later = retention.after(found, header.step or 0) if upload.overwrite else []
         undone = [c for c in later if not self._is_ours(c, header)] + retention.rolled_back(found)
+        undone += [c for c in found if c.step == header.step and c.path.name != self._folder]
         for checkpoint in dict.fromkeys(undone):
             mirror.retire(checkpoint)
         # Any that are later than all of ours are damaged, and must not count against them.

@@ -1,0 +1,82 @@
+"""The checkpoint-N folders of a Trainer: which to resume from, and which to rotate away."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+from mmweights.errors import DamageError
+from mmweights.format.records import MANIFEST
+from mmweights.store import fs, listing, retention
+from mmweights.store.listing import Checkpoint
+from mmweights.store.mirror import fetch
+from mmweights.store.mirror.download import download
+from mmweights.store.reader import Reader
+from mmweights.store.retention import Policy
+from mmweights.store.url import Location
+
+PREFIX, STATE = "checkpoint", "trainer_state.json"
+
+
+def by_step(run: Path) -> dict[int, Path]:
+    """All of them, whoever wrote them, oldest first."""
+    named = (re.fullmatch(rf"{PREFIX}-([0-9]+)", name) for name in fs.list_directory(run))
+    found = ((int(match[1]), run / match[0]) for match in named if match)
+    return dict(sorted(pair for pair in found if fs.is_directory(pair[1], follow=False)))
+
+
+def is_ours(folder: str | Path | None) -> bool:
+    return folder is not None and listing.is_checkpoint(Path(folder))
+
+
+def require_intact(folder: Path) -> None:
+    if not is_ours(folder):
+        try:  # The stock Trainer writes this last.
+            json.loads((folder / STATE).read_bytes())
+        except (FileNotFoundError, ValueError):
+            raise DamageError(f"{folder} is half written: it has no whole {STATE}") from None
+        return
+    with Reader(folder / MANIFEST) as reader:
+        if bad := reader.find_damage():
+            raise reader.damage(bad)
+
+
+def candidates(run: Path, mirror: Location | None) -> list[Checkpoint]:
+    """Newest first. Of one step, the run's own comes before the mirror's."""
+    ours = fetch.locate(run, "all", mirror) if mirror else listing.scan(run)
+    undone = retention.rolled_back(ours)
+    local = {c.path for c in listing.scan(run)}
+    stock = [
+        Checkpoint(folder / MANIFEST, step, None)
+        for step, folder in by_step(run).items()
+        if folder not in local
+    ]
+    found = [c for c in ours if c not in undone] + stock
+    return sorted(found, key=lambda checkpoint: -checkpoint.step)
+
+
+def bring_here(checkpoint: Checkpoint, run: Path) -> Path:
+    """Return its folder in the run, checked."""
+    if checkpoint.mirror and checkpoint.header:
+        return download(checkpoint, run)
+    if checkpoint.mirror:
+        raise DamageError(f"{checkpoint.location / MANIFEST} is damaged")
+    require_intact(folder := run / checkpoint.path.name)
+    return folder
+
+
+def policy(run: Path, step: int, limit: int | None, best: int | None) -> Policy:
+    """The Trainer's limit counts the best, and always leaves room for the newest."""
+    if not limit or limit < 0:
+        return Policy()
+    newest = [*(s for s in by_step(run) if s < step), step][-limit:]
+    return Policy(max(limit - (best is not None and best not in newest), 1), 0, protected=best)
+
+
+def rotate(run: Path, step: int, kept: Policy) -> None:
+    """Delete what retention leaves: the stock Trainer's folders, and files that others added."""
+    earlier = [(s, folder) for s, folder in by_step(run).items() if s <= step]
+    whole = [s for s, folder in earlier if (folder / STATE).exists()]
+    for number, folder in earlier if kept.keep else ():
+        if number not in (*whole[-(kept.keep or 0) :], kept.protected) and not is_ours(folder):
+            shutil.rmtree(folder, ignore_errors=True)

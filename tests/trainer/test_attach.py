@@ -1,0 +1,188 @@
+"""Hugging Face's Trainer, in one process."""
+
+import json
+import os
+import shutil
+import signal
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+from types import SimpleNamespace
+
+import peft
+import pytest
+import torch
+import transformers as hf
+
+from mmweights import CheckpointError, CheckpointWarning, checkpoints, open_flat
+from mmweights.cli.main import main
+from mmweights.store import fs
+from mmweights.store.run import wait_for_saves
+from mmweights.transformers import attach
+from tests.support import flip
+from tests.trainer.jobs import SignalAt, digest, model_of, trained, trainer_of
+
+
+def folders(run):
+    return sorted(int(path.name.split("-")[1]) for path in run.glob("checkpoint-*"))
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_each_folder_is_a_model_as_soon_as_callbacks_hear_of_it(run, lora):
+    class Reads(hf.TrainerCallback):
+        def on_save(self, args, state, control, model, **_):
+            folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+            with torch.random.fork_rng():
+                if lora:
+                    found = peft.PeftModel.from_pretrained(model_of("tied", False), folder)
+                else:
+                    found = hf.AutoModelForCausalLM.from_pretrained(folder)
+            assert digest(found) == digest(model)
+            assert hf.AutoTokenizer.from_pretrained(folder)("3 4").input_ids == [3, 4]
+            assert (
+                json.loads((folder / "trainer_state.json").read_text())["global_step"]
+                == state.global_step
+            )
+            (folder / "mine.txt").touch()
+
+    (trainer := trainer_of(run, lora=lora, callbacks=[Reads()], save_total_limit=2)).train()
+    assert folders(run) == [c.step for c in checkpoints(run)] == [6, 8]
+    assert (run / "checkpoint-8" / "mine.txt").exists()
+    assert main(["verify", str(run)]) == 0
+    assert any("embed" in name for name in open_flat(run)) != lora
+    trainer.save_model()
+    assert [path.name for path in run.glob("[._]*")] == []
+    assert (run / ("adapter_model.safetensors" if lora else "model.safetensors")).exists()
+
+
+@pytest.mark.parametrize("name", ["tied", "Qwen3-MoE"])
+@pytest.mark.parametrize("ours", [False, True], ids=["stock", "ours"])
+def test_it_resumes_from_a_path_to_either_kind_of_checkpoint(run, tmp_path, name, ours):
+    expected = trained(run, name=name, ours=ours)
+    assert trained(tmp_path / "new", str(run / "checkpoint-3"), name=name) == expected
+    assert trained(run, str(run / "checkpoint-3"), name=name, save_total_limit=1) == expected
+    assert folders(run) == [8]
+    assert main(["verify", str(run)]) == 0
+
+
+def test_damaged_and_half_written_folders_are_passed_over(run):
+    expected = trained(run, save_steps=2)
+    flip(next(run.glob("checkpoint-8/optimizer-*")))
+    (run / "checkpoint-6" / "trainer_state.json").unlink()
+    (run / "checkpoint-7").mkdir()
+    with pytest.warns(CheckpointWarning, match=r"used .*checkpoint-4") as caught:
+        assert trained(run, True, save_steps=2) == expected
+    assert len([w for w in caught if w.category is CheckpointWarning]) == 3
+    flip(next(run.glob("checkpoint-2/optimizer-*")))
+    with pytest.raises(CheckpointError, match="wrong checksum"):
+        trained(run, str(run / "checkpoint-2"))
+    with pytest.raises(ValueError, match="No valid checkpoint"):
+        trained(run / "empty", True)
+
+
+def test_training_goes_on_and_nothing_is_rotated_until_a_save_is_durable(run, monkeypatch):
+    go_on, sync, seen = threading.Event(), fs.sync_file, []
+
+    class Watches(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 5:
+                wait_for_saves(run)
+                go_on.clear()
+            if state.global_step == 7:
+                seen.append(folders(run))
+                go_on.set()
+
+    go_on.set()
+    monkeypatch.setattr(fs, "sync_file", lambda fd: go_on.wait(60) and sync(fd))
+    trained(run, callbacks=[Watches()], save_total_limit=1)
+    assert (seen, folders(run)) == ([[3, 6]], [8])
+
+
+@pytest.mark.parametrize("limit", [1, 2, 3])
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_best_model_and_the_limit_are_as_the_stock_trainers(tmp_path, limit, lora):
+    options = {
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "save_steps": 2,
+        "save_total_limit": limit,
+    }
+    options |= {"load_best_model_at_end": True, "greater_is_better": True, "lora": lora}
+    ends = [trained(tmp_path / str(ours), ours=ours, **options) for ours in (False, True)]
+    assert ends[0] == ends[1]
+    assert folders(tmp_path / "True") == folders(tmp_path / "False")
+    assert folders(tmp_path / "True")[0] == 2
+
+
+def test_only_the_model_may_be_saved(run):
+    trained(run, save_only_model=True, max_steps=3)
+    assert not list(run.glob("*/optimizer*"))
+    with pytest.warns(CheckpointWarning, match="only the model"):
+        trained(run, True)
+
+
+def test_a_new_run_in_an_old_folder_is_the_one_that_resumes(run, tmp_path):
+    trained(run)
+    with pytest.warns(CheckpointWarning, match="up to step 8"), pytest.raises(SystemExit):
+        trained(run, learning_rate=0.02, callbacks=[SignalAt(2, signal.SIGTERM)])
+    assert folders(run) == [2, 3, 6, 8]
+    assert trained(run, True, learning_rate=0.02) == trained(tmp_path / "new", learning_rate=0.02)
+
+
+def test_sigterm_saves_and_the_job_resumes_from_the_mirror(run, tmp_path, bucket):
+    options = {"eval_strategy": "steps", "eval_steps": 3, "save_total_limit": 2}
+    options |= {"load_best_model_at_end": True, "greater_is_better": True, "mirror": bucket}
+    with pytest.raises(SystemExit, match="143"):
+        trained(run, callbacks=[SignalAt(7, signal.SIGTERM)], **options)
+    assert [c.step for c in checkpoints(bucket)] == folders(run) == [3, 7]
+    shutil.rmtree(run)
+    with pytest.raises(CheckpointError, match="already holds step 7"):
+        trained(run, **options)
+    assert trained(run, True, **options) == trained(tmp_path / "stock", ours=False, **options)
+    assert [c.step for c in checkpoints(bucket)] == [3, 8]
+
+
+def test_a_subclass_keeps_its_overrides_and_its_files(run, tmp_path):
+    class Own(hf.Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            super()._save(output_dir, state_dict)
+            Path(output_dir, "head").mkdir()
+            Path(output_dir, "head", "config.json").write_text("{}")
+            Path(output_dir, "empty").touch()
+
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            (run / f"checkpoint-{self.state.global_step}" / "after.txt").touch()
+
+    (trainer := trainer_of(run, kind=Own, save_total_limit=1, mirror=tmp_path / "mirror")).train()
+    assert (type(trainer).__name__, isinstance(trainer, Own)) == ("Own", True)
+    assert os.listdir(run) == os.listdir(tmp_path / "mirror") == ["checkpoint-8"]
+    assert {"after.txt", "empty", "head"} <= set(os.listdir(run / "checkpoint-8"))
+    assert (tmp_path / "mirror" / "checkpoint-8" / "head" / "config.json").exists()
+
+
+def test_a_push_to_the_hub_picks_up_the_model(run, monkeypatch):
+    pushed = []
+
+    def upload_folder(folder_path, **_):
+        pushed.append({name for name in os.listdir(folder_path) if "checkpoint" not in name})
+        (done := Future()).set_result(None)
+        return done
+
+    monkeypatch.setattr(hf.trainer, "hf_api", lambda: SimpleNamespace(upload_folder=upload_folder))
+    for ours in (False, True):
+        trainer = trainer_of(run / str(ours), ours=ours, save_total_limit=1)
+        trainer.args.push_to_hub, trainer.push_in_progress = True, None
+        trainer.train()
+    assert len(pushed) == 6
+    assert pushed[:3] == pushed[3:]
+
+
+def test_what_is_not_supported_is_refused_at_attach(run, monkeypatch):
+    for flag, reason in (("is_deepspeed_enabled", "DeepSpeed"), ("is_fsdp_enabled", "FSDP1")):
+        setattr(trainer := trainer_of(run, ours=False), flag, True)
+        with pytest.raises(CheckpointError, match=reason):
+            attach(trainer)
+    monkeypatch.setattr(hf.Trainer, "_save_checkpoint", lambda self, model, metrics: None)
+    with pytest.raises(CheckpointError, match=r"no _save_checkpoint\(self, model, trial\)"):
+        trainer_of(run)
