@@ -95,6 +95,9 @@ class Draft(Transaction):
                 self.publish(self.path, self.header.id, manifest, self.target)
             log_done("Saved", self.header.step, self.target, manifest.size, self._began)
             self._retire_others()
+            if self._is_shown:  # Its caller waits for the copy, a third of which goes on new pages.
+                with suppress(OSError):
+                    spare.make_like(self.target)
             self.warn_of_failures()
 
     def _retire_others(self) -> None:

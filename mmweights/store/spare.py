@@ -8,7 +8,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from mmweights.format.records import DATA_FILE, MANIFEST
+from mmweights.format.records import DATA_FILE, MANIFEST, WINDOW, pieces
 from mmweights.store import fs, memory, pinned
 from mmweights.store.listing import is_ours, own_files
 
@@ -65,6 +65,29 @@ def adopt(retired: Path) -> None:
     if remove(spare) and useful and not fs.stat(spare, follow=False):
         fs.unlink(retired / MANIFEST)
         fs.rename(retired, spare)
+
+
+def make_like(checkpoint: Path) -> None:
+    """Where nothing was retired, get blocks and pages ready for a next save of the same sizes."""
+    spare, own = checkpoint.parent / NAME, own_files(checkpoint)
+    sizes = {
+        own[n]: s.st_size for n in own if (s := fs.stat(checkpoint / n)) and s.st_size > WINDOW
+    }
+    if not sizes or fs.list_directory(spare) or fs.free_space(checkpoint) < 2 * sum(sizes.values()):
+        return
+    spare.mkdir(exist_ok=True)
+    for name, size in sizes.items():
+        fd = fs.open_file(spare / name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        try:
+            is_useful = fs.writes_in_place(fd) and not fs.is_in_memory(fd) and fs.reserve(fd, size)
+            if not (is_useful and _lease_sees_mapping(fd, spare / name)):
+                fs.unlink(spare / name)
+                return
+            for start, stop in pieces(0, size, WINDOW):  # Zeros, with nothing read or written.
+                if mapping := memory.map_window(fd, start, stop - start, False, False):
+                    mapping.release()
+        finally:
+            fs.close(fd)
 
 
 def _lease_sees_mapping(fd: int, path: Path) -> bool:

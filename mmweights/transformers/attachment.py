@@ -148,8 +148,9 @@ class Attachment:
         )
         try:
             yield folder
-        finally:
+        except BaseException:
             shutil.rmtree(outer, ignore_errors=True)
+            raise
 
     def save(self, trainer: Any, run: Path, staged: Path, with_weights: bool) -> Path:
         """`with_weights`: the staged files have them, in the form that their library reads."""
@@ -185,7 +186,12 @@ class Attachment:
             return run, live, request, options
 
         folder = run / listing.directory_name(step, folders.PREFIX)
-        save_step(channel, checked, lambda: folders.rotate(run, step, kept))
+
+        def tidy() -> None:
+            shutil.rmtree(staged.parent, ignore_errors=True)
+            folders.rotate(run, step, kept)
+
+        save_step(channel, checked, tidy)
         for name in held.keys() - added.keys():  # Empty or hidden, so no manifest can list them.
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(held[name])
