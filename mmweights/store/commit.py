@@ -244,7 +244,6 @@ class Transaction(ExitStack):
                     fs.rename(target / name, new / name)
                 elif not fs.is_directory(target / name, follow=False):
                     fs.unlink(target / name)
-            fs.sync_directory(new)
             fs.rename(target, old)
         fs.rename(new, target)
         fs.sync_directory(self.directory)

@@ -39,8 +39,6 @@ def _under_our_names(directory: Path) -> list[str]:
         for folder in Path(alias).parents[:-1]:
             with suppress(OSError):  # It is not empty yet.
                 fs.remove_directory(directory / folder)
-    if renamed:
-        fs.sync_directory(directory)
     return fs.list_directory(directory)
 
 

@@ -49,7 +49,7 @@ def test_an_exception_saves_nothing_new(run):
     "every, pause, expected",
     [
         (timedelta(seconds=25), 0, [3, 6, 9, 12, 15, 18]),
-        ("auto", 0.1, [6, 12, 18]),
+        ("auto", 0.125, [6, 12, 18]),
         ("auto", 1, [6, 16, 18]),
     ],
 )

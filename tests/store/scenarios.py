@@ -75,6 +75,7 @@ class Scenario:
     act: Callable[[Path], object]
     old: dict
     new: dict
+    read: Callable[[Path], dict] = contents
 
     def check(self, found, finished):
         """The run is the old or the new one, except that it may be part-way through retiring."""

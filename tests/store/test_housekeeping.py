@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
@@ -177,16 +178,16 @@ def test_a_failed_background_save_is_heard_though_another_thread_has_saved_since
             return go_on.wait()
 
     options = {"extra": {"held": Held()}, "blocking": False}
-    other = threading.Thread(target=save_flat, args=(*state(1), run), kwargs=options)
-    other.start()
-    inside.wait()
-    with mock.patch.object(fs, "sync_file", side_effect=OSError(errno.EIO, "I/O error")):
-        put(run, 1, blocking=False)._job.done.wait()
-    go_on.set()
-    other.join()
-    with pytest.raises(OSError, match="I/O error"):
-        put(run, 2)
+    with ThreadPoolExecutor(1) as thread:
+        other = thread.submit(save_flat, *state(1), run, **options)
+        inside.wait()
+        with mock.patch.object(fs, "sync_file", side_effect=OSError(errno.EIO, "I/O error")):
+            put(run, 1, blocking=False)._job.done.wait()
+        go_on.set()
+        with pytest.raises(OSError, match="I/O error"):
+            other.result()
     put(run, 2)
+    assert steps_in(run) == [1, 2]  # The call that heard of it did its own save too.
 
 
 @pytest.mark.once

@@ -6,21 +6,31 @@ import os
 import shutil
 import sys
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
 from mmweights import CheckpointError
-from mmweights.store import fs
+from mmweights.saving import save_step
+from mmweights.state.live import Live
+from mmweights.store import fs, listing
+from mmweights.store.draft import Request
+from mmweights.store.mirror import remote
+from mmweights.store.mirror.download import download
+from mmweights.store.mirror.remote import Mirror
+from mmweights.store.reader import Reader
+from mmweights.store.retention import Policy
 from mmweights.store.run import give_back_spares
+from mmweights.tensors.writer import Options
 from tests.store import power, scenarios
 from tests.store.calls import intercepted
-from tests.store.scenarios import Scenario, contents, put, steps
+from tests.store.scenarios import Scenario, put, steps
 from tests.support import ROOT
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the recorder needs O_PATH"),
     pytest.mark.once,
+    pytest.mark.xdist_group("power"),  # They share their recordings.
 ]
 RUN = "new/run"  # Its parent has to be made, and synced, too.
 
@@ -33,9 +43,60 @@ def prune_after_a_save_that_was_not_synced(run):
     scenarios.prune(run)
 
 
+def put_folder(run, step, value, **options):
+    """A model folder, with a file in a folder of its own."""
+    live, request = Live(*scenarios.state(value), {"value": value}), Request(step, policy=Policy(1))
+    given = Options(safetensors=True, added={"inner/config.json": b"{}"}, **options)
+    save_step(None, lambda: (run, live, request, given)).wait()
+
+
+def verified(run, forgiving=False):
+    """As `contents`, with every file checked. `forgiving` passes over what is damaged."""
+    found = {}
+    for checkpoint in listing.scan(run):
+        with suppress(*[CheckpointError] * forgiving), Reader(checkpoint.manifest) as reader:
+            if bad := reader.find_damage():
+                raise reader.damage(bad)
+            found.update([scenarios.get(checkpoint.path)])
+    return found
+
+
+def elsewhere(run):
+    """Outside what is recorded."""
+    return run.parents[1].with_suffix(".other")
+
+
+def mirrored(step):
+    return lambda run: put(elsewhere(run), step, keep=1, mirror=run).wait()
+
+
+def in_the_mirror(run):
+    return dict(scenarios.get(c.location) for c in Mirror(run).scan())
+
+
+def fetch(run):
+    download(Mirror(elsewhere(run)).scan()[0], run)
+
+
 SCENARIOS = {
     **scenarios.SCENARIOS,
     "hasty prune": Scenario(steps(1), prune_after_a_save_that_was_not_synced, {1: 1}, {2: 2}),
+    "model folder again": Scenario(
+        lambda run: put_folder(run, 1, 1),
+        lambda run: put_folder(run, 1, 7),
+        {1: 1},
+        {1: 7},
+        verified,
+    ),
+    "shown first": Scenario(
+        lambda run: put_folder(run, 1, 1),
+        lambda run: put_folder(run, 2, 2, blocking=False, shows_first=True),
+        {1: 1},
+        {2: 2},
+        partial(verified, forgiving=True),
+    ),
+    "mirror": Scenario(mirrored(1), mirrored(2), {1: 1}, {2: 2}, in_the_mirror),
+    "download": Scenario(lambda run: put(elsewhere(run), 1), fetch, {}, {1: 1}),
 }
 
 
@@ -64,10 +125,10 @@ class Trials:
         self.fresh = (directory / str(n) for n in itertools.count())
         self.read, self.recordings = cache(self._read), cache(self._recordings)
 
-    def _read(self, image):
+    def _read(self, image, read):
         power.restore(image, root := next(self.fresh))
         try:
-            return contents(root / RUN)
+            return read(root / RUN)
         except CheckpointError as error:
             return error
         finally:
@@ -76,7 +137,8 @@ class Trials:
     def _recordings(self, name):
         """Killed before each sync and followed by another save; at last, left to finish."""
         scenario, recordings = SCENARIOS[name], []
-        for sync in itertools.count():
+        # The mirror's own soak kills it, and a draft that was shown early may be damaged anyway.
+        for sync in [None] if name in ("mirror", "shown first") else itertools.count():
             (root := next(self.fresh)).mkdir()
             scenario.prepare(root / RUN)
             recorder, finished, added = power.Recorder(root), False, {}
@@ -99,7 +161,7 @@ class Trials:
                 continue
             *during, after = recorder.outcomes(without)
             for image in after.union(*during):
-                found = self.read(image)
+                found = self.read(image, scenario.read)
                 assert isinstance(found, dict), found
                 if not added:
                     scenario.check(found, finished=image in after)
@@ -113,6 +175,7 @@ class Trials:
 def trials(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda fd: None)
+        patch.setattr(remote, "THREADS", 1)  # The recorder looks at the disk after each call.
         yield Trials(tmp_path_factory.mktemp("power"))
 
 

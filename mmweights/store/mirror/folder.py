@@ -67,7 +67,8 @@ class Folder:
 
         with self._explained():
             put(partial := (target := self._path / key).with_name(PARTIAL))
-            fs.sync_directory(target.parent)
+            for directory, _, _ in os.walk(target.parent):
+                fs.sync_directory(Path(directory))
             try:
                 fs.rename(partial, target)
             except OSError as error:
@@ -75,16 +76,21 @@ class Folder:
                     raise
                 put(target)  # On a mounted bucket, a file appears whole when it is closed.
                 fs.unlink(partial)
-            for directory in (target.parent, self._path, self._path.parent):
-                fs.sync_directory(directory)
+            for outer in target.parents:  # Any of them may be new.
+                fs.sync_directory(outer)
+                if os.path.ismount(outer):
+                    break
 
     def send(self, key: str, file: Path) -> None:
-        with self._explained(), open(file, "rb") as source:
-            with open(self._cleared(self._path / key), "wb") as target:
-                shutil.copyfileobj(source, target, 1 << 20)
-                target.flush()
-                fs.sync_file(target.fileno())
-            fs.sync_directory((self._path / key).parent)
+        path = self._path / key
+        with (
+            self._explained(),
+            open(file, "rb") as source,
+            open(self._cleared(path), "wb") as target,
+        ):
+            shutil.copyfileobj(source, target, 1 << 20)
+            target.flush()
+            fs.sync_file(target.fileno())
 
     def copy(self, source: str, key: str) -> bool:
         with suppress(OSError):

@@ -20,7 +20,7 @@ class PassingError(MirrorError):
     """A failure that may not last."""
 
 
-class Place(Protocol):
+class Destination(Protocol):
     """Keys are relative, with slashes. A key that is not there raises FileNotFoundError."""
 
     def items(self, folder: str = "") -> dict[str, Item]:

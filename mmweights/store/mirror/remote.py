@@ -20,7 +20,7 @@ from mmweights.store import listing, retention, windows
 from mmweights.store.listing import RETIRED, Checkpoint
 from mmweights.store.mirror.bucket import Bucket
 from mmweights.store.mirror.folder import PARTIAL, Folder
-from mmweights.store.mirror.place import Item, Place, patiently
+from mmweights.store.mirror.place import Destination, Item, patiently
 from mmweights.store.url import Location, Url
 
 THREADS = 8
@@ -34,14 +34,14 @@ class Mirror:
         self.damaged: set[str] = set()  # The ids of checkpoints that a load could not use.
         self._headers: dict[tuple[str, Item], Header | None] = {}
         self._found: list[Checkpoint] | None = None
-        self._place: tuple[object, Place] | None = None
+        self._place: tuple[object, Destination] | None = None
 
     @staticmethod
     def at(location: Location) -> Mirror:
         return _mirrors.setdefault((os.getpid(), location), Mirror(location))
 
     @property
-    def place(self) -> Place:
+    def place(self) -> Destination:
         if not isinstance(self.location, Url):
             return Folder(self.location)
         # A client keeps the keys that it was made with.
