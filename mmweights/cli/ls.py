@@ -8,7 +8,7 @@ from typing import Any
 
 from mmweights.cli import common
 from mmweights.errors import size
-from mmweights.store import fs, listing, spare
+from mmweights.store import fs, listing, retention, spare
 from mmweights.store.mirror.remote import Mirror
 from mmweights.store.windows import Progress
 
@@ -40,7 +40,9 @@ def _usage_of(checkpoint: listing.Checkpoint, counted: set[tuple[int, int]]) -> 
 def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
     found, counted = common.checkpoints(args.run), set[tuple[int, int]]()
     complete = [c for c in reversed(found) if common.is_complete(c)]
-    best = [c for c in listing.best_first(found[::-1]) if c in complete]
+    valid = retention.standing(found[::-1])
+    newest = [c for c in valid if c in complete]
+    best = [c for c in listing.best_first(valid) if c in complete]
     rows: list[dict[str, Any]] = []
     for checkpoint in found:
         header, (length, disk) = checkpoint.header, _usage_of(checkpoint, counted)
@@ -52,7 +54,7 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
                 "metric": header and common.number(header.metric),
                 "bytes": length,
                 "disk_bytes": disk,
-                "newest": checkpoint in complete[:1],
+                "newest": checkpoint in newest[:1],
                 "best": checkpoint in best[:1],
                 "milestone": bool(header and header.milestone),
                 "finite": header and header.finite,

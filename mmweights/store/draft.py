@@ -34,9 +34,7 @@ class Request:
     finite: bool = True
     mirror: Location | None = None
     prefix: str = "step"
-    keeps_later: bool = (
-        False  # With `overwrite`: a load passes over them, but they stay on the disk.
-    )
+    keeps_later: bool = False  # With `overwrite`: they stay on the disk, and a load skips them.
 
     def header(self, step: int) -> Header:
         recorded = {f.name: getattr(self, f.name) for f in fields(Header) if hasattr(self, f.name)}
@@ -158,7 +156,7 @@ class StepDraft(Draft):
         mirror = Mirror.at(request.mirror) if request.mirror else None
         mirrored = mirror.known() if mirror else []
         if step is None:
-            loadable = (found or listing.locate(directory))[:1] + mirrored[:1]
+            loadable = retention.standing((found or listing.locate(directory)) + mirrored)
             step = max((c.step for c in loadable), default=0) + 1
         if step > MAX_STEP:
             raise CheckpointError(f"{directory} has no step after {step - 1}")
@@ -169,7 +167,8 @@ class StepDraft(Draft):
                 mirror.guard(header, found)
             if metric is not None and not listing.recorded_mode(found):
                 found = self.run.history.scan(directory)
-            retention.admit(directory, found, header, request.with_optimizer, self.run.verified)
+            valid = retention.standing(found)
+            retention.admit(directory, valid, header, request.with_optimizer, self.run.verified)
             if metric is None and same and same.header:  # A final save must not unseat the best.
                 header = replace(header, metric=same.header.metric, mode=same.header.mode)
         target = same.path if same else directory / listing.directory_name(step, header.prefix)

@@ -20,6 +20,7 @@ from mmweights.store.listing import (
     locate,
 )
 from mmweights.store.reader import Reader
+from mmweights.store.retention import standing
 from mmweights.store.run import Run
 from mmweights.store.url import Location, Url
 
@@ -65,7 +66,7 @@ def open_first(
             Run.at(candidate.path.parent).verified.clear()
             tried.append(candidate)
             if step is None and not candidates:  # A long run has more than were looked at.
-                candidates = [c for c in found if not any(map(c.is_same, tried))]
+                candidates = [c for c in standing(found) if not any(map(c.is_same, tried))]
         else:  # Not damage: a writer retired or replaced it meanwhile.
             candidates, problems = _choose(path, found, step), []
     if len(set(problems)) == 1:
@@ -83,11 +84,11 @@ def _choose(path: Location, found: list[Checkpoint], step: int | str | None) -> 
             hint += f" There are some in {some(below)}."
         raise NoCheckpointError(f"there is no mmweights checkpoint in {path}.{hint}")
     if step is None:
-        return found
+        return standing(found)
     unreadable = [c for c in found if not c.header]
     if step == "best":
         # One of the unreadable may have been the best: try them, so that they are reported.
-        if chosen := unreadable + best_first(found):
+        if chosen := unreadable + best_first(standing(found)):
             return chosen
         raise CheckpointError(
             f"no checkpoint in {path} has a metric, NaN aside; pass metric= to save_flat"

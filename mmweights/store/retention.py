@@ -139,10 +139,11 @@ def expired(found: list[Checkpoint], policy: Policy, is_intact: Check) -> list[C
     """The checkpoints that the run no longer needs, oldest first."""
     # A link is not ours to remove, nor is a directory with no readable manifest.
     own = [c for c in found if c.header and not c.is_link]
-    kept = set(_until_intact(own, policy.keep or len(own), is_intact))
-    if len(kept) < len(own):
-        kept.update(_until_intact(best_first(own), policy.keep_best, is_intact))
-        kept.update(_until_intact([c for c in own if c.header and c.header.finite], 1, is_intact))
+    valid = standing(own)
+    kept = set(_until_intact(valid, policy.keep or len(valid), is_intact))
+    if len(kept) < len(valid):
+        kept.update(_until_intact(best_first(valid), policy.keep_best, is_intact))
+        kept.update(_until_intact([c for c in valid if c.header and c.header.finite], 1, is_intact))
     kept.update(c for c in own if (c.header and c.header.milestone) or policy.is_milestone(c.step))
     return [c for c in reversed(own) if c not in kept and c.step != policy.protected]
 
@@ -153,6 +154,12 @@ def after(found: list[Checkpoint], step: int) -> list[Checkpoint]:
 
 
 def rolled_back(found: list[Checkpoint]) -> list[Checkpoint]:
-    """Those that a roll-back dropped from one place, and that are still in another."""
+    """Those that a roll-back dropped, and that a mirror, a Trainer or a kill has left behind."""
     marks = {c.header.rollbacks: c.header for c in found if c.header and c.header.rollbacks}
     return [c for c in found if c.header and any(h.undoes(c.header) for h in marks.values())]
+
+
+def standing(found: list[Checkpoint]) -> list[Checkpoint]:
+    """Those that no roll-back has dropped."""
+    undone = set(rolled_back(found))
+    return [c for c in found if c not in undone]

@@ -44,14 +44,13 @@ def require_intact(folder: Path) -> None:
 def candidates(run: Path, mirror: Location | None) -> list[Checkpoint]:
     """Newest first. Of one step, the run's own comes before the mirror's."""
     ours = fetch.locate(run, "all", mirror) if mirror else listing.scan(run)
-    undone = retention.rolled_back(ours)
     local = {c.path for c in listing.scan(run)}
     stock = [
         Checkpoint(folder / MANIFEST, step, None)
         for step, folder in by_step(run).items()
         if folder not in local
     ]
-    found = [c for c in ours if c not in undone] + stock
+    found = retention.standing(ours) + stock
     return sorted(found, key=lambda checkpoint: -checkpoint.step)
 
 

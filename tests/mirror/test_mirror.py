@@ -137,6 +137,16 @@ def test_a_roll_back_is_not_undone_even_before_the_mirror_has_caught_up(run, mir
     assert (steps(mirror), newest(run / "new", mirror)) == ([3], (3, 30))
 
 
+def test_what_a_killed_roll_back_left_is_not_in_the_way(run, tmp_path):
+    for step in (1, 9):
+        put(run, None, step)
+    shutil.copytree(run, tmp_path / "before")
+    put(run, None, 2, overwrite=True)
+    shutil.copytree(tmp_path / "before" / "step-00000009", run / "step-00000009")
+    assert newest(run, tmp_path / "mirror") == newest(run, None) == (2, 2)
+    assert put(run, None, None, value=3).step == 3
+
+
 def test_a_load_takes_the_newest_intact_checkpoint_of_both_places(run, mirror):
     for step in (1, 2):
         put(run, mirror, step, share=False).wait()

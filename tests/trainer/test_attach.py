@@ -14,7 +14,7 @@ import pytest
 import torch
 import transformers as hf
 
-from mmweights import CheckpointError, CheckpointWarning, checkpoints, open_flat
+from mmweights import CheckpointError, CheckpointWarning, checkpoints, load, load_flat, open_flat
 from mmweights.cli.main import main
 from mmweights.store import fs
 from mmweights.store.run import wait_for_saves
@@ -126,6 +126,10 @@ def test_a_new_run_in_an_old_folder_is_the_one_that_resumes(run, tmp_path):
     with pytest.warns(CheckpointWarning, match="up to step 8"), pytest.raises(SystemExit):
         trained(run, learning_rate=0.02, callbacks=[SignalAt(2, signal.SIGTERM)])
     assert folders(run) == [2, 3, 6, 8]
+    assert [load(run)["step"], load_flat(model_of("tied", False), None, run, step=6).step] == [2, 6]
+    shutil.copytree(run, tmp_path / "pruned")
+    assert main(["prune", str(tmp_path / "pruned"), "--keep=1"]) == 0
+    assert folders(tmp_path / "pruned") == [2]
     assert trained(run, True, learning_rate=0.02) == trained(tmp_path / "new", learning_rate=0.02)
 
 

@@ -26,9 +26,7 @@ def locate(
     """Like listing.locate. One that is in both places comes with local files, and then without."""
     most = None if step is not None else listing.RECENT
     if isinstance(where, Url):
-        found = Mirror.at(where).scan(most)
-        undone = retention.rolled_back(found)
-        return [c for c in found if c not in undone]
+        return retention.standing(Mirror.at(where).scan(most))
     local = listing.locate(where, step)
     if not mirror or listing.is_checkpoint(where) or fs.is_file(where):
         return local
@@ -40,8 +38,7 @@ def locate(
         else c
         for c in local
     ]
-    undone = retention.rolled_back(found + remote)
-    return listing.newest_first([c for c in found + remote if c not in undone])
+    return listing.newest_first(retention.standing(found + remote))
 
 
 def open_checkpoint(checkpoint: Checkpoint, io: str = "auto", run: Path | None = None) -> Reader:
