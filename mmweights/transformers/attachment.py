@@ -34,6 +34,7 @@ class Attachment:
         self.signals = Signals()
         self.saved_step: int | None = None
         self.without_weights = False  # The Trainer is writing only what goes beside them.
+        self.is_staging = False
         self.restore_generators: Callable[[], None] | None = None
         self._votes: Votes | None = None
         self._went_back = False
@@ -42,11 +43,8 @@ class Attachment:
     @contextmanager
     def training(self) -> Iterator[None]:
         channel = connect([], everyone())
-        self._votes, self.signals, self.saved_step = (
-            Votes(channel) if channel else None,
-            Signals(),
-            None,
-        )
+        self._votes, self.signals = Votes(channel) if channel else None, Signals()
+        self.saved_step = self.restore_generators = None
         self.signals.catch()
         try:
             yield
@@ -73,18 +71,30 @@ class Attachment:
         self._went_back = not isinstance(given, bool | None)
         if given is True:
             return str(self._newest(run))
-        if given and folders.is_ours(given):
+        if given:
             with together(channel := connect([], everyone())):
                 if not (channel and channel.rank):
-                    folders.require_intact(Path(given))
-        elif not given and self.mirror and (found := Mirror.at(self.mirror).scan(listing.RECENT)):
+                    self._check(Path(given), run)
+        elif self.mirror and (found := Mirror.at(self.mirror).scan(listing.RECENT)):
             raise CheckpointError(
                 f"{self.mirror} already holds step {found[0].step}. Pass "
                 "resume_from_checkpoint=True, or give a new run another mirror."
             )
-        elif not given and (earlier := folders.by_step(run)):
+        elif earlier := folders.by_step(run):
+            self._went_back = True
             warn(f"{run} holds checkpoints up to step {max(earlier)}, which this run will replace.")
         return given or None
+
+    def _check(self, folder: Path, run: Path) -> None:
+        if folders.is_ours(folder):
+            folders.require_intact(folder)
+        # get_last_checkpoint sees only this disk, which another machine may have left far behind.
+        if self.mirror and (ahead := folders.only_mirrored(run, self.mirror, folder)):
+            raise CheckpointError(
+                f"{self.mirror} holds step {ahead[0].step}, which {run} lacks and a resume from "
+                f"{folder} would delete. Pass resume_from_checkpoint=True, or first run: "
+                f"mmweights prune {run} --mirror {self.mirror} --after STEP"
+            )
 
     def _newest(self, run: Path) -> Path:
         channel, problems = connect([], everyone()), list[str]()
@@ -147,10 +157,13 @@ class Attachment:
             parents=True, exist_ok=True
         )
         try:
+            self.is_staging = True
             yield folder
         except BaseException:
             shutil.rmtree(outer, ignore_errors=True)
             raise
+        finally:
+            self.is_staging = False
 
     def save(self, trainer: Any, run: Path, staged: Path, with_weights: bool) -> Path:
         """`with_weights`: the staged files have them, in the form that their library reads."""

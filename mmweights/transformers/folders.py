@@ -54,6 +54,17 @@ def candidates(run: Path, mirror: Location | None) -> list[Checkpoint]:
     return sorted(found, key=lambda checkpoint: -checkpoint.step)
 
 
+def only_mirrored(run: Path, mirror: Location, folder: Path) -> list[Checkpoint]:
+    """The mirror's checkpoints that are later than a folder and not in the run, newest first."""
+    try:
+        step = json.loads((folder / STATE).read_bytes())["global_step"]
+    except (OSError, ValueError, KeyError):
+        return []  # The Trainer will not resume from it either.
+    later = [c for c in fetch.locate(run, "all", mirror) if c.header and c.step > step]
+    here = {c.step for c in later if c.may_be_local}
+    return [c for c in later if c.mirror and c.step not in here]
+
+
 def bring_here(checkpoint: Checkpoint, run: Path) -> Path:
     """Return its folder in the run, checked."""
     if checkpoint.mirror and checkpoint.header:

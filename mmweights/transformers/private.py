@@ -155,10 +155,18 @@ class _Beneath(_Base):  # type: ignore[misc]
         ):
             empty.unlink()
 
+    # A checkpoint of ours has these three in its own files. Any other caller needs the Trainer's.
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        """These three are in the checkpoint's own files."""
+        if not self._mmweights.is_staging:
+            super()._save_optimizer_and_scheduler(output_dir)
 
-    _save_scaler = _save_rng_state = _save_optimizer_and_scheduler
+    def _save_scaler(self, output_dir: str) -> None:
+        if not self._mmweights.is_staging:
+            super()._save_scaler(output_dir)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if not self._mmweights.is_staging:
+            super()._save_rng_state(output_dir)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if not folders.is_ours(resume_from_checkpoint):

@@ -146,6 +146,33 @@ def test_sigterm_saves_and_the_job_resumes_from_the_mirror(run, tmp_path, bucket
     assert [c.step for c in checkpoints(bucket)] == [3, 8]
 
 
+def test_a_disk_that_is_behind_does_not_roll_the_mirror_back(run, tmp_path):
+    options = {"mirror": tmp_path / "mirror", "save_steps": 1}
+    trained(run, max_steps=3, **options)
+    trained(run, str(run / "checkpoint-1"), max_steps=2, **options)
+    assert [c.step for c in checkpoints(options["mirror"])] == [1, 2]
+    shutil.rmtree(run / "checkpoint-2")
+    with pytest.raises(CheckpointError, match=r"holds step 2, which .* lacks"):
+        trained(run, str(run / "checkpoint-1"), **options)
+
+
+def test_a_new_run_with_a_new_mirror_may_use_an_old_folder(run, tmp_path):
+    trained(run, max_steps=2)
+    with pytest.warns(CheckpointWarning, match="up to step 2"):
+        trained(run, max_steps=1, mirror=tmp_path / "mirror")
+    assert [c.step for c in checkpoints(tmp_path / "mirror")] == [1]
+
+
+def test_a_subclass_that_saves_by_itself_still_gets_its_optimizer_saved(run):
+    class Own(hf.Trainer):
+        def _save_checkpoint(self, model, trial):
+            hf.Trainer._save_checkpoint(self, model, trial)
+
+    trained(run, kind=Own, max_steps=1)
+    files = {"model.safetensors", "optimizer.pt", "scheduler.pt", "rng_state.pth"}
+    assert files <= set(os.listdir(run / "checkpoint-1"))
+
+
 def test_a_subclass_keeps_its_overrides_and_its_files(run, tmp_path):
     class Own(hf.Trainer):
         def _save(self, output_dir=None, state_dict=None):
