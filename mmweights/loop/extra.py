@@ -1,5 +1,6 @@
 """The plain values of `extra`, as a loop reads and changes them."""
 
+from collections import deque
 from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
 from typing import Any
@@ -39,7 +40,7 @@ class PlainValues(MutableMapping[str, Any]):
 
 
 def refilled(live: Any, saved: Any) -> Any:
-    """A saved value, in the live one's own dicts and lists, and around the objects among them."""
+    """A saved value, in the live one's own containers, and around the objects among them."""
     if handlers.for_value(live):
         return live
     if isinstance(live, Tensor | np.ndarray):  # The load has filled it, if it fits.
@@ -53,6 +54,10 @@ def refilled(live: Any, saved: Any) -> Any:
         if type(live) is tuple:
             return tuple(items)
         live[:] = items
+        return live
+    if isinstance(live, set | deque) and type(saved) is type(live):
+        live.clear()
+        (live.update if isinstance(live, set) else live.extend)(saved)
         return live
     # A config comes back as its data.
     is_config = plain.is_record(live) or (plain.has_data(live) and type(saved) in (dict, list))

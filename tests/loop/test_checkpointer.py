@@ -3,6 +3,7 @@
 import functools
 import signal
 import threading
+from collections import deque
 from dataclasses import dataclass
 from datetime import timedelta
 from types import SimpleNamespace
@@ -112,6 +113,15 @@ def test_plain_values_are_saved_as_they_change_and_restored_where_they_are(run):
     with saver:
         assert saver.extra == {"epoch": 1, "losses": [0.5], "seen": 5, "progress": Progress(0.5)}
         assert (saver.step, losses, extra["seen"]) == (1, [0.5], 5)
+
+
+def test_sets_and_deques_are_restored_where_they_are(run):
+    for step in (1, 2, 3):
+        seen, window = set(), deque(maxlen=2)
+        with Checkpointer(*tiny_run(), run, extra={"seen": seen, "window": window}) as saver:
+            seen.add(step), window.append(step)
+            saver.after_step(step)
+    assert (seen, list(window)) == ({1, 2, 3}, [2, 3])
 
 
 def test_a_last_checkpoint_that_never_reached_the_mirror_is_sent(run, tmp_path):
