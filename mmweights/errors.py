@@ -59,6 +59,11 @@ def log_done(action: str, step: int | None, where: object, count: int, began: fl
     )
 
 
+def roll_back_command(mirror: object) -> str:
+    """Without the mirror in it, the next load would fetch the later steps again."""
+    return "mmweights prune RUN --after STEP" + (f" --mirror {mirror}" if mirror else "")
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that a name from a manifest cannot drive a terminal."""
     if text.isprintable():

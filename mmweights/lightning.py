@@ -88,7 +88,7 @@ class FlatCheckpointIO(CheckpointIO):
     def remove_checkpoint(self, path: StrPath) -> None:
         """Remove a checkpoint all at once. What a link points to stays, as do others' files."""
         _wait(target := arguments.to_path(path).absolute())
-        saves = [job for job in _jobs.copy().values() if not job.done.is_set()]
+        saves = list(_jobs.values())  # Also one that has failed just now.
 
         def remove() -> None:
             for job in saves:  # Not before its successor is durable.

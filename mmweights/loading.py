@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mmweights import arguments, collective
 from mmweights.arguments import StrPath
-from mmweights.errors import CheckpointError, NoCheckpointError, log_done, warn
+from mmweights.errors import CheckpointError, NoCheckpointError, log_done, roll_back_command, warn
 from mmweights.format import contents
 from mmweights.format.records import Node
 from mmweights.ranks import shards
@@ -142,7 +142,7 @@ def load_flat(
     if not header.finite:
         warn(
             f"The parameters of {loaded.path} hold NaN or infinity. `mmweights ls` shows the last "
-            "finite step, and `mmweights prune RUN --after STEP` goes back to it."
+            f"finite step, and `{roll_back_command(second)}` goes back to it."
         )
     for message in report.warnings:
         warn(message)

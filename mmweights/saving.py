@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mmweights import arguments, collective
 from mmweights.arguments import StrPath
-from mmweights.errors import warn
+from mmweights.errors import roll_back_command, warn
 from mmweights.format import contents
 from mmweights.format.records import File
 from mmweights.ranks import solo
@@ -136,7 +136,7 @@ def save_step(
     if not finite:
         warn(
             f"The parameters of {saved.path} hold NaN or infinity. The last finite checkpoint is "
-            "kept. To go back to it, run: mmweights prune RUN --after STEP"
+            f"kept. To go back to it, run: {roll_back_command(request.mirror)}"
         )
     if saved._uploads:
         saved._uploads.raise_earlier_failure()  # Only now, so that it costs no checkpoint.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mmweights.errors import CheckpointError, DamageError, some, warn
+from mmweights.errors import CheckpointError, DamageError, roll_back_command, some, warn
 from mmweights.format import validate
 from mmweights.format.records import MANIFEST
 from mmweights.loading import load_flat
@@ -93,7 +93,7 @@ class Attachment:
             raise CheckpointError(
                 f"{self.mirror} holds step {ahead[0].step}, which {run} lacks and a resume from "
                 f"{folder} would delete. Pass resume_from_checkpoint=True, or first run: "
-                f"mmweights prune {run} --mirror {self.mirror} --after STEP"
+                f"{roll_back_command(self.mirror)}"
             )
 
     def _newest(self, run: Path) -> Path:

@@ -207,6 +207,29 @@ def test_a_lasting_failure_is_raised_and_costs_no_checkpoint(run, mirror, spy, i
     assert steps(mirror) == steps_in(run) == [1, 2, 3, 4]
 
 
+def test_a_failure_that_has_been_made_good_is_not_raised(run, tmp_path, gate, spy, impatient):
+    failures = [PassingError("down")]
+
+    def fail(*_):
+        if gate.reached.is_set() and failures:
+            raise failures.pop()
+
+    spy("write", fail)
+    put(run, mirror := tmp_path / "mirror", 1)
+    assert gate.reached.wait(60)
+    saved = put(run, mirror, 2)
+    gate.opened.set()
+    saved.wait()
+    assert (steps(mirror), failures) == ([1, 2], [])
+
+
+def test_the_advice_after_nan_rolls_the_mirror_back_too(run, tmp_path):
+    with pytest.warns(CheckpointWarning, match="--after STEP --mirror .*second"):
+        put(run, tmp_path / "second", 1, value=float("nan")).wait()
+    with pytest.warns(CheckpointWarning, match="--after STEP --mirror .*second"):
+        newest(run, tmp_path / "second")
+
+
 def test_an_upload_that_never_ended_is_no_checkpoint_and_is_cleared(run, mirror):
     for name in (".retired", "model-0123abcd-0.bin"):
         place_of(mirror).write(f"step-00000005/{name}", b"")

@@ -156,6 +156,8 @@ class Uploads:
         with self._changed:
             del self._pending[number]
             self._failed_at = 0
+            if not self._pending:  # Whatever failed has been sent since, or is not needed.
+                self._error = None
 
     def _prepare(self, upload: Upload) -> tuple[str, dict[str, str]] | None:
         """Return the folder to send to, and the mirror's keys for the files that it has already."""
