@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mmweights.cli import common
-from mmweights.errors import CheckpointError, NoCheckpointError, printable
+from mmweights.errors import CheckpointError, NoCheckpointError, printable, warn
 from mmweights.store import commit, listing, retention
 from mmweights.store.listing import Checkpoint
 from mmweights.store.mirror.remote import Mirror
@@ -41,6 +41,8 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
         raise CheckpointError(
             f"--after {args.after} would leave nothing: the first step is {first}"
         )
+    if args.mirror and not places[args.mirror]:  # A slip would leave the real one as it is.
+        warn(f"There is no mmweights checkpoint in the mirror {args.mirror}.")
     removed = [c.location for where, own in places.items() for c in _prune(where, own, args)]
     left = (c.location for where in places for c in reversed(_scan(where, where != args.run)))
     return {

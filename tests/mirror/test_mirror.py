@@ -99,6 +99,18 @@ def test_saves_do_not_wait_for_a_slow_mirror_which_skips_to_the_newest(run, mirr
     assert steps(mirror) == steps_in(run) == [3, 7]
 
 
+def test_a_save_that_has_not_arrived_retires_nothing_there(run, tmp_path, spy, request):
+    put(run, mirror := tmp_path / "mirror", 1, keep=2).wait()
+    gate, seen = request.getfixturevalue("gate"), []
+    put(run, mirror, 2, keep=2)
+    assert gate.reached.wait(60)
+    spy("send", lambda key, _: key.startswith("step-00000003") and seen.append(steps(mirror)))
+    saved = put(run, mirror, 3, keep=1)
+    gate.opened.set()
+    saved.wait()
+    assert (seen, steps(mirror)) == ([[1, 2]], [3])
+
+
 def test_frozen_weights_are_sent_once(run, mirror, spy):
     sent = []
     spy("send", lambda key, file: sent.append(file.stat().st_size))
@@ -334,6 +346,12 @@ def test_the_commands_take_a_mirror(run, mirror, tmp_path, capsys):
     key = next(key for key in keys(mirror) if key.endswith("-0.bin"))
     place_of(mirror).write(key, bytes(160))
     assert output("verify", mirror, code=3)["checkpoints"][0]["damaged_tensors"] == ["bias"]
+
+
+def test_pruning_says_when_the_mirror_is_empty(run, tmp_path, capsys):
+    put(run, None, 1)
+    assert main(["prune", str(run), "--after=1", "--mirror", str(tmp_path / "typo")]) == 0
+    assert re.search("no mmweights checkpoint in .*typo", capsys.readouterr().err)
 
 
 def test_each_event_logs_one_line(run, tmp_path, caplog):

@@ -51,6 +51,7 @@ class Uploads:
         self._pending: dict[int, Upload] = {}  # By the number of the save, the same on all ranks.
         self._added = self._failed_at = 0
         self._latest: Upload | None = None
+        self._published = 0, Policy()  # The number and the policy of the latest that has arrived.
         self._ours: set[str] = set()
         self._sending: Upload | None = None
         self._is_running = self._is_awaited = self._was_spared = self._took_newest = False
@@ -140,6 +141,9 @@ class Uploads:
 
         def publish(sizes: list[int | None]) -> list[None]:
             if None not in sizes and self._is_here(number):
+                # Not a later save's policy, whose best checkpoint may never arrive.
+                if number > self._published[0]:
+                    self._published = number, upload.policy
                 self._publish(upload, sum(filter(None, sizes)), began)
             return [None] * len(sizes)
 
@@ -252,9 +256,7 @@ class Uploads:
             (c.step for c in found if c not in undone and self._is_ours(c, header)), default=0
         )
         earlier = [c for c in found if c not in undone and c.step <= newest]
-        for checkpoint in retention.expired(
-            earlier, (self._latest or upload).policy, mirror.is_intact
-        ):
+        for checkpoint in retention.expired(earlier, self._published[1], mirror.is_intact):
             mirror.retire(checkpoint)
         mirror.clear_leftovers(before=newest)
 
