@@ -50,14 +50,12 @@ class Checkpointer:
     ) -> None:
         self._steps, self._seconds = _interval(every)
         _check(options)
-        self._is_auto, self._args = (
-            every == "auto",
-            (model, opt, arguments.to_path(path).absolute()),
-        )
+        run = arguments.to_path(path).absolute()  # As the mirror is, in case of a later chdir.
+        self._is_auto, self._args = every == "auto", (model, opt, run)
         self._extra = extra if isinstance(extra, MutableMapping) else dict(extra or {})
         self._overlaps = options.pop("overlap", options.get("blocking") is not True)
         self._blocks = options.pop("blocking", False)
-        self._options = {"extra": self._extra, "mirror": mirror, **options}
+        self._options = {"extra": self._extra, "mirror": arguments.to_mirror(mirror, run)} | options
         self.step, self.extra = 0, PlainValues(self._extra)
         self._votes: Votes | None = None
         self._saved: Saved | None = None
@@ -74,7 +72,7 @@ class Checkpointer:
             self._extra[key] = refilled(self._extra.get(key), value)
         self.step = loaded.step
         # A job that was killed during its last upload has no step left to save.
-        if loaded.path and (mirror := arguments.to_mirror(options["mirror"], self._args[2])):
+        if loaded.path and (mirror := options["mirror"]):
             self._is_unsaved = all(c.step != self.step for c in Mirror.at(mirror).known())
         if channel := connect([], options["group"]):
             self._votes = Votes(channel)

@@ -130,6 +130,14 @@ def test_a_last_checkpoint_that_never_reached_the_mirror_is_sent(run, tmp_path):
     assert load_flat(*tiny_run(), tmp_path / "mirror").step == 3
 
 
+def test_a_mirror_does_not_follow_a_chdir(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Checkpointer(*tiny_run(), run, mirror="mirror") as saver:
+        monkeypatch.chdir(saver.save(1).path.parent)
+        saver.after_step(2)
+    assert steps_in(tmp_path / "mirror") == [1, 2]
+
+
 def test_mistakes_are_found_before_training(run):
     for options in ({"every": 0}, {"every": "often"}, {"keep": 0}, {"kept": 1}, {"step": 1}):
         with pytest.raises((TypeError, ValueError)):
