@@ -55,7 +55,8 @@ class Checkpointer:
         self._extra = extra if isinstance(extra, MutableMapping) else dict(extra or {})
         self._overlaps = options.pop("overlap", options.get("blocking") is not True)
         self._blocks = options.pop("blocking", False)
-        self._options = {"extra": self._extra, "mirror": arguments.to_mirror(mirror, run)} | options
+        second = arguments.to_mirror(mirror, run)
+        self._options: dict[str, Any] = {"extra": self._extra, "mirror": second, **options}
         self.step, self.extra = 0, PlainValues(self._extra)
         self._votes: Votes | None = None
         self._saved: Saved | None = None
