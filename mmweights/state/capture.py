@@ -75,7 +75,9 @@ def of_training(live: Live, overlap: bool = False) -> Snapshot:
     found = Contents(parts=[part for part in live.models if part], pretrained=lone)
     left_out = pretrained.base_weights(live.models[""]) if live.without_base else set()
     if left_out:
-        found = replace(found, pretrained=Pretrained({}, base_left_out=True))
+        # An adapter may take in frozen parameters, such as embeddings that were resized.
+        whole = lone if lone and left_out.isdisjoint((lone.adapter or {}).values()) else None
+        found = replace(found, pretrained=(whole or Pretrained({}))._replace(base_left_out=True))
     for part, tree in live.models.items():
         weights, metadata = modules.capture_weights(
             tree, prefix_of(part), table, "model", trained or None, left_out

@@ -39,6 +39,7 @@ class Attachment:
         self._votes: Votes | None = None
         self._went_back = False
         self._runs: set[Path] = set()
+        self._written: tuple[Path, list[object]] | None = None  # The last folder, and its stamp.
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -64,6 +65,18 @@ class Attachment:
                 work.wait()
             wait_for_saves(directory)
             run.give_back_spare()  # Or a push to the Hub would take it along.
+
+    def warn_if_rewritten(self) -> None:
+        """Now, and not when a resume finds that a callback has spoilt every checkpoint."""
+        written, self._written = self._written, None
+        if written and folders.is_ours(written[0]) and folders.stamp(written[0]) != written[1]:
+            try:
+                folders.require_intact(written[0])
+            except DamageError as error:
+                warn(
+                    f"Something wrote over the files of {written[0]}, so a resume will pass it "
+                    f"over. Have callbacks save into a folder within it: {error}"
+                )
 
     def resume_from(self, given: str | bool | None, run: Path) -> str | None:
         """The folder for `resume_from_checkpoint`, on this rank's disk and checked."""
@@ -209,6 +222,7 @@ class Attachment:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(held[name])
         self.saved_step = step
+        self._written = None if channel and channel.rank else (folder, folders.stamp(folder))
         return folder
 
 

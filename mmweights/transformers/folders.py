@@ -41,6 +41,12 @@ def require_intact(folder: Path) -> None:
             raise reader.damage(bad)
 
 
+def stamp(folder: Path) -> list[object]:
+    """Changes when one of a checkpoint's own files is written to or removed."""
+    files = ((name, fs.stat(folder / name)) for name in sorted(listing.own_files(folder)))
+    return [(name, file.st_ino, file.st_size, file.st_mtime_ns) for name, file in files if file]
+
+
 def candidates(run: Path, mirror: Location | None) -> list[Checkpoint]:
     """Newest first. Of one step, the run's own comes before the mirror's."""
     ours = fetch.locate(run, "all", mirror) if mirror else listing.scan(run)

@@ -86,6 +86,7 @@ class _Beneath(_Base):  # type: ignore[misc]
         if any(stops := ours.stops()):
             self.control.should_evaluate &= self.control.should_save  # There is little time.
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
+        ours.warn_if_rewritten()
         if any(stops):
             if ours.saved_step != self.state.global_step:
                 with suppress(MirrorError):  # That of an earlier upload.

@@ -19,7 +19,7 @@ from mmweights.cli.main import main
 from mmweights.store import fs
 from mmweights.store.run import wait_for_saves
 from mmweights.transformers import attach
-from tests.support import flip
+from tests.support import flip, frozen
 from tests.trainer.jobs import SignalAt, digest, model_of, trained, trainer_of
 
 
@@ -50,6 +50,9 @@ def test_each_folder_is_a_model_as_soon_as_callbacks_hear_of_it(run, lora):
     assert (run / "checkpoint-8" / "mine.txt").exists()
     assert main(["verify", str(run)]) == 0
     assert any("embed" in name for name in open_flat(run)) != lora
+    assert main(["convert", str(run), str(out := run.parent / "out"), "--pretrained"]) == 0
+    name = "adapter_model.safetensors" if lora else "model.safetensors"
+    assert frozen(dict(load(out / name))) == frozen(dict(load(run / "checkpoint-8" / name)))
     trainer.save_model()
     assert [path.name for path in run.glob("[._]*")] == []
     assert (run / ("adapter_model.safetensors" if lora else "model.safetensors")).exists()
@@ -112,6 +115,17 @@ def test_the_best_model_and_the_limit_are_as_the_stock_trainers(tmp_path, limit,
     assert ends[0] == ends[1]
     assert folders(tmp_path / "True") == folders(tmp_path / "False")
     assert folders(tmp_path / "True")[0] == 2
+
+
+def test_a_callback_that_writes_over_a_checkpoint_is_heard_of_at_once(run):
+    class Rewrites(hf.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            file = run / f"checkpoint-{state.global_step}" / "config.json"
+            file.write_text(file.read_text() + " " * (state.global_step - 1))
+
+    with pytest.warns(CheckpointWarning, match=r"wrote over .*checkpoint-2.*config\.json") as seen:
+        trained(run, callbacks=[Rewrites()], max_steps=2, save_steps=1)
+    assert len([w for w in seen if w.category is CheckpointWarning]) == 1
 
 
 def test_only_the_model_may_be_saved(run):
