@@ -180,4 +180,9 @@ def _check(options: dict[str, Any]) -> None:
         raise TypeError(f"pass {given.pop()} to after_step")
     (bound := inspect.signature(save_flat).bind(None, **options)).apply_defaults()
     arguments.policy(*map(bound.arguments.get, ("keep", "keep_best", "keep_every")))
+    arguments.flags(
+        **{name: bound.arguments[name] for name in ("overwrite", "share", "safetensors")}
+    )
+    if options.get("overlap") and options.get("blocking"):
+        raise ValueError("overlap=True needs blocking=False")
     arguments.one_of(bound.arguments["mode"], "mode", "min", "max")

@@ -109,7 +109,7 @@ class Files:
             added[f"{folder.stem}.safetensors.index.json"] = safetensors.index(files, size)
         for number, (alias, data) in enumerate(added.items()):
             self._aliases[name := self._name("extra", f"a{number}")] = alias
-            self.writer.add(name, [_source(data)], [len(data)])
+            self.writer.add(name, [source := _source(data)], [len(source)])
             self._names.append(name)
 
     def changed(self, taken: list[tuple[Block, sums.Sum]]) -> list[str]:
@@ -195,7 +195,9 @@ class Files:
         return places
 
 
-def _source(data: bytes) -> Tensor:
+def _source(data: bytes | Path) -> Tensor:
+    if isinstance(data, Path):  # Mapped, as it may be a whole model.
+        return torch.from_file(str(data), size=data.stat().st_size, dtype=torch.uint8, device="cpu")
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 

@@ -1,7 +1,8 @@
 """Which weights go into safetensors files, so that a checkpoint is also a model's folder."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from mmweights.errors import CheckpointError, some
 from mmweights.format import safetensors
@@ -17,7 +18,7 @@ class ModelFolder:
     tensors: dict[int, TensorInfo] = field(default_factory=dict)  # By row, as they are named there.
     ties: dict[str, str] = field(default_factory=dict)
     stem: str = "model"
-    added: dict[str, bytes] = field(default_factory=dict)  # Other files, by name.
+    added: Mapping[str, bytes | Path] = field(default_factory=dict)  # Other files, by name.
 
     def header(self, rows: Iterable[int]) -> bytes:
         return safetensors.build((self.tensors[row][:3] for row in rows), self.ties)

@@ -26,7 +26,7 @@ class Options:
     overlap: bool = False
     share: bool = False
     safetensors: bool = False
-    added: Mapping[str, bytes] = field(default_factory=dict)  # Files to go in the checkpoint.
+    added: Mapping[str, Path] = field(default_factory=dict)  # Files to go in the checkpoint.
     shows_first: bool = False  # The checkpoint appears at the call, and only its syncs come later.
 
 

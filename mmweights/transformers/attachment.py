@@ -186,8 +186,11 @@ class Attachment:
         with together(channel):  # Every rank has written what it is going to.
             self._runs.add(run := run.absolute())
         files = [] if channel and channel.rank else [p for p in staged.rglob("*") if p.is_file()]
-        held = {file.relative_to(staged).as_posix(): file.read_bytes() for file in sorted(files)}
-        added = {name: data for name, data in held.items() if data and validate.is_alias(name)}
+        held = {file.relative_to(staged).as_posix(): file for file in sorted(files)}
+        added = {
+            n: file for n, file in held.items() if file.stat().st_size and validate.is_alias(n)
+        }
+        others = {name: held[name].read_bytes() for name in held.keys() - added.keys()}
 
         def checked() -> tuple[Path, Live, Request, Options]:
             whole = not args.save_only_model
@@ -218,9 +221,9 @@ class Attachment:
             folders.rotate(run, step, kept)
 
         save_step(channel, checked, tidy)
-        for name in held.keys() - added.keys():  # Empty or hidden, so no manifest can list them.
+        for name, data in others.items():  # Empty or hidden, so no manifest can list them.
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(held[name])
+            (folder / name).write_bytes(data)
         self.saved_step = step
         self._written = None if channel and channel.rank else (folder, folders.stamp(folder))
         return folder

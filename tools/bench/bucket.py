@@ -75,8 +75,8 @@ def dcp(state: State, url: str, run: Path) -> Figures:
     writer = FsspecWriter(url, thread_count=THREADS, sync_files=False)
 
     def load(ahead: int) -> None:
-        assert state.opt
-        for p in state.trainable:
+        for p in state.trainable if state.opt else ():
+            assert state.opt
             state.opt.state[p] = {
                 "step": torch.empty(()),
                 **{k: torch.empty_like(p) for k in MOMENTS},
@@ -84,7 +84,7 @@ def dcp(state: State, url: str, run: Path) -> Figures:
         api.load(flatten(state), storage_reader=FsspecReader(url, default_block_size=ahead))
 
     yield from measured("upload", state, lambda: api.save(flatten(state), storage_writer=writer))
-    tries = [list(resumed(state, partial(load, mib * MIB))) for mib in (1, 8, 50)]
+    tries = [list(resumed(state, partial(load, mib * MIB))) for mib in (1, 8)]
     yield from min(tries)  # With the read-ahead that suits it best.
 
 
@@ -111,7 +111,7 @@ CONTENDERS = {"mmweights": ours, "dcp through s3fs": dcp, "raw transfer": raw}
 
 
 def turn(name: str, mib: float, folder: Path) -> list[tuple[str, float]]:
-    for work in (Workload("gpt", 1), Workload("gpt", mib)):  # The first is a warm-up.
+    for work in (Workload("small", 0.01), Workload("gpt", mib)):  # The first is a warm-up.
         url = f"s3://{s3_server.BUCKET}/{os.getpid()}-{work.mib}"
         figures = list(CONTENDERS[name](State(work), url, folder / "run"))
         shutil.rmtree(folder / "run", ignore_errors=True)
