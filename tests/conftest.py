@@ -1,4 +1,5 @@
 import os
+import re
 from datetime import timedelta
 from uuid import uuid4
 
@@ -20,6 +21,25 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # With no keys, a bucket's client would ask a cloud's metadata address for some.
 os.environ.update(s3_server.environment(port=9))
+
+
+# Each takes ten seconds or more, and repeats on a larger scale or in another mode what others test.
+LONG = re.compile(
+    r"test_pretrained\.py|test_distilgpt2\[False|test_distilgpt2_gives|fine_tune_of_distilgpt2"
+    r"|test_two_fsdp2_ranks|test_a_mixture_of_experts|test_the_torchrun_commands|tools/test_bench"
+    r"|test_every_flip_and_cut_is_refused_or_harmless\[plain|test_a_thousand_saves|up_to_1024_ranks"
+    r"|test_a_failed_call_loses_nothing.*\[(plain|overlap|retire|background|overwrite a|prune)"
+    r"|test_on\[tmpfs|usual_status\[SIG(TERM-spawn|INT)|test_a_signal_to_one_rank"
+    r"|own_disks_and_on_new_ones\[(directory|bucket-fsdp-aa\])|written_once\[(hsdp|fsdp\+tp)"
+    r"|test_ctrl_c_and_a_rerun|either_kind_of_checkpoint\[ours-Qwen|test_a_normal_exit_waits.*directory"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if LONG.search(item.nodeid):
+            item.add_marker(pytest.mark.long)
 
 
 @pytest.fixture(scope="session")
