@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 from mmweights.format.records import MAX_STEP
 from mmweights.store.retention import Policy
+from mmweights.store.run import wait_for_saves
 from mmweights.store.url import Location, Url
 from mmweights.store.windows import Progress
 
@@ -38,6 +39,13 @@ def to_location(path: StrPath) -> Location:
     if isinstance(path, str) and path.startswith("file://"):
         return to_path(unquote(path.removeprefix("file://")))
     return Url.parse(path) if isinstance(path, str) and "://" in path else to_path(path)
+
+
+def to_source(path: StrPath) -> Location:
+    """Where to read, once this process has finished saving there."""
+    if isinstance(source := to_location(path), Path):
+        wait_for_saves(source)
+    return source
 
 
 def to_mirror(mirror: StrPath | None, run: Location) -> Location | None:

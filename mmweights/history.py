@@ -6,7 +6,6 @@ from pathlib import Path
 from mmweights import arguments
 from mmweights.arguments import StrPath
 from mmweights.store.mirror import fetch
-from mmweights.store.run import wait_for_saves
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,5 @@ class Listed:
 
 def checkpoints(path: StrPath) -> list[Listed]:
     """The checkpoints of a run, in a directory or at a URL, oldest first."""
-    if isinstance(run := arguments.to_location(path), Path):
-        wait_for_saves(run)
-    found = reversed(fetch.locate(run))
+    found = reversed(fetch.locate(arguments.to_source(path)))
     return [Listed(c.step, c.location, c.header.metric, c.header.time) for c in found if c.header]

@@ -27,8 +27,7 @@ from mmweights.store import listing
 from mmweights.store.mirror.remote import Mirror
 from mmweights.store.opening import Find, open_first
 from mmweights.store.reader import Reader
-from mmweights.store.run import wait_for_saves
-from mmweights.store.url import Location, Url
+from mmweights.store.url import Url
 from mmweights.store.windows import Progress
 from mmweights.tensors import codec
 from mmweights.tensors.loader import Loader
@@ -88,7 +87,7 @@ def load_flat(
     """
     began, channel = time.perf_counter(), connect(modules_in(model), group)
     with together(channel, first=True):
-        source, wanted = _settled(path), arguments.wanted_step(step)
+        source, wanted = arguments.to_source(path), arguments.wanted_step(step)
         second = arguments.to_mirror(mirror, source)
         arguments.flags(strict=strict, missing_ok=missing_ok, verify=verify, assign=assign, rng=rng)
         io_mode, progress = arguments.io_mode(io), arguments.reporter(progress)
@@ -100,7 +99,7 @@ def load_flat(
         if (saved := reader.manifest.contents).is_tree:
             raise CheckpointError(f"{reader.path} was written by save(); read it with load()")
         (own, others), left = contents.for_rank(saved, *position()), None
-        if stages.is_pipeline(saved):
+        if saved.is_pipeline:
             own, others, left = stages.recut(saved, own, others, live, new_name, bool(channel))
         loader, resuming = Loader(reader, verify, progress), bool(live.optimizers)
         sharded = shards.in_use() and shards.any_sharded(modules_in(model))
@@ -149,13 +148,6 @@ def load_flat(
     return loaded
 
 
-def _settled(path: StrPath) -> Location:
-    """Where to read, once this process has finished saving there."""
-    if isinstance(source := arguments.to_location(path), Path):
-        wait_for_saves(source)
-    return source
-
-
 class _MappedWeights(Mapping[str, Tensor]):
     """A checkpoint's weights by name. One in shards is put together when it is asked for."""
 
@@ -187,7 +179,7 @@ def open_flat(
     The tensors are mapped: they cost no memory until read, and writing to one does not change the
     checkpoint. They stay valid after it has been retired.
     """
-    source = _settled(path)
+    source = arguments.to_source(path)
 
     def attempt(reader: Reader) -> _MappedWeights:
         nodes = contents.weights(reader.manifest.contents)
@@ -212,7 +204,7 @@ def load(
     A checkpoint from `save_flat` comes back as a dict of "step", "model", "optimizer" and "extra".
     A torch.save file comes back as it was saved, and safetensors as a state_dict.
     """
-    source = _settled(path)
+    source = arguments.to_source(path)
 
     with arguments.collector_paused():
         options = arguments.reporter(progress), verify, arguments.io_mode(io)

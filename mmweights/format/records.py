@@ -151,6 +151,10 @@ class Contents:
     tree: Any = None
 
     @property
+    def is_pipeline(self) -> bool:
+        return any(rank.absent.get("weights") for rank in self.ranks)
+
+    @property
     def sections(self) -> dict[str, dict[str, Any]]:
         return {name: getattr(self, name) for name in SECTIONS}
 

@@ -54,7 +54,7 @@ class Merged:
 
     @property
     def is_pipeline(self) -> bool:
-        return any(rank.absent.get("weights") for rank in self._outline.contents.ranks)
+        return self._outline.contents.is_pipeline
 
     def manifest(self, header: Header, written: list[Written]) -> Manifest:
         renumbered = [

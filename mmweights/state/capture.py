@@ -69,8 +69,7 @@ def of_tree(tree: Any, role_of: Callable[[str], str] | None = None) -> Snapshot:
 
 def of_training(live: Live, overlap: bool = False) -> Snapshot:
     table, names = Table(), live.names
-    stepping = [*live.optimizers.values(), *filter(optimizers.matches, live.objects.values())]
-    trained = {id(p) for o in stepping for p in parameters(o)}
+    trained = {id(p) for o in live.stepping for p in parameters(o)}
     lone = pretrained.describe(live.models[""]) if "" in live.models else None
     found = Contents(parts=[part for part in live.models if part], pretrained=lone)
     left_out = pretrained.base_weights(live.models[""]) if live.without_base else set()

@@ -29,6 +29,12 @@ class Live:
             self.models | {f"extra.{k}": names.Tree(v) for k, v in inside.items()}
         )
 
+    @property
+    def stepping(self) -> list[Any]:
+        """The optimizers, with those among the objects."""
+        among = filter(handlers.optimizers.matches, self.objects.values())
+        return [*self.optimizers.values(), *among]
+
 
 def modules_in(model: Any) -> list[nn.Module]:
     """For before the arguments have been checked."""

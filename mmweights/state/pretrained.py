@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from mmweights.format.records import Pretrained
 from mmweights.state.names import Tree
-from mmweights.state.published import active_adapter
 
 _adapters: WeakKeyDictionary[nn.Module, tuple[object, dict[str, str]]] = WeakKeyDictionary()
 
@@ -24,6 +23,11 @@ def is_adapted(model: Any) -> bool:
 def is_transformers(model: Any) -> bool:
     loaded = sys.modules.get("transformers.modeling_utils")
     return bool(loaded and isinstance(model, loaded.PreTrainedModel))
+
+
+def active_adapter(model: Any) -> Any:
+    active = getattr(model, "active_adapters", ["default"])
+    return (active() if callable(active) else active)[0]
 
 
 def describe(tree: Tree) -> Pretrained | None:

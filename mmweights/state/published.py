@@ -21,6 +21,7 @@ from mmweights.format.records import ITEM_SIZES, Node, Shape, Shard, TensorInfo
 from mmweights.format.values import tensor_row
 from mmweights.state.names import Tree
 from mmweights.state.plan import Load
+from mmweights.state.pretrained import active_adapter, is_adapted, is_transformers
 from mmweights.transfer import views
 
 _NO_LONGER_SAVED = ("rotary_emb.inv_freq", "position_ids")  # Buffers, in many models.
@@ -32,8 +33,8 @@ def in_memory(tree: Tree, prefix: str, saved: dict[str, Node], load: Load) -> di
     load.weights.kept.update(
         prefix + n for n in getattr(model, "_keys_to_ignore_on_save", ()) or ()
     )
-    is_adapted = "peft" in sys.modules and bool(getattr(model, "peft_config", None))
-    if not (is_adapted or (hasattr(model, "save_pretrained") and _conversions())):
+    adapted = is_adapted(model)
+    if not (adapted or (hasattr(model, "save_pretrained") and _conversions())):
         return saved
     twins = {
         tree.to_name(key): torch.empty(value.shape, dtype=value.dtype, device="meta")
@@ -43,11 +44,11 @@ def in_memory(tree: Tree, prefix: str, saved: dict[str, Node], load: Load) -> di
     if twins.keys() <= saved.keys():
         return _without_retired(model, saved, twins)
     with _Tracing() as trace:
-        written = (_adapter if is_adapted else _pretrained)(model, dict(twins))
+        written = (_adapter if adapted else _pretrained)(model, dict(twins))
     if len(written.keys() & saved.keys()) <= len(twins.keys() & written.keys() & saved.keys()):
         return _without_retired(model, saved, twins)  # It has the model's own names.
     names = {id(twin.untyped_storage()): name for name, twin in twins.items()}
-    if is_adapted:
+    if adapted:
         adapter = {names.get(id(tensor.untyped_storage())) for tensor in written.values()}
         load.weights.kept.update(prefix + name for name in twins.keys() - adapter)
         own = f"prompt_encoder.{active_adapter(model)}."
@@ -101,13 +102,8 @@ def _conversions() -> Any:
 
 
 def _pretrained(model: Any, state: dict[str, Tensor]) -> Any:
-    is_theirs = isinstance(model, sys.modules["transformers"].PreTrainedModel)
+    is_theirs = is_transformers(model)
     return _conversions().revert_weight_conversion(model, state) if is_theirs else state
-
-
-def active_adapter(model: Any) -> Any:
-    active = getattr(model, "active_adapters", ["default"])
-    return (active() if callable(active) else active)[0]
 
 
 def _adapter(model: Any, state: dict[str, Tensor]) -> Any:

@@ -133,8 +133,7 @@ class Restore:
     def _look_for_left_out(self) -> None:
         """An object in `extra` may step an optimizer that nothing restores."""
         live = self._live
-        stepping = [*live.optimizers.values(), *filter(optimizers.matches, live.objects.values())]
-        passed = {id(core) for optimizer in stepping for core in wrappers.cores(optimizer)}
+        passed = {id(core) for optimizer in live.stepping for core in wrappers.cores(optimizer)}
         for key, value in live.objects.items():
             if objects.steps_optimizers(value) and {*map(id, wrappers.cores(value))} - passed:
                 look = partial(nested.warn_of_left_out, value, f"extra.{key}", self._load, passed)

@@ -11,10 +11,6 @@ from mmweights.state.live import Live
 from mmweights.state.names import Rename, prefix_of
 
 
-def is_pipeline(saved: Contents) -> bool:
-    return any(rank.absent.get("weights") for rank in saved.ranks)
-
-
 def recut(
     saved: Contents, own: Contents, others: OtherRanks, live: Live, rename: Rename, shared: bool
 ) -> tuple[Contents, OtherRanks, set[str]]:

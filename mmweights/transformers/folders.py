@@ -49,8 +49,9 @@ def stamp(folder: Path) -> list[object]:
 
 def candidates(run: Path, mirror: Location | None) -> list[Checkpoint]:
     """Newest first. Of one step, the run's own comes before the mirror's."""
-    ours = fetch.locate(run, "all", mirror) if mirror else listing.scan(run)
-    local = {c.path for c in listing.scan(run)}
+    here = listing.scan(run)
+    ours = fetch.locate(run, "all", mirror) if mirror else here
+    local = {c.path for c in here}
     stock = [
         Checkpoint(folder / MANIFEST, step, None)
         for step, folder in by_step(run).items()

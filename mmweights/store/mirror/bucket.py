@@ -77,10 +77,10 @@ class Bucket:
             return False
         return True
 
-    def delete(self, keys: list[str]) -> None:
-        for key in keys:  # Not every server can delete many in one request.
-            with suppress(FileNotFoundError):
-                self._call(partial(self._store.delete, key))
+    def delete(self, key: str) -> None:
+        """One at a time: not every server can delete many in one request."""
+        with suppress(FileNotFoundError):
+            self._call(partial(self._store.delete, key))
 
 
 def _profile() -> dict[str, Any]:

@@ -105,12 +105,10 @@ class Folder:
         fs.unlink(path)
         return path
 
-    def delete(self, keys: list[str]) -> None:
+    def delete(self, key: str) -> None:
         with self._explained():
-            for key in keys:
-                fs.unlink(self._path / key)
-            inner = {folder for key in keys for folder in Path(key).parents[:-1]}
-            for folder in (self._path / name for name in sorted(inner, reverse=True)):
+            fs.unlink(self._path / key)
+            for folder in (self._path / name for name in Path(key).parents[:-1]):
                 with suppress(FileNotFoundError):
                     fs.sync_directory(folder)
                 with suppress(OSError):  # It is not empty.

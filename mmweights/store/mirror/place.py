@@ -36,7 +36,7 @@ class Destination(Protocol):
     def copy(self, source: str, key: str) -> bool:
         """Without the bytes passing through this machine. False if that cannot be done."""
 
-    def delete(self, keys: list[str]) -> None: ...
+    def delete(self, key: str) -> None: ...
 
 
 def patiently(call: Callable[..., T], *args: object) -> T:

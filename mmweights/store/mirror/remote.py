@@ -135,7 +135,7 @@ class Mirror:
         held = self.folders.get(folder, {})
         is_plain = all(listing.is_ours(name) or name == RETIRED for name in held)
         self.mark(folder, b"" if is_plain else self._read(folder, MANIFEST))
-        patiently(self.place.delete, [key_of(folder, MANIFEST)])
+        patiently(self.place.delete, key_of(folder, MANIFEST))
         self.clear(folder, held)
         self.folders.pop(folder, None)
         self._found = [c for c in self._found or () if not c.is_same(checkpoint)]
@@ -153,8 +153,8 @@ class Mirror:
             with suppress(UnreadableError):
                 own |= manifest.decode(self._read(folder, RETIRED), "").aliases.keys() & names
         keys = [key_of(folder, name) for name in own]
-        windows.in_parallel(lambda key: patiently(self.place.delete, [key]), keys, THREADS)
-        patiently(self.place.delete, [key_of(folder, RETIRED)])
+        windows.in_parallel(lambda key: patiently(self.place.delete, key), keys, THREADS)
+        patiently(self.place.delete, key_of(folder, RETIRED))
 
     def clear_leftovers(self, before: int) -> None:
         """Delete what killed uploads and retirements left. A later step may be on its way."""
