@@ -298,6 +298,16 @@ class Transaction(ExitStack):
                 self.retire(checkpoint.path, reuse and checkpoint is expired[-1])
         return expired
 
+    def apply_rule(self) -> None:
+        """After a commit, and again after an upload for which a checkpoint was spared."""
+        if (rule := self.run.rule) and rule.policy.keep is not None:
+            with self.housekeeping(self.directory):
+                # Any that are later are damaged, and must not count against the new one.
+                earlier = [c for c in self.run.history.scan(self.directory) if c.step <= rule.step]
+                self.retire_expired(earlier, rule.policy, reuse=True)
+                if rule.sweep:
+                    rule.sweep(self.directory, rule.step, rule.policy)
+
     def sync_parents(self) -> None:
         """Make the path to the directory durable: whoever made it, us included, has not."""
         inner = Path(os.path.realpath(self.directory))

@@ -13,7 +13,7 @@ from mmweights.store.commit import Packed, Transaction, new_id
 from mmweights.store.listing import Checkpoint
 from mmweights.store.mirror.remote import Mirror
 from mmweights.store.reader import read_header
-from mmweights.store.retention import Policy
+from mmweights.store.retention import Policy, Rule, Sweep
 from mmweights.store.url import Location
 
 
@@ -35,6 +35,7 @@ class Request:
     mirror: Location | None = None
     prefix: str = "step"
     keeps_later: bool = False  # With `overwrite`: they stay on the disk, and a load skips them.
+    sweep: Sweep | None = None
 
     def header(self, step: int) -> Header:
         recorded = {f.name: getattr(self, f.name) for f in fields(Header) if hasattr(self, f.name)}
@@ -185,17 +186,15 @@ class StepDraft(Draft):
 
     def _retire_others(self) -> None:
         request, step = self._request, self.header.step or 0
-        if (
-            request.overwrite and not request.keeps_later
-        ):  # Not housekeeping: a load would prefer these.
+        self.run.rule = Rule(step, request.policy, request.sweep)
+        if request.overwrite and not request.keeps_later:
+            # Not housekeeping: a load would prefer these.
             for later in retention.after(self.run.history.scan(self.directory), step):
                 self.retire(later.path)
         if request.policy.keep is not None:
             with self.housekeeping(self.directory):
                 self.run.verified.add(self.target)
-                # Any that are later are damaged, and must not count against this one.
-                earlier = [c for c in self.run.history.scan(self.directory) if c.step <= step]
-                self.retire_expired(earlier, request.policy, reuse=True)
+        self.apply_rule()
 
 
 def _with_rollbacks(header: Header, found: list[Checkpoint], overwrite: bool) -> Header:

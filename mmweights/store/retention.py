@@ -35,6 +35,18 @@ class Policy:
         return bool(self.keep_every and step % self.keep_every == 0)
 
 
+Sweep = Callable[[Path, int, Policy], None]  # Deletes, from a run, what a trainer's limit covers.
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The retention that one save asked for."""
+
+    step: int
+    policy: Policy
+    sweep: Sweep | None
+
+
 class Verified(dict[str, list[object]]):
     """The checkpoints that this process wrote or checked, so that a save need not read them."""
 

@@ -17,7 +17,7 @@ from typing import Protocol, TypeVar
 
 from mmweights.store import fs, spare
 from mmweights.store.listing import History
-from mmweights.store.retention import Verified
+from mmweights.store.retention import Rule, Verified
 
 T = TypeVar("T")
 _MOST_SPARES = 4
@@ -35,6 +35,7 @@ class Run:
     def __init__(self, directory: Path) -> None:
         self.directory, self.verified = directory, Verified()
         self.history = History()
+        self.rule: Rule | None = None  # That of the latest commit.
         self.jobs: list[Job] = []  # Each until somebody has heard how it ended.
         self.uploads: dict[object, Sender] = {}
         self.warned: set[str] = set()  # Of housekeeping that failed, and is being tried again.

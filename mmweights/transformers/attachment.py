@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -132,9 +133,8 @@ class Attachment:
             return folder
         if problems:
             raise DamageError(f"no checkpoint in {run} is intact:\n  " + some(problems, "\n  "))
-        raise ValueError(
-            f"No valid checkpoint found in output directory ({run})"
-        )  # As the Trainer.
+        # The same error as the Trainer's own.
+        raise ValueError(f"No valid checkpoint found in output directory ({run})")
 
     @staticmethod
     def _bring_best(folder: Path, found: list[listing.Checkpoint], run: Path) -> None:
@@ -207,6 +207,7 @@ class Attachment:
                 overwrite=self._went_back or not self.mirror,  # As the Trainer does.
                 keeps_later=True,
                 prefix=folders.PREFIX,
+                sweep=folders.rotate,
                 with_optimizer=whole,
             )
             options = Options(
@@ -216,11 +217,7 @@ class Attachment:
 
         folder = run / listing.directory_name(step, folders.PREFIX)
 
-        def tidy() -> None:
-            shutil.rmtree(staged.parent, ignore_errors=True)
-            folders.rotate(run, step, kept)
-
-        save_step(channel, checked, tidy)
+        save_step(channel, checked, partial(shutil.rmtree, staged.parent, ignore_errors=True))
         for name, data in others.items():  # Empty or hidden, so no manifest can list them.
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)

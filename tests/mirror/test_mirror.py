@@ -99,6 +99,18 @@ def test_saves_do_not_wait_for_a_slow_mirror_which_skips_to_the_newest(run, mirr
     assert steps(mirror) == steps_in(run) == [3, 7]
 
 
+@pytest.mark.parametrize(("keep", "left"), [(1, [3]), (None, [1, 2, 3])])
+def test_what_was_spared_for_its_upload_follows_the_latest_save(run, tmp_path, gate, keep, left):
+    saved = put(run, tmp_path / "mirror", 1, keep=1)
+    assert gate.reached.wait(60)
+    put(run, None, 2, keep=1)
+    put(run, None, 3, keep=keep)
+    assert steps_in(run)[0] == 1
+    gate.opened.set()
+    saved.wait()
+    assert steps_in(run) == left
+
+
 def test_a_save_that_has_not_arrived_retires_nothing_there(run, tmp_path, spy, request):
     put(run, mirror := tmp_path / "mirror", 1, keep=2).wait()
     gate, seen = request.getfixturevalue("gate"), []

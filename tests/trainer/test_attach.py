@@ -206,6 +206,20 @@ def test_a_subclass_keeps_its_overrides_and_its_files(run, tmp_path):
     assert (tmp_path / "mirror" / "checkpoint-8" / "head" / "config.json").exists()
 
 
+def test_a_folder_that_was_spared_for_its_upload_is_rotated_afterwards(run, tmp_path, gate):
+    class Writes(hf.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            (run / f"checkpoint-{state.global_step}" / "mine.txt").touch()
+            assert gate.reached.wait(60)
+            if state.global_step == args.max_steps:
+                wait_for_saves(run)
+                assert folders(run) == [3, 8]
+                gate.opened.set()
+
+    trained(run, callbacks=[Writes()], save_total_limit=1, mirror=tmp_path / "mirror")
+    assert os.listdir(run) == ["checkpoint-8"]
+
+
 def test_a_push_to_the_hub_picks_up_the_model(run, monkeypatch):
     pushed = []
 

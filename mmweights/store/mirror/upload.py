@@ -50,7 +50,6 @@ class Uploads:
         self._changed = threading.Condition()
         self._pending: dict[int, Upload] = {}  # By the number of the save, the same on all ranks.
         self._added = self._failed_at = 0
-        self._latest: Upload | None = None
         self._published = 0, Policy()  # The number and the policy of the latest that has arrived.
         self._ours: set[str] = set()
         self._sending: Upload | None = None
@@ -72,7 +71,7 @@ class Uploads:
     def add(self, upload: Upload) -> None:
         with self._changed:
             self._added += 1
-            self._pending[self._added] = self._latest = upload
+            self._pending[self._added] = upload
             self._ours.add(upload.header.id)
             if self._is_running:
                 return
@@ -263,7 +262,5 @@ class Uploads:
     def _retire_spared(self) -> None:
         with suppress(OSError), commit.Transaction(self._run.directory) as change:
             change.take_lock(only_removing=True)
-            if latest := self._latest:
-                found = listing.scan(self._run.directory)
-                earlier = [c for c in found if c.step <= (latest.header.step or 0)]
-                change.retire_expired(earlier, latest.policy, reuse=True)
+            change.apply_rule()
+            change.warn_of_failures()

@@ -1,0 +1,3 @@
+from tests.mirror.conftest import gate, spy
+
+__all__ = ["gate", "spy"]
