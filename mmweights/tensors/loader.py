@@ -17,6 +17,7 @@ from mmweights.store import memory
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Progress
 from mmweights.tensors import codec, layout
+from mmweights.tensors.postponed import Postponed
 from mmweights.transfer import copies, pieces, views
 from mmweights.transfer.copies import Read
 
@@ -41,8 +42,7 @@ class Loader:
         self._made: MutableMapping[tuple[Any, ...], Tensor] = {}
         self._mappings: dict[tuple[int, int, bool], memory.Mapping | None] = {}
         self._lent: dict[int, weakref.ref[memory.Mapping]] = {}  # By address.
-        # Lent tensors that belong on the GPU and are still on the host, by id.
-        self.on_host: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.postponed = Postponed()
 
     def hold_weakly(self) -> None:
         """For a loader that lasts: what it had to read into memory goes when its user lets go."""
@@ -174,24 +174,14 @@ class Loader:
         """A tensor for somebody's load_state_dict, which costs no memory unless they keep it.
 
         One that was saved from a GPU goes back there, as they may use it just as it comes.
-        `lazily`, it stays on the host until `to_gpu` or `recall`, by when its owner has dropped
-        the tensor that it replaces, or has only copied from it.
+        `lazily`, that is put off until it is used, or until `recall`.
         """
         info = self.info(row)
         if info.device != "cuda" or not torch.cuda.is_initialized():
             return self.mapped(row, lend=True)
         if not lazily or self.overlaps(row) or info.nbytes < _WORTH_MAPPING:
             return self.owned(row, torch.device("cuda", torch.cuda.current_device()))
-        tensor = self.mapped(row, lend=True)
-        self.on_host[id(tensor)] = tensor
-        return tensor
-
-    def to_gpu(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            if self.on_host.pop(id(tensor), None) is not None:
-                address = tensor.untyped_storage().data_ptr()
-                tensor.data = tensor.cuda()
-                self.shed(address)
+        return self.postponed.add(self.mapped(row, lend=True))
 
     def sources(self) -> list[tuple[int, Tensor]]:
         """The tensors handed out so far, with their rows."""
@@ -205,7 +195,7 @@ class Loader:
     def recall(self) -> None:
         """Move whatever was lent and kept out of the file."""
         self._made, self._mappings = {}, {}
-        self.to_gpu(list(self.on_host.values()))
+        self.postponed.move_all(self.shed)
         for reference in self._lent.values():
             if mapping := reference():
                 mapping.detach()

@@ -82,7 +82,7 @@ def copy_box_in(data: memoryview, target: Tensor, dtype: torch.dtype, strides: S
             target.copy_(source)
 
     if staging.is_remote(target):
-        with staging.buffer(target.device, len(data), True) as staged:
+        with staging.buffer(target.device, len(data), not views.is_flat(target)) as staged:
             move(bytes_of(staged, 0, len(data)), data)
             put(staged)
     else:

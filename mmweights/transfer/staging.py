@@ -45,10 +45,17 @@ def wait_for_devices(tensors: Iterable[Tensor]) -> None:
     devices = {tensor.device for tensor in tensors if is_remote(tensor)}
     if torch.cuda.is_initialized():
         # A GPU may be filling a host tensor too. Asking one that is unused would start it.
-        used = filter(torch.cuda.memory_reserved, range(torch.cuda.device_count()))
+        used = filter(_is_in_use, range(torch.cuda.device_count()))
         devices.update(torch.device("cuda", index) for index in used)
     for device in devices:
         synchronize(device)
+
+
+def _is_in_use(gpu: int) -> bool:
+    try:
+        return bool(torch.cuda.memory_reserved(gpu))
+    except RuntimeError:  # A pluggable allocator, such as RMM, keeps no count.
+        return gpu == torch.cuda.current_device()
 
 
 def wait_for_stream(device: torch.device) -> None:
@@ -68,7 +75,7 @@ def new_slot(device: torch.device, size: int) -> tuple[Tensor, Any]:
 def buffer(device: torch.device, size: int, allocates: bool = False) -> Iterator[Tensor]:
     """Lend `size` bytes, and a stream for the copies to or from them.
 
-    Strided and casting copies allocate on the device. They take turns on one stream, since torch
+    Strided copies allocate on the device. They take turns on one stream, since torch
     reserves 20 MiB for each stream that allocates.
     """
     key = os.getpid(), device

@@ -138,39 +138,90 @@ def test_every_gpu_in_use_is_waited_for_even_for_host_tensors(monkeypatch):
     assert waited == [torch.device("cuda", 1)]
 
 
+def test_an_allocator_that_keeps_no_count_has_the_current_gpu_waited_for(monkeypatch):
+    def refuse(index):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats")
+
+    waited = []
+    monkeypatch.setattr(staging, "synchronize", waited.append)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", refuse)
+    staging.wait_for_devices([torch.ones(1)])
+    assert waited == [torch.device("cuda", 2)]
+
+
 class Average:
-    def __init__(self, style):
-        self.style, self.shadow = style, [torch.randn(5000)]
+    """`take(old, saved)` gives the tensors that it holds after a load."""
+
+    def __init__(self, take):
+        self.take, self.shadow = take, [torch.randn(50, 100).T]
 
     def state_dict(self):
         return {"shadow": self.shadow}
 
     def load_state_dict(self, state):
-        if self.style == "copies in":
-            self.shadow[0].copy_(state["shadow"][0])
-        elif self.style == "keeps":
-            self.shadow = state["shadow"]
-        else:
-            self.shadow = copy.deepcopy(state)["shadow"]
-            self.shadow = [tensor.to(torch.float32) for tensor in self.shadow]
+        self.shadow = self.take(self.shadow[0], state["shadow"][0])
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="tests/test_gpu.py does this for real")
-@pytest.mark.parametrize(("style", "moves"), [("copies in", 0), ("keeps", 1), ("deep-copies", 1)])
-def test_a_helpers_saved_tensor_goes_to_the_gpu_once_its_old_one_is_gone(
-    run, monkeypatch, style, moves
-):
-    saved, live, entry, old_was_gone = Average(style), Average(style), table.TensorInfo, []
-    with monkeypatch.context() as patch:
-        patch.setattr(table, "TensorInfo", lambda *fields: entry(*fields)._replace(device="cuda"))
-        save_flat(nn.ReLU(), None, run, extra={"ema": saved})
-    old = weakref.ref(live.shadow[0])
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    monkeypatch.setattr(torch.Tensor, "cuda", lambda t: old_was_gone.append(not old()) or t.clone())
-    load_flat(nn.ReLU(), None, run, extra={"ema": live})
-    assert torch.equal(live.shadow[0], saved.shadow[0])
-    assert old_was_gone == [True] * moves
+@pytest.fixture
+def resumed_average(run, monkeypatch):
+    """Gives the saved tensor, the loaded ones, and each (copy to "the GPU", old one was gone)."""
+    if torch.cuda.is_available():
+        pytest.skip("tests/test_gpu.py does this for real")
+
+    def resume(take):
+        saved, live, entry, moves = Average(take), Average(take), table.TensorInfo, []
+        with monkeypatch.context() as patch:
+            patch.setattr(table, "TensorInfo", lambda *args: entry(*args)._replace(device="cuda"))
+            save_flat(nn.ReLU(), None, run, extra={"ema": saved})
+        old = weakref.ref(live.shadow[0])
+
+        def to_gpu(tensor):
+            moved = tensor.clone()
+            moves.extend([(moved.data_ptr(), old() is None)] if tensor.numel() else [])
+            return moved
+
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+        monkeypatch.setattr(torch.Tensor, "cuda", to_gpu)
+        load_flat(nn.ReLU(), None, run, extra={"ema": live})
+        return saved.shadow[0], live.shadow, moves
+
+    return resume
+
+
+COPIES_IN = {
+    "copies": lambda old, saved: [old.copy_(saved)],
+    "moves and copies": lambda old, saved: [old.copy_(saved.to(old.device))],
+}
+KEEPS = {
+    "keeps": lambda old, saved: [saved],
+    "clones": lambda old, saved: [saved.clone()],
+    "deep-copies": lambda old, saved: [copy.deepcopy(saved).to(old.device, old.dtype)],
+    "wraps": lambda old, saved: [nn.Parameter(saved)],
+    "keeps and wraps": lambda old, saved: [saved, nn.Parameter(saved)],
+}
+
+
+@pytest.mark.parametrize("way", COPIES_IN)
+def test_a_saved_tensor_that_a_helper_copies_from_never_goes_to_the_gpu(resumed_average, way):
+    saved, (live,), moves = resumed_average(COPIES_IN[way])
+    assert torch.equal(live, saved) and moves == []
+
+
+@pytest.mark.parametrize("way", KEEPS)
+def test_one_that_it_keeps_goes_there_once_its_old_one_is_gone(resumed_average, way):
+    saved, held, moves = resumed_average(KEEPS[way])
+    for live in held:
+        assert torch.equal(live, saved) and live.stride() == saved.stride()
+        assert moves == [(live.data_ptr(), True)]
+
+
+def test_one_that_it_computes_with_goes_there_at_once(resumed_average):
+    saved, (live,), moves = resumed_average(lambda old, saved: [saved.to(torch.float64)])
+    assert torch.equal(live, saved.double()) and [gone for _, gone in moves] == [False]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the next test does this for real")

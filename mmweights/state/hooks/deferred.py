@@ -60,22 +60,25 @@ class DeferredCopies(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        kwargs, postponed = kwargs or {}, self._loader.postponed
         if func in _PLACE:
-            self._loader.to_gpu(args)
+            postponed.move(args, self._loader.shed)
         if func in _BLIND:
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         if func is Tensor.copy_ and len(args) > 1 and self._absorb(*args[:2]):
             return args[0]
-        stays = func is Tensor.__deepcopy__ and id(args[0]) in self._loader.on_host
-        self._loader.to_gpu(() if stays else tensors_in((args, kwargs)))
+        if postponed.is_unchanged_by(func, args, kwargs):
+            return args[0]
+        stays = func in (Tensor.__deepcopy__, Tensor.clone) and args[0] in postponed
+        postponed.move(() if stays else tensors_in((args, kwargs)), self._loader.shed)
         storages = set(map(storage_of, tensors_in((args, kwargs))))
         for storage in storages:
             self._touching(storage)
             if storage in self._pending:
                 self._loader.copy(list(self._pending.pop(storage).values()))
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
         if stays:  # Helpers copy their state first, and drop their old tensors only after.
-            self._loader.on_host[id(result)] = result
+            postponed.add(result)
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             name = getattr(getattr(func, "__self__", None), "__name__", "data")
