@@ -13,12 +13,14 @@ import torch.distributed as dist
 from torch import nn
 
 from mmweights import CheckpointWarning, load_flat, open_flat, save_flat
+from tests.ranks.launch import LOOPBACK, launch
 from tests.state.resuming import assert_exact
 from tests.support import bits, frozen, python, state_of, steps_in
 
 MIB = 1 << 20
 OVERLAP = {"blocking": False, "overlap": True}
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+savings = pytest.mark.parametrize("saving", [{}, OVERLAP], ids=["blocking", "overlapped"])
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=cuda)])
@@ -61,8 +63,9 @@ def in_a_new_process(function, *args, **options):
     return python("-c", call, timeout=600, **options)
 
 
+@savings
 @pytest.mark.parametrize("fused", [False, True])
-def test_fp16_resumes_with_its_scale_and_its_skipped_steps(run, device, fused):
+def test_fp16_resumes_with_its_scale_and_its_skipped_steps(run, device, fused, saving):
     def build(seed):
         scaler = torch.amp.GradScaler(device, init_scale=2.0**27, growth_interval=3)
         return *mlp(device, seed, fused=fused)[:2], {"scaler": scaler}
@@ -76,7 +79,7 @@ def test_fp16_resumes_with_its_scale_and_its_skipped_steps(run, device, fused):
         opt.zero_grad()
         return loss, extra["scaler"].get_scale()
 
-    model, opt, _ = assert_exact(run, build, scaled_step, before=12, after=8)
+    model, opt, _ = assert_exact(run, build, scaled_step, before=12, after=8, **saving)
     assert 0 < opt.state[model[0].weight]["step"] < 20
 
 
@@ -105,7 +108,8 @@ def test_optimizer_state_returns_to_its_device(run, device, name, options):
 
 @cuda
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
-def test_a_compiled_optimizer_stays_capturable(run, backend):
+@savings
+def test_a_compiled_optimizer_stays_capturable(run, backend, saving):
     updates = {}
 
     def compiled_step(model, opt, _):
@@ -115,7 +119,7 @@ def test_a_compiled_optimizer_stays_capturable(run, backend):
         step(model, opt, {"update": updates[opt]})
         return form_of(opt)
 
-    assert_exact(run, lambda seed: mlp("cuda", seed), compiled_step)
+    assert_exact(run, lambda seed: mlp("cuda", seed), compiled_step, **saving)
 
 
 @cuda
@@ -177,8 +181,6 @@ def test_dropout_between_rnn_layers_is_exact_or_warned_of(run, device, kind, dro
 def mesh(device, monkeypatch):
     from torch.distributed.device_mesh import init_device_mesh
 
-    from tests.ranks.launch import LOOPBACK
-
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.setenv(name, LOOPBACK["GLOO_SOCKET_IFNAME"])
     backend = "nccl" if device == "cuda" else "gloo"
@@ -188,7 +190,7 @@ def mesh(device, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
-@pytest.mark.parametrize("saving", [{}, OVERLAP], ids=["blocking", "overlapped"])
+@savings
 @pytest.mark.parametrize("offload", [False, True])
 def test_fsdp2_resumes_on_one_rank(run, device, mesh, offload, saving):
     from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
@@ -216,6 +218,38 @@ def test_fsdp2_resumes_on_one_rank(run, device, mesh, offload, saving):
     saved.wait()
     load_flat(*second, run)
     assert trained(*second) == expected
+
+
+def resume_as_a_replica(rank, run, device):
+    os.environ["NCCL_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"]
+    group = dist.new_group(backend="nccl" if device == "cuda" else "gloo")
+    step(*(built := mlp(device, 0)))
+    torch.manual_seed(rank)
+    save_flat(*built[:2], run, group=group, **OVERLAP)
+    step(*built)
+    load_flat(*(other := mlp(device, 1))[:2], run, group=group)
+    step(*other)
+    return state_of(*built[:2]), state_of(*other[:2])
+
+
+def test_two_ranks_resume_with_no_collective_of_the_devices_own(run, device):
+    """NCCL would refuse one, as these ranks share a GPU."""
+    (first, first_resumed), (second, second_resumed) = launch(2, resume_as_a_replica, run, device)
+    assert first_resumed == first != second == second_resumed
+
+
+@savings
+@pytest.mark.parametrize("default", ["device", "meta"])
+def test_the_default_device_and_inference_mode_make_no_difference(run, device, default, saving):
+    step(*(built := mlp(device, 0)))
+    other, generator = mlp(device, 1)[:2], torch.Generator(device)
+    with torch.device(device if default == "device" else default):
+        with torch.inference_mode():
+            save_flat(*built[:2], run, extra={"noise": generator}, **saving).wait()
+        expected = torch.rand(3, generator=generator, device=device)
+        load_flat(*other, run, extra={"noise": generator})
+    assert torch.equal(torch.rand(3, generator=generator, device=device), expected)
+    assert (state_of(*other), form_of(other[1])) == (state_of(*built[:2]), form_of(built[1]))
 
 
 @cuda
@@ -269,7 +303,7 @@ def test_a_gpu_run_resumes_on_the_cpu_in_a_forked_child(run):
 
 
 class Average:
-    """A moving average of the weights, with the three usual ways to load one."""
+    """A moving average of the weights, with the usual ways to load one."""
 
     def __init__(self, model, way):
         self.way, self.shadow = way, [p.detach().clone() for p in model.parameters()]
@@ -279,7 +313,7 @@ class Average:
             kept.lerp_(parameter.detach(), 0.1)
 
     def state_dict(self):
-        return {"shadow": self.shadow}
+        return {"shadow": [kept.detach() for kept in self.shadow]}
 
     def load_state_dict(self, state):
         if self.way == "keeps":
@@ -287,11 +321,15 @@ class Average:
         elif self.way == "copies":
             for kept, given in zip(self.shadow, state["shadow"]):
                 kept.copy_(given)
+        elif self.way == "moves":
+            self.shadow = [t.to(self.shadow[0].device) for t in state["shadow"]]
+        elif self.way == "wraps":
+            self.shadow = [nn.Parameter(t, requires_grad=False) for t in state["shadow"]]
         else:
             self.shadow = copy.deepcopy(state)["shadow"]
 
 
-@pytest.mark.parametrize("way", [None, "keeps", "copies", "deep-copies"])
+@pytest.mark.parametrize("way", [None, "keeps", "copies", "moves", "wraps", "deep-copies"])
 def test_a_resumed_run_needs_no_more_gpu_memory_than_a_fresh_one(run, device, way):
     def peak_and_state(resume):
         if device == "cuda":

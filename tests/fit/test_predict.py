@@ -1,6 +1,6 @@
 """will_it_fit against torch's profiler and against real checkpoints.
 
-`python -m tests.test_fit` makes the same comparisons at full size, for docs/fit.md.
+`python -m tests.fit.test_predict` makes the same comparisons at full size, for docs/fit.md.
 """
 
 import copy
@@ -247,7 +247,7 @@ def test_the_largest_batch_really_fits_on_the_cpu():
 
 @cuda
 def test_the_largest_batch_really_fits_under_a_gpu_memory_cap():
-    python("-c", "from tests.test_fit import *; train_under_a_cap('cuda', 3 << 30)")
+    python("-c", f"from {__name__} import *; train_under_a_cap('cuda', 3 << 30)")
 
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])

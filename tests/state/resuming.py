@@ -10,7 +10,7 @@ from mmweights import CheckpointError, load_flat, save_flat
 from tests.support import frozen, state_of
 
 
-def assert_exact(run, build, step, before=3, after=3, warm=0):
+def assert_exact(run, build, step, before=3, after=3, warm=0, **saving):
     """`build(seed)` gives a model, an optimizer and a dict for `extra`; `step` takes the three."""
 
     def carry_on(model, opt, extra):
@@ -21,7 +21,7 @@ def assert_exact(run, build, step, before=3, after=3, warm=0):
     model, opt, extra = first = build(0)
     for _ in range(before):
         step(*first)
-    save_flat(model, opt, run, step=before, extra=extra)
+    save_flat(model, opt, run, step=before, extra=extra, **saving)
     expected = carry_on(*first)
 
     model, opt, extra = second = build(1)

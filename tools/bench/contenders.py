@@ -70,6 +70,7 @@ class FlatBackground(Flat):
 
 
 class FlatOverlap(FlatBackground):
+    steady_from = 7  # On tmpfs, a GPU registers each of the three sets of files at its first reuse.
     options: ClassVar[dict[str, Any]] = {"blocking": False, "overlap": True}
 
 
