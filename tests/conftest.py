@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from datetime import timedelta
@@ -28,7 +29,7 @@ LONG = re.compile(
     r"test_pretrained\.py|test_distilgpt2\[False|test_distilgpt2_gives|fine_tune_of_distilgpt2"
     r"|test_two_fsdp2_ranks|test_a_mixture_of_experts|test_the_torchrun_commands|tools/test_bench"
     r"|test_every_flip_and_cut_is_refused_or_harmless\[plain|test_a_thousand_saves|up_to_1024_ranks"
-    r"|test_a_failed_call_loses_nothing.*\[(plain|overlap|retire|background|overwrite|prune|first)"
+    r"|test_a_failed_call_loses_nothing.*\[(plain|retire|background|overwrite|prune|first)"
     r"|test_on\[FUSE|test_as_another_user|as_the_stock_trainers\[(True|False-3)|TestRun::"
     r"|test_distilgpt2\[True|test_2_ranks_to_3_to_1|test_six_ranks|test_a_256_mib_transposed"
     r"|test_on\[tmpfs|usual_status\[SIG(TERM-spawn|INT)|test_a_signal_to_one_rank"
@@ -42,6 +43,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if LONG.search(item.nodeid):
             item.add_marker(pytest.mark.long)
+
+
+def pytest_collection_finish():
+    # Or each full collection walks all the objects of every library that any test imports.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
