@@ -91,7 +91,8 @@ class Server:
             with suppress(Exception):
                 client.create_bucket(Bucket=BUCKET)
             with suppress(Exception):
-                client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(1 << 16))
+                for _ in range(2):  # A new server takes the first, and stalls 20 s on the second.
+                    client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(1 << 16))
                 return
             time.sleep(0.2)
         raise RuntimeError(
