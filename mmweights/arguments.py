@@ -101,6 +101,11 @@ def reporter(progress: Progress | None) -> Progress | None:
     return progress
 
 
+def require_background(overlap: Any, blocking: Any) -> None:
+    if overlap and blocking:
+        raise ValueError("overlap=True needs blocking=False")
+
+
 def io_mode(io: str) -> str:
     return one_of(io, "io", "auto", "mmap", "plain")
 

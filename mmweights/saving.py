@@ -247,8 +247,7 @@ def _options(
     blocking, overlap, share, safetensors = arguments.flags(
         blocking=blocking, overlap=overlap, share=share, safetensors=safetensors
     )
-    if overlap and blocking:
-        raise ValueError("overlap=True needs blocking=False")
+    arguments.require_background(overlap, blocking)
     return Options(
         arguments.io_mode(io), arguments.reporter(progress), blocking, overlap, share, safetensors
     )

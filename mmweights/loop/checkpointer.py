@@ -183,6 +183,5 @@ def _check(options: dict[str, Any]) -> None:
     arguments.flags(
         **{name: bound.arguments[name] for name in ("overwrite", "share", "safetensors")}
     )
-    if options.get("overlap") and options.get("blocking"):
-        raise ValueError("overlap=True needs blocking=False")
+    arguments.require_background(options.get("overlap"), options.get("blocking"))
     arguments.one_of(bound.arguments["mode"], "mode", "min", "max")

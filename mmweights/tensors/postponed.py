@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from mmweights.tensors import layout, private
+from mmweights.transfer import views
 
 
 class Postponed:
@@ -44,7 +44,7 @@ class Postponed:
         """`shed` is given the address of each storage that has been copied to the GPU."""
         for tensor in filter(self.__contains__, values):
             if (raw := self._storages[storage := tensor.untyped_storage()]) is None:
-                host = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+                host = views.storage_bytes(tensor, 0, storage.nbytes())
                 raw = self._storages[storage] = host.cuda()
                 shed(storage.data_ptr())
             place = tensor.storage_offset(), tensor.shape, tensor.stride()
