@@ -149,14 +149,13 @@ class _Foreign(Reader):
             return stored, views.byte_range(tensor)[0], tensor.stride()
         scratch = self._scratch = self._scratch or self._storages.scratch(self.path)
         offset = -(-self._storages.size(scratch) // ALIGNMENT) * ALIGNMENT
+        order = views.packing_order(tensor.stride())
+        in_order = tensor.permute(tuple(order))
         for start, stop in pieces(0, tensor.nbytes, WINDOW):
             write = partial(fs.write, scratch.fd, offset=offset + start)
-            with_bytes(tensor, start, stop - start, write)
-        return (
-            Stored(scratch, offset, tensor.nbytes, 0, "cpu"),
-            0,
-            views.dense_strides(tensor.shape),
-        )
+            with_bytes(in_order, start, stop - start, write)
+        stored = Stored(scratch, offset, tensor.nbytes, 0, "cpu")
+        return stored, 0, views.dense_strides(tensor.shape, order)
 
     def checks(
         self, extents: Iterable[tuple[int, Extent]], bad: set[tuple[int, int]]

@@ -28,9 +28,9 @@ def dtype_of(name: str) -> torch.dtype:
 
 
 def saved_strides(info: TensorInfo) -> Shape:
-    """Those that a tensor was saved with, if it was dense and in one piece."""
-    if len(info.shards) == 1 and views.is_dense(info.shape, info.shards[0].strides):
-        return info.shards[0].strides
+    """Return the strides that a tensor was saved with, less any gaps. Shards join row by row."""
+    if len(info.shards) == 1:
+        return views.packed_strides(info.shape, info.shards[0].strides)
     return views.dense_strides(info.shape)
 
 

@@ -87,7 +87,7 @@ class Table:
                 if live.row_major:
                     strides = views.dense_strides(source.shape)
                 elif not source.is_contiguous():
-                    order = views.memory_order(strides) if 0 not in strides else range(source.ndim)
+                    order = views.packing_order(strides)
                     strides = views.dense_strides(source.shape, order)
                     source = source.detach().permute(*order)
                 member = Member(row, 0, live.start, tuple(live.local.shape), strides)

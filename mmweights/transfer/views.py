@@ -25,6 +25,16 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
     return tuple(strides)
 
 
+def packing_order(strides: Sequence[int]) -> Sequence[int]:
+    """Return the order in which a tensor's dimensions are stored. An expanded one has no order."""
+    return range(len(strides)) if 0 in strides else memory_order(strides)
+
+
+def packed_strides(shape: Sequence[int], strides: Shape) -> Shape:
+    """Return strides with no gaps that keep the order of the dimensions, which kernels follow."""
+    return strides if is_dense(shape, strides) else dense_strides(shape, packing_order(strides))
+
+
 def same_layout(shape: Sequence[int], first: Shape, second: Shape) -> bool:
     return first == second or all(n == 1 or a == b for n, a, b in zip(shape, first, second))
 

@@ -327,3 +327,22 @@ def test_a_load_needs_no_second_copy(tmp_path):
     assert int(python("-c", PEAK, cwd=tmp_path).stdout) < 64
     for path in tmp_path.iterdir():
         path.unlink()
+
+
+ORDERED = {
+    "columns of a transpose": (lambda: torch.randn(8, 8).T[:2], (1, 2)),
+    "every other channel": (lambda: torch.randn(2, 3, 4).permute(0, 2, 1)[:, ::2], (6, 1, 2)),
+    "a conjugate transpose": (lambda: torch.randn(3, 4, dtype=torch.cfloat).mH, (1, 4)),
+}
+
+
+@pytest.mark.parametrize("name", ORDERED)
+def test_a_view_keeps_its_order_of_dimensions_as_it_does_in_a_run(run, tmp_path, name):
+    make, strides = ORDERED[name]
+    model, view = torch.nn.Linear(2, 2), make()
+    save_flat(model, None, run, extra={"view": view})
+    torch.save({"model": model.state_dict(), "view": view}, tmp_path / "old.pt")
+    for source in (run, tmp_path / "old.pt"):
+        found = load_flat(model, None, source).extra["view"]
+        assert torch.equal(found, view)
+        assert found.stride() == strides

@@ -110,10 +110,10 @@ def _form(info: TensorInfo, owner: Owner, key: Any, follows: bool) -> _Form:
         device = CPU  # This optimizer keeps state off the accelerator.
     if follows and _is_moment(info, owner):
         # Fused kernels walk a parameter and its state in memory order, and check nothing.
-        if like.is_contiguous() or views.is_dense(like.shape, like.stride()):
+        if like.is_contiguous():
             strides = like.stride()
         elif 0 not in like.stride():
-            strides = views.dense_strides(like.shape, views.memory_order(like.stride()))
+            strides = views.packed_strides(like.shape, like.stride())
     # State in its parameter's dtype follows it into another precision. A scalar may have that
     # dtype by chance.
     per_element = info.shape or (not is_lazy(like) and not like.ndim)

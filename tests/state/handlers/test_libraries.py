@@ -10,6 +10,7 @@ from torch import nn
 
 from mmweights import CheckpointError, load, load_flat, save, save_flat
 from mmweights.store.reader import read_manifest
+from mmweights.tensors.layout import tensors_in
 from tests.state.resuming import assert_exact, refused
 from tests.support import frozen, state_of
 
@@ -37,6 +38,14 @@ def step(model, opt, extra):
 def weights_after(model, opt, steps=7):
     torch.manual_seed(9)
     return [frozen(step(model, opt, {})) for _ in range(steps)], state_of(model)
+
+
+def strides_in(opt):
+    def inside_a_projector(value):
+        return vars(value) if type(value).__name__ == "GaLoreProjector" else ()
+
+    tensors = tensors_in(opt.state_dict(), inside_a_projector)
+    return sorted((tensor.shape, tensor.stride()) for tensor in tensors)
 
 
 class Pair:
@@ -135,9 +144,11 @@ def test_its_state_loads_from_a_torch_save_file_and_from_our_export(run, tmp_pat
     torch.save({"model": first[0].state_dict(), "opt": first[1].state_dict()}, tmp_path / "old.pt")
     save_flat(*first, run)
     torch.save(load(run), tmp_path / "exported.pt")
+    load_flat(*(from_run := build(1)), run)
     expected = weights_after(*first)
     for file in ("old.pt", "exported.pt"):
         load_flat(*(second := build(1)), tmp_path / file)
+        assert strides_in(second[1]) == strides_in(from_run[1])  # Only some CPUs show it in values.
         assert weights_after(*second) == expected
 
 
