@@ -1,5 +1,6 @@
 """Small real training runs, and exact comparisons, for all the tests."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -65,6 +66,18 @@ def frozen(value):
 
 def state_of(*things):
     return [frozen(thing.state_dict()) for thing in things]
+
+
+def logits_of(model, tokens):
+    """A language model's logits, from a copy of it.
+
+    A kernel's last bits may depend on how its weights are aligned, and weights that are mapped from
+    a file lie wherever the file has them.
+    """
+    twin = copy.deepcopy(model).eval()
+    for tensor in (*twin.parameters(), *twin.buffers()):
+        tensor.data = tensor.data.clone()
+    return frozen(twin(tokens).logits)
 
 
 def steps_in(run):

@@ -21,6 +21,7 @@ from mmweights.store import fs
 from tests.support import (
     flip,
     frozen,
+    logits_of,
     pretrained,
     state_of,
     steps_in,
@@ -571,7 +572,7 @@ TOKENS = torch.tensor([[464, 2068, 7586, 21831, 18045, 625, 262, 16931]])
 
 @torch.no_grad()
 def logits(model):
-    return frozen(model.eval()(TOKENS).logits)
+    return logits_of(model, TOKENS)
 
 
 def test_distilgpt2_gives_the_same_logits_after_a_round_trip(convert, distilgpt2):

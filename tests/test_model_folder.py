@@ -20,13 +20,13 @@ from tests.mirror.test_mirror import keys
 from tests.ranks.launch import launch
 from tests.ranks.runs import build
 from tests.sources.test_folders import MODELS, seeded
-from tests.support import ROOT, flip, frozen, state_of, steps_in, tiny_run
+from tests.support import ROOT, flip, frozen, logits_of, state_of, steps_in, tiny_run
 
 TOKENS = torch.tensor([[1, 5, 9, 2]])
 
 
 def logits(model):
-    return frozen(model.eval()(TOKENS).logits)
+    return logits_of(model, TOKENS)
 
 
 def read(folder):
