@@ -5,10 +5,11 @@ from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from mmweights.errors import CheckpointError
+from mmweights.errors import CheckpointError, warn_of_divergence
 from mmweights.format.outline import Written
 from mmweights.format.records import Header
 from mmweights.ranks import shards
@@ -23,6 +24,7 @@ from mmweights.store.opening import Find
 from mmweights.store.run import Job, Run
 from mmweights.store.url import Location
 from mmweights.tensors import folder
+from mmweights.tensors.plan import Block
 from mmweights.tensors.writer import Options, TensorWriter
 
 
@@ -35,84 +37,164 @@ def save(
     then: Callable[[], object],
 ) -> tuple[str, Header, Job | None, Uploads | None]:
     """Return the checkpoint's name and header, the job that finishes it, and who mirrors it."""
-    # Only the first rank on each disk begins the draft, and only the first of all merges.
-    draft, merged = StepDraft(run), list[Merged]()
-    leader = _first_on_this_disk(channel, run) if request.mirror else 0
-    uploads = _uploads(channel, run, request.mirror) if request.mirror else None
-
-    def plan(offers: list[tuple[Any, bool, Offer]]) -> list[Any]:
-        if len(asked := {call for call, *_ in offers}) > 1:
-            raise CheckpointError(
-                "the ranks called save_flat with different (step, blocking, overlap, mirror): "
-                f"{asked}"
-            )
-        merged.append(Merged([offer for *_, offer in offers], position()[1]))
-        if options.safetensors and merged[0].is_pipeline:
-            raise folder.refusal("each rank holds only some of the weights")
-        agreed = replace(request, finite=all(finite for _, finite, _ in offers))
-        draft.begin(agreed, draft.look(request.step))
-        return [(agreed, draft.header, blocks) for blocks in merged[0].assignments]
-
-    def begin() -> tuple[int, Any]:
-        if channel.rank != leader:
-            return leader, None
-        if leader:
-            draft.follow(request, header)
-        previous = draft.previous and draft.previous.relative_to(run)
-        return leader, (draft.target.name, draft.path.name, previous)
-
-    def join(offers: list[tuple[bool, Written]]) -> list[Any]:
-        packed = Packed.of(merged[0].manifest(header, [written for _, written in offers]))
-        return [packed if leads else None for leads, _ in offers]
-
-    def written() -> tuple[bool, Written]:
-        own.append(tensors.finish())
-        return channel.rank == leader, own[0]
-
-    def finish() -> None:
-        with draft, tensors:
-            packed = shown[0] if shown else channel.exchange(written, join)
-            if shown:
-                with together(channel):  # Only a file's own host can sync it.
-                    for file in own[0].files:
-                        fs.sync_path(run / name / file.stored)
-            with together(channel), draft:
-                if packed:
-                    draft.commit(packed)
-                    then()
-        if uploads:
-            uploads.add(Upload(run / name, header, own[0].files, request.policy, request.overwrite))
-
-    own: list[Written] = []
-    shown: list[Packed | None] = []
-
     with ExitStack() as cleanup:
-        cleanup.push(draft)
+        saving = _RankSave(channel, run, request, options)
+        cleanup.push(saving.draft)
+        saving.capture(snapshot)
+        cleanup.push(saving.tensors)
+        saving.agree()
+        saving.begin()
+        if not saving.is_deferred:
+            saving.copy()
+        if options.shows_first:
+            saving.show_first()
+        job = saving.draft.run.do(partial(saving.finish, then), options.blocking)
+        cleanup.pop_all()
+    return saving.name, saving.header, job, saving.uploads
+
+
+class _RankSave:
+    """One rank's part in a save. All ranks take its steps in the same order."""
+
+    def __init__(self, channel: Channel, run: Path, request: Request, options: Options) -> None:
+        self._channel, self._run, self._request, self._options = channel, run, request, options
+        # Only the first rank on each disk, its leader, begins the draft and commits it.
+        self.draft = StepDraft(run)
+        self._leader = _first_on_this_disk(channel, run) if request.mirror else 0
+        self.uploads = _uploads(channel, run, request.mirror) if request.mirror else None
+
+    def capture(self, snapshot: Snapshot) -> None:
+        """Take from the snapshot all that the later steps need, so that they keep none of it."""
+        meshes = list(map(shards.mesh_size, snapshot.table.wholes))
+
+        def may_differ(block: Block) -> bool:
+            # Over a mesh of all the ranks, the placements already say which shards are replicas.
+            return meshes[block.row] != self._channel.size
+
+        with ExitStack() as unless_all_succeed:
+            with together(self._channel):
+                self.tensors = TensorWriter(
+                    snapshot.table, snapshot.contents, self._options, may_differ
+                )
+                unless_all_succeed.push(self.tensors)
+            unless_all_succeed.pop_all()
+        self._meshes, self._compared = meshes, list(filter(may_differ, self.tensors.blocks))
+        self._parameters, self._was_cleared = snapshot.parameters, snapshot.was_cleared
+        self._outline = snapshot.table.outline(snapshot.contents)
+        self._rank, self._world = position()
+        snapshot.table.release()
+
+    def agree(self) -> None:
+        """Compare the ranks' arguments, and have the first rank admit the step."""
+        request, options = self._request, self._options
+
+        def admit(offers: list[tuple[Any, bool]]) -> list[Any]:
+            if len(asked := {call for call, _ in offers}) > 1:
+                raise CheckpointError(
+                    "the ranks called save_flat with different (step, blocking, overlap, mirror): "
+                    f"{asked}"
+                )
+            self.draft.begin(request, self.draft.look(request.step))
+            is_deferred = all(own for _, own in offers)
+            return [(request, self.draft.header, is_deferred)] * len(offers)
+
+        call = request.step, options.blocking, options.overlap, request.mirror
+        answer = self._channel.exchange(lambda: (call, self.tensors.is_deferred), admit)
+        self._request, self.header, self.is_deferred = answer
+
+    def begin(self) -> None:
+        """Have each disk's leader make its draft, and tell the other ranks there where it is."""
+        channel, draft, run = self._channel, self.draft, self._run
+
+        def report() -> tuple[int, Any]:
+            if channel.rank != self._leader:
+                return self._leader, None
+            if self._leader:
+                draft.follow(self._request, self.header)
+            previous = draft.previous and draft.previous.relative_to(run)
+            return self._leader, (draft.target.name, draft.path.name, previous)
+
+        def draft_of_each_leader(reports: list[tuple[int, Any]]) -> list[Any]:
+            return [reports[leader][1] for leader, _ in reports]
+
+        self.name, hidden, previous = channel.exchange(report, draft_of_each_leader)
+        self._path, self._previous = run / hidden, previous and run / previous
         with together(channel):
-            tensors = cleanup.enter_context(
-                TensorWriter(snapshot.table, snapshot.contents, options)
-            )
-            call = request.step, options.blocking, options.overlap, request.mirror
-            offer = call, request.finite, _offer(snapshot, tensors, channel.size)
-        request, header, blocks = channel.exchange(lambda: offer, plan)
-        name, hidden, previous = channel.exchange(begin, lambda all_: [all_[n][1] for n, _ in all_])
-        with together(channel):
-            if channel.rank != leader and not fs.wait_for_directory(run / hidden):
+            if channel.rank != self._leader and not fs.wait_for_directory(self._path):
                 raise CheckpointError(
                     f"{run} is not shared: this rank cannot see what the first rank wrote there. "
                     "Save to a directory that all ranks share, or pass mirror=."
                 )
-            tensors.start(
-                run / hidden, header.id, previous and run / previous, channel.rank, blocks
-            )
-        if options.shows_first:
-            shown.append(channel.exchange(written, join))
-            with together(channel):
-                if shown[0]:
-                    draft.show_first(shown[0])
-        job = draft.run.do(finish, options.blocking)
-        cleanup.pop_all()
-    return name, header, job, uploads
+
+    def copy(self) -> None:
+        """Share out the blocks, and copy those of this rank's that cannot wait."""
+
+        def share_out(offers: list[Offer]) -> list[set[int]]:
+            self._merged = Merged(offers, self._world)
+            if self._options.safetensors and self._merged.is_pipeline:
+                raise folder.refusal("each rank holds only some of the weights")
+            return self._merged.assignments
+
+        mine = self._channel.exchange(self._offer, share_out)
+        with together(self._channel):
+            self.tensors.start(self._path, self.header.id, self._previous, self._channel.rank, mine)
+
+    def _offer(self) -> Offer:
+        tensors, compared = self.tensors, self._compared
+        by_row = dict(zip((block.row for block in compared), tensors.digests(compared)))
+        digests: dict[int, Hashable] = {}
+        blocks = []
+        for block in tensors.blocks:
+            digest = by_row.get(block.row)
+            if not self._meshes[block.row]:
+                digests.update({member.row: (digest, *member[1:]) for member in block.members})
+            blocks.append((tuple((m.row, m.start) for m in block.members), block.size, digest))
+        in_folder = (n for n, b in enumerate(tensors.blocks) if b.row in tensors.folder.tensors)
+        claimed = frozenset(in_folder)
+        return Offer(self._rank, self._outline, self._parameters, digests, blocks, claimed)
+
+    def _join(self) -> None:
+        """Finish this rank's files, and have the first rank build the manifest for each leader."""
+
+        def report() -> tuple[bool, Written]:
+            self._written = self.tensors.finish()
+            return self._channel.rank == self._leader, self._written
+
+        def build(reports: list[tuple[bool, Written]]) -> list[tuple[Header, Packed | None]]:
+            header = replace(self.header, cleared=self._was_cleared())
+            whole = self._merged.manifest(header, [written for _, written in reports])
+            packed = Packed.of(whole)
+            return [(whole.header, packed if leads else None) for leads, _ in reports]
+
+        self.header, self._packed = self._channel.exchange(report, build)
+
+    def show_first(self) -> None:
+        self._join()
+        with together(self._channel):
+            if self._packed:
+                self.draft.show_first(self._packed)
+
+    def finish(self, then: Callable[[], object]) -> None:
+        """Make the checkpoint durable, now or in the background, and send it to the mirror."""
+        target, request = self._run / self.name, self._request
+        with self.draft, self.tensors:
+            if self.is_deferred:
+                self.copy()
+            if self._options.shows_first:
+                with together(self._channel):  # Only a file's own host can sync it.
+                    for file in self._written.files:
+                        fs.sync_path(target / file.stored)
+            else:
+                self._join()
+            with together(self._channel), self.draft:
+                if self._packed:
+                    self.draft.commit(self._packed)
+                    then()
+        if self.uploads:
+            files = self._written.files
+            self.uploads.add(Upload(target, self.header, files, request.policy, request.overwrite))
+        if not self.header.finite:
+            warn_of_divergence(target, request.mirror)
 
 
 def _first_on_this_disk(channel: Channel, run: Path) -> int:
@@ -140,21 +222,6 @@ def _uploads(channel: Channel, run: Path, mirror: Location) -> Uploads:
         own = channel.beside(f"mirror{number}", timedelta(days=1))
         job_cache()[key] = Uploads.of(Run.at(run), mirror, own.exchange)
     return cast(Uploads, job_cache()[key]).for_a_save()
-
-
-def _offer(snapshot: Snapshot, tensors: TensorWriter, ranks: int) -> Offer:
-    digests: dict[int, Hashable] = {}
-    blocks = []
-    for n, block in enumerate(tensors.blocks):
-        spread = shards.mesh_size(snapshot.table.tensors[block.members[0].row].whole)
-        # Over a mesh of all the ranks, the placements already say which shards are replicas.
-        digest = None if spread == ranks else tensors.digest(n)
-        digests.update({} if spread else {m.row: (digest, *m[1:]) for m in block.members})
-        blocks.append((tuple((m.row, m.start) for m in block.members), block.source.nbytes, digest))
-    rows = (block.members[0].row for block in tensors.blocks)
-    claimed = frozenset(n for n, row in enumerate(rows) if row in tensors.folder.tensors)
-    outline = snapshot.table.outline(snapshot.contents)
-    return Offer(position()[0], outline, snapshot.parameters, digests, blocks, claimed)
 
 
 def untaken(channel: Channel, left: set[str]) -> list[str]:

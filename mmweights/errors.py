@@ -64,6 +64,13 @@ def roll_back_command(mirror: object) -> str:
     return "mmweights prune RUN --after STEP" + (f" --mirror {mirror}" if mirror else "")
 
 
+def warn_of_divergence(checkpoint: object, mirror: object) -> None:
+    warn(
+        f"The parameters of {checkpoint} hold NaN or infinity. The last finite checkpoint is "
+        f"kept. To go back to it, run: {roll_back_command(mirror)}"
+    )
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that a name from a manifest cannot drive a terminal."""
     if text.isprintable():

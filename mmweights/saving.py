@@ -12,18 +12,20 @@ from torch import Tensor
 
 from mmweights import arguments, collective
 from mmweights.arguments import StrPath
-from mmweights.errors import roll_back_command, warn
+from mmweights.errors import warn_of_divergence
 from mmweights.format import contents
-from mmweights.format.records import File
-from mmweights.ranks import solo
+from mmweights.format.manifest import checksum, pack
+from mmweights.format.records import File, Header
+from mmweights.ranks import shards, solo
 from mmweights.ranks.channel import Channel, connect, position, together
-from mmweights.state import capture, timing, unsaved
+from mmweights.state import capture, timing
 from mmweights.state.live import Live, Models, modules_in
 from mmweights.store.commit import Packed
 from mmweights.store.draft import Draft, Request, StepDraft, TreeDraft
 from mmweights.store.mirror.upload import Upload, Uploads
 from mmweights.store.run import Job, wait_for_saves
 from mmweights.store.windows import Progress
+from mmweights.tensors.plan import Block
 from mmweights.tensors.writer import Options, TensorWriter
 
 
@@ -121,23 +123,16 @@ def save_step(
             wait_for_saves(run)
             timing.require_rest(live)
             snapshot = capture.of_training(live, options.overlap)
-            request = replace(request, **snapshot.fingerprints(), cleared=unsaved.cleared(live))
-            request = replace(request, finite=snapshot.is_finite())
+            request = replace(request, **snapshot.fingerprints())
         if channel:
             name, header, *work = collective.save(
                 channel, run.absolute(), snapshot, request, options, then
             )
-            saved, finite = Saved(run / name, header.step or 0, *work), header.finite  # type: ignore[arg-type]
+            saved = Saved(run / name, header.step or 0, *work)  # type: ignore[arg-type]
         else:
-            if writer := solo.writer(run):
-                solo.require_replica(run, writer, request.step, snapshot.digest())
-            saved = add_step(run, snapshot, replace(request, writer=writer), options, then)
-            finite = request.finite
-    if not finite:
-        warn(
-            f"The parameters of {saved.path} hold NaN or infinity. The last finite checkpoint is "
-            f"kept. To go back to it, run: {roll_back_command(request.mirror)}"
-        )
+            saved = add_step(
+                run, snapshot, replace(request, writer=solo.writer(run)), options, then
+            )
     if saved._uploads:
         saved._uploads.raise_earlier_failure()  # Only now, so that it costs no checkpoint.
     return saved
@@ -152,50 +147,83 @@ def add_step(
 ) -> Saved:
     """The steps of a save in one process."""
     with ExitStack() as cleanup:
+        tensors, require_replica = _tensor_writer(run, snapshot, request, options)
+        cleanup.push(tensors)
+        if not tensors.is_deferred:
+            require_replica()
         # Absolute, since a background save must not follow a later chdir.
         draft = cleanup.enter_context(StepDraft(run.absolute()))
         found, meanwhile = draft.look(request.step), draft.run.jobs.copy()
         if request.writer:
             if other := solo.saved_already(request, found):
+                require_replica()
                 return Saved(run / other.path.name, other.step)
             request = replace(request, step=solo.step_for(request, found))
         draft.begin(request, found)
         uploads = Uploads.of(draft.run, request.mirror).for_a_save() if request.mirror else None
 
-        def send(files: list[File]) -> None:
+        def send(header: Header, files: list[File]) -> None:
             then()
             if uploads:
-                uploads.add(
-                    Upload(draft.target, draft.header, files, request.policy, request.overwrite)
-                )
+                uploads.add(Upload(draft.target, header, files, request.policy, request.overwrite))
+            if not header.finite:
+                warn_of_divergence(run / draft.target.name, request.mirror)
 
-        job = _write(draft, snapshot, options, send)
+        job = _write(draft, snapshot, tensors, options, send, require_replica)
         cleanup.pop_all()
     for other_threads in meanwhile:  # Its failure is raised now, and does not cost a second save.
         other_threads.wait()
     return Saved(run / draft.target.name, draft.header.step or 0, job, uploads)
 
 
+def _tensor_writer(
+    run: Path, snapshot: capture.Snapshot, request: Request, options: Options
+) -> tuple[TensorWriter, Callable[[], None]]:
+    """Return the writer, and what refuses a lone rank's save if it is not the others' replica."""
+    if not request.writer:
+        return TensorWriter(snapshot.table, snapshot.contents, options), lambda: None
+
+    def is_replicated(block: Block) -> bool:
+        is_sharded = shards.is_sharded(snapshot.table.wholes[block.row])
+        return bool(block.parameters) and not is_sharded
+
+    check = solo.replica_check(run, request.writer, request.step)
+    tensors = TensorWriter(snapshot.table, snapshot.contents, options, is_replicated)
+    replicated = list(filter(is_replicated, tensors.blocks))
+
+    @cache
+    def require_replica() -> None:
+        check(checksum(pack([request.model, str(tensors.digests(replicated))])))
+
+    return tensors, require_replica
+
+
 def _write(
     draft: Draft,
     snapshot: capture.Snapshot,
+    tensors: TensorWriter,
     options: Options,
-    then: Callable[[list[File]], object] = len,
+    then: Callable[[Header, list[File]], None] = lambda header, files: None,
+    before_commit: Callable[[], None] = lambda: None,
 ) -> Job | None:
     """Copy the tensors, then commit and close the draft, now or in the background."""
     outline = snapshot.table.outline(contents.saved_by(snapshot.contents, *position()))
-    tensors = draft.enter_context(TensorWriter(snapshot.table, snapshot.contents, options))
+    snapshot.table.release()
+    draft.push(tensors)
     tensors.start(draft.path, draft.header.id, draft.previous)
 
     @cache
-    def written() -> tuple[Packed, list[File]]:
-        whole = outline.manifest(draft.header, [tensors.finish()])
-        return Packed.of(whole), [*whole.files]
+    def written() -> tuple[Packed, Header, list[File]]:
+        own = tensors.finish()
+        before_commit()
+        whole = outline.manifest(replace(draft.header, cleared=snapshot.was_cleared()), [own])
+        return Packed.of(whole), whole.header, [*whole.files]
 
     def commit() -> None:
         with draft:
-            draft.commit(written()[0])
-        then(written()[1])
+            packed, header, files = written()
+            draft.commit(packed)
+        then(header, files)
 
     if options.shows_first:
         draft.show_first(written()[0])
@@ -231,7 +259,8 @@ def save_tree(
         draft = cleanup.enter_context(TreeDraft(target))
         snapshot = capture.of_tree(tree, role_of)
         draft.begin(over_file)
-        job = _write(draft, snapshot, options)
+        tensors = TensorWriter(snapshot.table, snapshot.contents, options)
+        job = _write(draft, snapshot, tensors, options)
         cleanup.pop_all()
     return job
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mmweights.errors import some
 from mmweights.format.records import Contents, Node, RankContents
-from mmweights.format.values import children, tensor_row, unwrapped
+from mmweights.format.values import children, unwrapped
 
 _TENSOR_TAGS = ("tensor", "parameter", "coo", "compressed", "quantized", "subclass")
 
@@ -29,19 +29,31 @@ def weights(contents: Contents) -> dict[str, Node]:
     return dict(_by_path(contents.tree if contents.is_tree else contents.weights))
 
 
-def _tagged(node: Node) -> Iterator[tuple[Any, ...]]:
-    pending = [node]
+def _tagged(node: Node) -> list[tuple[Any, ...]]:
+    found, pending = [], [node]
     while pending:
-        if type(node := pending.pop()) is dict:
+        node = pending.pop()
+        if type(node) is dict:
             pending += node.values()
         elif type(node) is tuple and node and type(node[0]) is str:
-            yield node
+            found.append(node)
             pending += node[1:]
+    return found
 
 
-def rows(node: Node) -> Iterator[int]:
+def rows(node: Node) -> list[int]:
     """Every row of the tensor table that a node refers to, at any depth."""
-    return (row for row in map(tensor_row, _tagged(node)) if row is not None)
+    found, pending = [], [node]
+    while pending:
+        node = pending.pop()
+        if type(node) is dict:
+            pending += node.values()
+        elif type(node) is tuple and node:
+            if node[0] == "tensor" and len(node) == 2 and type(node[1]) is int:
+                found.append(node[1])
+            elif type(node[0]) is str:
+                pending += node[1:]
+    return found
 
 
 def has_key(node: Node, key: str) -> bool:

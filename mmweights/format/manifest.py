@@ -38,10 +38,12 @@ def _unpack(data: bytes) -> Any:
 
 def encode(manifest: Manifest) -> bytes:
     tensors = []
-    for name, dtype, shape, shards, device in manifest.tensors:
-        row = {"name": name, "dtype": dtype, "shape": shape, "shards": shards}
+    for name, dtype, shape, shards, device, device_index in manifest.tensors:
+        row: dict[str, Any] = {"name": name, "dtype": dtype, "shape": shape, "shards": shards}
         if device != "cpu":
             row["device"] = device
+        if device_index is not None:
+            row["device_index"] = device_index
         tensors.append(row)
     files = [
         {

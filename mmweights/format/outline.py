@@ -1,6 +1,7 @@
 """A manifest before its tensors have places, and how it gets them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from mmweights.errors import CheckpointError
@@ -13,6 +14,7 @@ class Written(NamedTuple):
 
     files: list[File]
     shards: list[tuple[int, Shard]]
+    finite: bool = True  # No parameter in them has diverged.
 
 
 class Outline(NamedTuple):
@@ -31,7 +33,7 @@ class Outline(NamedTuple):
                 shards[row].setdefault(shard.start, moved)
             files += own.files
         tensors = []
-        for (name, dtype, shape, _, device), found in zip(self.tensors, shards):
+        for (name, dtype, shape, _, device, index), found in zip(self.tensors, shards):
             parts = tuple(found.values())
             whole = 0 in shape or (len(parts) == 1 and parts[0].shape == shape)
             if not whole and not is_grid(shape, [(s.start, s.shape) for s in parts]):
@@ -39,5 +41,6 @@ class Outline(NamedTuple):
                     f"cannot save {name}: the ranks in this call hold only part of it. "
                     "Every rank of its mesh must make the call, with a group that has them all."
                 )
-            tensors.append(TensorInfo(name, dtype, shape, parts, device))
+            tensors.append(TensorInfo(name, dtype, shape, parts, device, index))
+        header = replace(header, finite=all(own.finite for own in written))
         return Manifest(header, tuple(files), tuple(tensors), self.ties, self.contents)

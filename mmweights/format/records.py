@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
@@ -70,6 +71,7 @@ class TensorInfo(NamedTuple):
     shape: Shape
     shards: tuple[Shard, ...]
     device: str = "cpu"
+    device_index: int | None = None
 
     @property
     def nbytes(self) -> int:
@@ -94,7 +96,11 @@ class File:
 
     def extent_at(self, offset: int) -> Extent:
         """The last extent that starts at or before an offset."""
-        return self.extents[bisect_right(self.extents, (offset + 1,)) - 1]
+        return self.extents[bisect_right(self._offsets, offset) - 1]
+
+    @cached_property
+    def _offsets(self) -> list[int]:
+        return [extent.offset for extent in self.extents]
 
 
 @dataclass(frozen=True)
@@ -203,10 +209,9 @@ def span(shape: Shape, strides: Shape) -> int:
     return total
 
 
-def pieces(offset: int, size: int, window: int) -> Iterator[tuple[int, int]]:
+def pieces(offset: int, size: int, window: int) -> list[tuple[int, int]]:
     """Cut a range of a file at each multiple of the window size."""
-    end = offset + size
-    while offset < end:
-        stop = min(end, (offset // window + 1) * window)
-        yield offset, stop
-        offset = stop
+    end, next_window = offset + size, offset - offset % window + window
+    if end <= next_window:
+        return [(offset, end)] if size else []
+    return list(pairwise([offset, *range(next_window, end, window), end]))

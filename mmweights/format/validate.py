@@ -6,12 +6,13 @@ Whatever passes can be mapped and indexed with no further bounds checks.
 import re
 import reprlib
 from math import isnan, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmweights.format import records as r
 from mmweights.format.records import Contents, File, Header, Manifest, Shape, Shard, TensorInfo
 
 _LARGEST = 2**63 - 1
+_INTEGER = {int}
 
 
 def _wrong(what: str, expected: str, found: Any) -> ValueError:
@@ -90,7 +91,8 @@ def manifest(head: Header, body: Any) -> Manifest:
     files = tuple(_file(f, window) for f in array(body["files"], "files"))
     if not len({f.name for f in files}) == len({f.stored for f in files}) == len(files):
         raise ValueError("a file is listed twice")
-    tensors = tuple(_tensor(t, files) for t in array(body["tensors"], "tensors", r.MAX_TENSORS))
+    rows, boxes = array(body["tensors"], "tensors", r.MAX_TENSORS), _Boxes()
+    tensors = tuple([_tensor(row, files, boxes) for row in rows])
     ties = [[text(n, "a tie") for n in array(tie, "a tie")] for tie in array(body["ties"], "ties")]
     return Manifest(head, files, tensors, ties, _contents(body["state"], head), window)
 
@@ -105,13 +107,17 @@ def _file(fields: Any, window: int) -> File:
     if alias != "" and not is_alias(text(alias, "an alias")):
         raise _wrong("an alias", "a file within the checkpoint", alias)
     for row in array(fields["extents"], what):
-        offset, length, sums = array(row, what)[:3]
+        if type(row) is not tuple:
+            raise _wrong(what, "an array", row)
+        offset, length, sums = row[:3]
         # End to end, which rules out both overlaps and bytes that nothing accounts for.
         if type(offset) is not int or offset != end + -end % alignment:
             raise _wrong(what, f"offset {end + -end % alignment}", offset)
-        end = offset + integer(length, what, least=1)
+        if type(length) is not int or length < 1:
+            raise _wrong(what, "a size above 0", length)
+        end = offset + length
         count = (end - 1) // window - offset // window + 1
-        if len(array(sums, what)) != count or set(map(type, sums)) != {int}:
+        if type(sums) is not tuple or len(sums) != count or {*map(type, sums)} != _INTEGER:
             raise _wrong(what, f"{count} checksums", sums)
         extents.append(r.Extent(offset, length, sums))
     if end != size or not extents:
@@ -126,32 +132,67 @@ def is_alias(name: str) -> bool:
     return inside and first != r.MANIFEST and not r.DATA_FILE.fullmatch(first)
 
 
-def _tensor(fields: Any, files: tuple[File, ...]) -> TensorInfo:
+class _Box(NamedTuple):
+    """A shard's checked geometry, with the shape of its tensor."""
+
+    whole: Shape
+    start: Shape
+    shape: Shape
+    strides: Shape
+    elements: int  # That it reaches over or holds, whichever is more.
+    is_whole: bool
+
+
+_Boxes = dict[tuple[Any, ...], _Box]  # By their fields. Many tensors are alike.
+
+
+def _box(name: str, whole: Any, start: Any, shape: Any, strides: Any) -> _Box:
+    ranks = {len(sizes(each, name)) for each in (whole, start, shape, strides)}
+    if len(ranks) > 1 or 0 in shape:
+        raise _wrong(name, f"an aligned shard of shape {whole}", (start, shape, strides))
+    # The count matters too: with zero strides a few bytes could claim any amount of memory.
+    elements = max(r.span(shape, strides), prod(shape))
+    return _Box(whole, start, shape, strides, elements, shape == whole and not any(start))
+
+
+def _tensor(fields: Any, files: tuple[File, ...], boxes: _Boxes) -> TensorInfo:
+    """This runs for each tensor of each load, so it makes its own checks of types."""
     if type(fields) is not dict:
         raise _wrong("a tensor", "a map", fields)
-    name = text(fields["name"], "a tensor's name")
-    dtype, shape = text(fields["dtype"], name), sizes(fields["shape"], name)
-    if dtype not in r.ITEM_SIZES:
+    name, dtype, shape, rows = fields["name"], fields["dtype"], fields["shape"], fields["shards"]
+    if type(name) is not str:
+        raise _wrong("a tensor's name", "a string", name)
+    if type(dtype) is not str or dtype not in r.ITEM_SIZES:
         raise _wrong(name, "a known dtype", dtype)
-    item, shards = r.ITEM_SIZES[dtype], []
-    for row in array(fields["shards"], name):
-        index, offset, start, box, strides = array(row, name)[:5]
-        file = files[integer(index, name, most=len(files) - 1)]
-        extent = file.extent_at(integer(offset, name))
-        ranks = {len(sizes(start, name)), len(sizes(box, name)), len(sizes(strides, name))}
-        if ranks != {len(shape)} or 0 in box or offset % item:
+    if type(rows) is not tuple:
+        raise _wrong(name, "an array", rows)
+    item, shards, is_whole = r.ITEM_SIZES[dtype], [], False
+    for row in rows:
+        if type(row) is not tuple:
+            raise _wrong(name, "an array", row)
+        index, offset, start, box, strides = row[:5]
+        geometry = shape, start, box, strides
+        checked = boxes.get(geometry) or boxes.setdefault(geometry, _box(name, *geometry))
+        shape, start, box, strides, elements, is_whole = checked
+        if type(index) is not int or not 0 <= index < len(files):
+            raise _wrong(name, f"an integer from 0 to {len(files) - 1}", index)
+        if type(offset) is not int or offset < 0 or offset % item:
             raise _wrong(name, f"an aligned shard of shape {shape}", row)
-        # The count matters too: with zero strides a few bytes could claim any amount of memory.
-        if offset + max(r.span(box, strides), prod(box)) * item > extent.offset + extent.size:
-            raise _wrong(name, f"a shard within one extent of {file.name}", row)
+        first, length, _ = files[index].extent_at(offset)
+        if offset + elements * item > first + length:
+            raise _wrong(name, f"a shard within one extent of {files[index].name}", row)
         shards.append(Shard(index, offset, start, box, strides))
-    _check_cover(name, shape, shards, files)
-    return TensorInfo(name, dtype, shape, tuple(shards), text(fields.get("device", "cpu"), name))
+    if not is_whole or len(shards) > 1:
+        _check_cover(name, sizes(shape, name), shards, files)
+    if "device" not in fields:
+        return TensorInfo(name, dtype, shape, tuple(shards))
+    device_index = fields.get("device_index")
+    if device_index is not None:
+        integer(device_index, name, most=127)
+    return TensorInfo(name, dtype, shape, tuple(shards), text(fields["device"], name), device_index)
 
 
 def _check_cover(name: str, shape: Shape, shards: list[Shard], files: tuple[File, ...]) -> None:
-    if len(shards) == 1 and shards[0].shape == shape and not any(shards[0].start):
-        return
     if 0 in shape:
         if shards or prod(filter(None, shape)) > _LARGEST // 16:
             raise _wrong(name, "an empty tensor of a possible shape", shape)

@@ -58,8 +58,8 @@ class Merged:
 
     def manifest(self, header: Header, written: list[Written]) -> Manifest:
         renumbered = [
-            Written(files, [(rows[row], shard) for row, shard in shards])
-            for (files, shards), rows in zip(written, self._rows)
+            own._replace(shards=[(rows[row], shard) for row, shard in own.shards])
+            for own, rows in zip(written, self._rows)
         ]
         return self._outline.manifest(header, renumbered)
 

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ from mmweights.store.draft import Request
 from mmweights.store.listing import Checkpoint
 
 
-def _set_once(key: str, value: str, replacing: str = "") -> str:
+def _set_once(shared: Any, key: str, value: str, replacing: str = "") -> str:
     """The value that the first rank to come set this key to. This waits for nobody."""
     try:
-        return str(store("lone").compare_set(key, replacing, value), "utf-8")
+        return str(shared.compare_set(key, replacing, value), "utf-8")
     except RuntimeError:  # The rank that served the store has finished.
         return value
 
@@ -25,28 +26,37 @@ def writer(run: Path) -> tuple[str, int, int] | None:
     rank, world = position()
     if world == 1:
         return None
-    made = job_cache()
+    made, shared = job_cache(), store("lone")
     token = made.setdefault("token", secrets.token_hex(8))
-    made["job"] = _set_once("job", made.get("job", token))
-    if _set_once(f"{made['job']}/{rank}", token) != token:  # This rank has been restarted since.
-        made["job"] = _set_once("job", token, replacing=made["job"])
-        _set_once(f"{made['job']}/{rank}", token)
+    made["job"] = _set_once(shared, "job", made.get("job", token))
+    if _set_once(shared, f"{made['job']}/{rank}", token) != token:  # This rank was restarted.
+        made["job"] = _set_once(shared, "job", token, replacing=made["job"])
+        _set_once(shared, f"{made['job']}/{rank}", token)
     calls = "calls", os.path.realpath(run)
     made[calls] = made.get(calls, 0) + 1
     return made["job"], rank, made[calls]
 
 
-def require_replica(run: Path, writer: tuple[str, int, int], step: Any, digest: int) -> None:
-    """One rank's checkpoint may stand for another's only if they hold the same parameters."""
+def replica_check(run: Path, writer: tuple[str, int, int], step: Any) -> Callable[[int], None]:
+    """Return a function that refuses any digest of the parameters but the first rank's.
+
+    One rank's checkpoint may stand for another's only if they hold the same parameters. The
+    function may be called in the background, and after the process group is gone.
+    """
     job, rank, call = writer
-    first = _set_once(f"{job}/{os.path.realpath(run)}/{step}/{call}", f"{rank} {digest}").split()
-    if int(first[0]) != rank and int(first[1]) != digest:
-        raise CheckpointError(
-            f"cannot save to {run}: ranks {first[0]} and {rank} hold different parameters, so "
-            "either's checkpoint would be only part of the model. Pipeline stages must save "
-            "together, as in save_flat({f'stage{n}': stage}, ..., group=dist.group.WORLD). "
-            "Replicas that save at different times must pass step=."
-        )
+    key, shared = f"{job}/{os.path.realpath(run)}/{step}/{call}", store("lone")
+
+    def require_replica(digest: int) -> None:
+        first = _set_once(shared, key, f"{rank} {digest}").split()
+        if int(first[0]) != rank and int(first[1]) != digest:
+            raise CheckpointError(
+                f"cannot save to {run}: ranks {first[0]} and {rank} hold different parameters, so "
+                "either's checkpoint would be only part of the model. Pipeline stages must save "
+                "together, as in save_flat({f'stage{n}': stage}, ..., group=dist.group.WORLD). "
+                "Replicas that save at different times must pass step=."
+            )
+
+    return require_replica
 
 
 def _peers(request: Request, found: list[Checkpoint]) -> list[tuple[Checkpoint, int]]:

@@ -122,17 +122,19 @@ class _Foreign(Reader):
         files: dict[tuple[DataFile, str], dict[int, Stored]] = defaultdict(dict)
         roles: dict[tuple[DataFile, int], str] = {}
         tensors = []
-        for live in snapshot.table.tensors:
-            if not (tensor := live.local).numel():
-                tensors.append(live.info)
+        for entry, tensor in zip(snapshot.table.entries, snapshot.table.parts):
+            if not tensor.numel():
+                tensors.append(entry.info)
                 continue
             stored, skip, strides = self._place(tensor)
-            key = stored.file, roles.setdefault(stored[:2], live.role)
+            key = stored.file, roles.setdefault(stored[:2], entry.role)
             files[key][stored.offset] = stored
             shard = Shard(
-                [*files].index(key), stored.offset + skip, live.start, live.info.shape, strides
+                [*files].index(key), stored.offset + skip, entry.start, entry.info.shape, strides
             )
-            tensors.append(live.info._replace(shards=(shard,), device=stored.device))
+            kind, _, number = stored.device.partition(":")
+            index = int(number) if number.isdecimal() else None
+            tensors.append(entry.info._replace(shards=(shard,), device=kind, device_index=index))
         self._stored = [*files.values()]
         self._files = {index: file for index, (file, _) in enumerate(files)}
         # The bytes of these went into other tensors, so no extent's check would cover them.

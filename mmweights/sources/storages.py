@@ -23,7 +23,7 @@ class Stored(NamedTuple):
     offset: int
     size: int
     crc: int  # A zip file's CRC-32, or 0 if there is none.
-    device: str
+    device: str  # As torch.save notes it, such as "cuda:1".
 
 
 class Storages(ExitStack):

@@ -48,7 +48,7 @@ def read(file: DataFile, storages: Storages) -> Contents:
         offset, size, crc = place(key)
         if size != count * (dtype := _dtype(kind)).itemsize or view is not None:
             raise CheckpointError(f"its storage {key} does not have the size that it claims")
-        return storages.add(values, offset, size, crc, device.partition(":")[0]).view(dtype)
+        return storages.add(values, offset, size, crc, device).view(dtype)
 
     try:
         with storages.stream(file) as stream:

@@ -11,15 +11,13 @@ from mmweights.format import contents
 from mmweights.format.manifest import checksum, pack
 from mmweights.format.records import Contents, Node, Pretrained
 from mmweights.format.values import tensor_row
-from mmweights.ranks import shards
-from mmweights.state import handlers, pretrained, wrappers
+from mmweights.state import handlers, pretrained, unsaved, wrappers
 from mmweights.state.handlers import generators, modules, optimizers
 from mmweights.state.handlers.optimizer_record import parameters
 from mmweights.state.live import Live, optimizer_label
 from mmweights.state.names import prefix_of
-from mmweights.tensors import codec, statistics
+from mmweights.tensors import codec
 from mmweights.tensors.table import ROLES, Table
-from mmweights.transfer import pieces, staging, sums
 
 LABELS = "safetensors_metadata"  # The key in `extra` of a converted file's labels.
 
@@ -31,44 +29,31 @@ class Snapshot:
     contents: Contents
     table: Table
     parameters: set[str] = field(default_factory=set)
+    was_cleared: Callable[[], bool] = lambda: False  # The gradients. This may wait for a GPU.
 
     def fingerprints(self) -> dict[str, Any]:
         """Tell one model from another: by the names and shapes of the weights, and by the names."""
         shapes = {
-            name: None if (row := tensor_row(node)) is None else self.table.tensors[row].info.shape
+            name: None if (row := tensor_row(node)) is None else self.table.entries[row].info.shape
             for name, node in self.contents.weights.items()
             if name in self.parameters or not self.parameters
         }
         model, names = sorted(shapes.items()), sorted(shapes)
         return {"model": checksum(pack(model)), "names": checksum(pack(names))}
 
-    def is_finite(self) -> bool:
-        rows = {tensor_row(self.contents.weights.get(name)) for name in self.parameters}
-        own = [self.table.tensors[row].local for row in rows if row is not None]
-        return statistics.looks_finite(own)
-
-    def digest(self) -> int:
-        """A hash of all of the parameters, which tells a replica from anything else."""
-        rows = contents.rows({name: self.contents.weights.get(name) for name in self.parameters})
-        own = [self.table.tensors[row].whole for row in sorted(set(rows))]
-        staging.wait_for_devices(own := [t for t in own if t.numel() and not shards.is_sharded(t)])
-        raws = [sums.as_bytes(tensor) for tensor in own]
-        digests = [total.digest() for total in sums.take([r for r in raws if r is not None])]
-        digests += [pieces.digest(tensor) for tensor, raw in zip(own, raws) if raw is None]
-        return checksum(pack([self.fingerprints(), str(digests)]))
-
 
 def of_tree(tree: Any, role_of: Callable[[str], str] | None = None) -> Snapshot:
     """`role_of` takes a tensor's key path."""
     node = codec.encode(tree, "tree", table := Table(), "model")
-    for live in table.tensors if role_of else ():
-        names = (name.removeprefix("tree.") for name in (live.info.name, *live.aliases))
-        live.role = min(map(role_of or str, names), key=ROLES.index)
+    if role_of:
+        for row in range(len(table.entries)):
+            names = (name.removeprefix("tree.") for name in table.names(row))
+            table.change(row, role=min(map(role_of, names), key=ROLES.index))
     return Snapshot(Contents(is_tree=True, tree=node), table)
 
 
 def of_training(live: Live, overlap: bool = False) -> Snapshot:
-    table, names = Table(), live.names
+    table, names = Table(reuse=overlap), live.names
     trained = {id(p) for o in live.stepping for p in parameters(o)}
     lone = pretrained.describe(live.models[""]) if "" in live.models else None
     found = Contents(parts=[part for part in live.models if part], pretrained=lone)
@@ -93,9 +78,10 @@ def of_training(live: Live, overlap: bool = False) -> Snapshot:
     # Last, because asking a data loader for its state can draw a seed.
     for key, value in (generators.capture_globals() | generators.capture_devices(names)).items():
         found.rng[key] = codec.encode(value, f"rng.{key}", table, "extra")
-    for row in _late_rows(found, live) if overlap else ():
-        table.tensors[row].late = True
-    return Snapshot(found, table, {name for own in names.parameters.values() for name in own})
+    if overlap:
+        table.late = _late_rows(found, live)
+    parameter_names = {name for own in names.parameters.values() for name in own}
+    return Snapshot(found, table, parameter_names, unsaved.ask_if_cleared(live))
 
 
 def _late_rows(found: Contents, live: Live) -> set[int]:
@@ -107,7 +93,7 @@ def _late_rows(found: Contents, live: Live) -> set[int]:
     renormalised = {
         prefix: named.get(f"{prefix}weight")
         for prefix, module in live.names.modules()
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
+        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None
     }
     state = {name: optimizers.moments(record) for name, record in found.optimizers.items()}
     return {*contents.rows(named), *contents.rows(state)} - {*contents.rows(renormalised)}
@@ -124,12 +110,11 @@ def of_decoded(given: Contents) -> Snapshot:
 
     def optimizer(name: str, whole: dict[str, Any]) -> Node:
         def encode(value: Any, path: str) -> Node:
-            return codec.encode(value, f"{optimizer_label(name)}.{path}", table, "optimizer")
+            return codec.encode(value, path, table, "optimizer")
 
         rest = {key: value for key, value in whole.items() if key not in ("state", "param_groups")}
-        return optimizers.describe(
-            "", None, [], whole["param_groups"], whole["state"], rest, encode, ()
-        )
+        label, groups, state = optimizer_label(name), whole["param_groups"], whole["state"]
+        return optimizers.describe("", label, None, [], groups, state, rest, table, encode, ())
 
     weights = {bare(name): weight(bare(name), value) for name, value in given.weights.items()}
     if len(weights) < len(given.weights):

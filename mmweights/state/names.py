@@ -1,11 +1,10 @@
 """Name a model's tensors the same way whatever it is wrapped in."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from mmweights.ranks import shards
 from mmweights.state import private, wrappers
@@ -30,8 +29,7 @@ def prefix_of(name: str) -> str:
     return f"{name}." if name else ""
 
 
-@dataclass(frozen=True, slots=True)
-class Place:
+class Place(NamedTuple):
     """A module inside a model, with wrappers seen through."""
 
     module: nn.Module
@@ -45,13 +43,13 @@ class Tree:
     """A model's places by plain name: the prefix that each would have with no wrappers."""
 
     def __init__(self, model: nn.Module) -> None:
-        kind_of: Callable[[Any], tuple[str, bool] | None] = cache(wrappers.module_attribute)
-        gathers: Callable[[Any], bool] = cache(shards.gathers)
+        traits: Callable[[Any], tuple[bool, tuple[str, bool] | None]] = cache(_traits)
 
         def look_at(module: Any) -> tuple[str, bool] | None:
-            if gathers(type(module)):
+            gathers, wrapped = traits(type(module))
+            if gathers:
                 module.reshard()
-            return kind_of(type(module))
+            return wrapped
 
         while wrapped := look_at(model):
             model = getattr(model, wrapped[0])
@@ -71,10 +69,25 @@ class Tree:
             watched = watched or private.has_post_hooks(module)
             self.places[name] = Place(module, key, path, hooked, watched)
             for part, child in reversed(private.children(module)):
-                part += "."
-                stack.append((name + part, child, key + part, path + part, hooked, watched))
-        self._by_key = {place.key: name for name, place in self.places.items()}
-        self._by_path = {place.path: name for name, place in self.places.items()}
+                inner = f"{name}{part}."
+                if path == name:  # With no wrapper above it, its three prefixes are one.
+                    stack.append((inner, child, inner, inner, hooked, watched))
+                else:
+                    stack.append((inner, child, f"{key}{part}.", f"{path}{part}.", hooked, watched))
+        self._has_wrappers = any(place.key != name for name, place in self.places.items())
+        self.parameters = {
+            prefix + name: parameter
+            for prefix, place in self.places.items()
+            for name, parameter in private.own_parameters(place.module).items()
+        }
+
+    @cached_property
+    def _by_key(self) -> dict[str, str]:
+        return {place.key: name for name, place in self.places.items()}
+
+    @cached_property
+    def _by_path(self) -> dict[str, str]:
+        return {place.path: name for name, place in self.places.items()}
 
     def owner(self, name: str) -> tuple[Place, str]:
         """The innermost place on the way to a plain name, and the rest of the name."""
@@ -86,18 +99,15 @@ class Tree:
         return place.key + rest
 
     def to_name(self, key: str) -> str:
-        return _replace_prefix(key, self._by_key)
+        return _replace_prefix(key, self._by_key) if self._has_wrappers else key
 
     def from_report(self, key: str) -> str:
         """The plain name for a key as load_state_dict reports it, with every wrapper showing."""
         return _replace_prefix(key, self._by_path)
 
-    def parameters(self) -> dict[str, Tensor]:
-        return {
-            prefix + name: parameter
-            for prefix, place in self.places.items()
-            for name, parameter in private.own_parameters(place.module).items()
-        }
+
+def _traits(kind: type) -> tuple[bool, tuple[str, bool] | None]:
+    return shards.gathers(kind), wrappers.module_attribute(kind)
 
 
 def _replace_prefix(name: str, prefixes: Mapping[str, str]) -> str:
@@ -132,7 +142,7 @@ class Names:
     def __init__(self, trees: dict[str, Tree]) -> None:
         self.trees, self.parameters = trees, dict[int, list[str]]()  # The last by id.
         for part, tree in trees.items():
-            for name, parameter in tree.parameters().items():
+            for name, parameter in tree.parameters.items():
                 self.parameters.setdefault(id(parameter), []).append(prefix_of(part) + name)
 
     def modules(self) -> Iterator[tuple[str, nn.Module]]:

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from mmweights.format.records import TensorInfo
 from mmweights.state.hooks.undo import Undo
 from mmweights.state.names import Names, Rename
 from mmweights.tensors.loader import Loader
@@ -57,6 +59,18 @@ class Weights:
     kept: set[str] = field(default_factory=set)  # The base model's, under an adapter's file.
     needs_hooks: bool = False  # Something does not fit, unless a load hook makes it.
     undo: Undo = field(default_factory=Undo)
+    _moves: dict[tuple[str, int | None], torch.device] = field(default_factory=dict)
+    _counted: int = 0  # How many of `matched` are in `_moves`.
+
+    def moves(
+        self, info: Callable[[int], TensorInfo]
+    ) -> dict[tuple[str, int | None], torch.device]:
+        """Return, by the kind and number of a saved device, where its first weight is now."""
+        for _, row, live in self.matched[self._counted :]:
+            if not live.is_meta:
+                self._moves.setdefault((info(row).device, info(row).device_index), live.device)
+        self._counted = len(self.matched)
+        return self._moves
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,7 @@ def _needs_embeddings(model: Any) -> bool:
 
 def base_weights(tree: Tree) -> set[str]:
     """An adapted model's frozen parameters, and the scales that are saved below them."""
-    frozen = {name for name, parameter in tree.parameters().items() if not parameter.requires_grad}
+    frozen = {name for name, parameter in tree.parameters.items() if not parameter.requires_grad}
     adapters = getattr(tree.root, "peft_config", {}).keys()
     frozen = {name for name in frozen if adapters.isdisjoint(name.split("."))}
     names = map(tree.to_name, tree.root.state_dict())

@@ -13,11 +13,13 @@ EXTRA_STATE = "_extra_state"
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Unlike named_children(), this lists a shared child under each of its names."""
-    return [(name, child) for name, child in module._modules.items() if child is not None]
+    held = module._modules
+    return [(name, child) for name, child in held.items() if child is not None] if held else []
 
 
 def own_parameters(module: nn.Module) -> dict[str, Tensor]:
-    return {name: p for name, p in module._parameters.items() if p is not None}
+    held = module._parameters
+    return {name: p for name, p in held.items() if p is not None} if held else {}
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

@@ -37,6 +37,7 @@ class Restore:
         self._match_objects({k: v for k, v in live.objects.items() if modules.matches(v)})
         ties.check(self._load)
         self._refuse_misfit()  # Before memory is allocated for the optimizers.
+        loader.check_ahead()
         taken: dict[str, str] = {}
         if self._saved.converted:
             self._saved, taken = converted.with_optimizers(self._saved, live)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
+from operator import itemgetter
 
 from torch import Tensor
 
@@ -14,6 +15,8 @@ from mmweights.transfer import views
 
 
 def check(load: Load) -> None:
+    if _are_all_apart(load.weights.matched):
+        return
     first: dict[Hashable, tuple[str, int, Tensor]] = {}
     by_row = defaultdict(list)
     for name, row, live in load.weights.matched:
@@ -35,6 +38,15 @@ def check(load: Load) -> None:
         for other, row, live in others:
             if anchor is None or _anchor(load, row, live) != anchor:
                 load.report.conflicts.append(_overwrites(name, other))
+
+
+def _are_all_apart(matched: list[tuple[str, int, Tensor]]) -> bool:
+    """Return True if no two weights share a row or memory. This is far quicker than the check."""
+    rows, tensors = set(map(itemgetter(1), matched)), list(map(itemgetter(2), matched))
+    addresses = {live.data_ptr() for live in tensors} - {0}
+    if not len(rows) == len(addresses) == len(matched):
+        return False
+    return len({live.untyped_storage().data_ptr() for live in tensors}) == len(matched)
 
 
 def _anchor(load: Load, row: int, live: Tensor) -> tuple[int, int] | None:

@@ -1,8 +1,9 @@
 """State that a resume can see and that no checkpoint holds. All that it can do is name it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mmweights.errors import some
@@ -14,27 +15,42 @@ from mmweights.state.handlers import generators
 from mmweights.state.handlers.optimizer_record import parameters
 from mmweights.state.live import Live, optimizer_label
 from mmweights.tensors import layout
+from mmweights.transfer import devices
 
 _SAMPLED = 8  # Gradients looked at, where they are zeroed and not dropped.
 
 
-def cleared(live: Live) -> bool:
-    """Whether the optimizers' gradients are None or zero."""
+def ask_if_cleared(live: Live) -> Callable[[], bool]:
+    """Return a function that tells whether the optimizers' gradients are now None or zero.
+
+    Only that function waits for a GPU.
+    """
     trained = (p for opt in live.optimizers.values() for p in parameters(opt))
     gradients = [p.grad for p in trained if p.is_leaf and p.grad is not None]
-    return not any(map(_holds_values, gradients[:: len(gradients) // _SAMPLED + 1]))
+    sample = gradients[:: len(gradients) // _SAMPLED + 1]
+    if any(not layout.is_copyable(g) or shards.why_unsaveable(g) for g in sample):
+        return lambda: False
+    parts = [shards.local_part(gradient)[0] for gradient in sample if not gradient.is_meta]
+    answers = [_ask_if_any(part) for part in parts]
+    wait = devices.mark_streams({part.device for part in parts if part.is_cuda})
+
+    def was_cleared() -> bool:
+        wait()
+        return not any(answers)
+
+    return was_cleared
 
 
-def _holds_values(gradient: Tensor) -> bool:
-    if not layout.is_copyable(gradient) or shards.why_unsaveable(gradient):
-        return True
-    return not gradient.is_meta and bool(shards.local_part(gradient)[0].any())
+def _ask_if_any(tensor: Tensor) -> Tensor:
+    answer = torch.empty((), dtype=torch.bool, device=tensor.device)
+    torch.any(tensor.detach(), out=answer)
+    return devices.download_later(answer.view(1)) if answer.is_cuda else answer.cpu()
 
 
 def warnings(live: Live, saved: Contents, was_cleared: bool, with_rng: bool) -> Iterator[str]:
     # A loop that saves with gradients in place clears them before its next backward pass.
     # Before its first step, any loop has none.
-    if live.optimizers and was_cleared and saved.step and not cleared(live):
+    if live.optimizers and was_cleared and saved.step and not ask_if_cleared(live)():
         yield (
             "The parameters have gradients from before this load, and had none when they were "
             "saved. The next backward pass would add to them: call zero_grad() before the load."

@@ -30,8 +30,6 @@ class Request:
     names: int | None = None
     with_optimizer: bool = True
     writer: tuple[str, int, int] | None = None  # Job, rank and call, if ranks save on their own.
-    cleared: bool = False
-    finite: bool = True
     mirror: Location | None = None
     prefix: str = "step"
     keeps_later: bool = False  # With `overwrite`: they stay on the disk, and a load skips them.

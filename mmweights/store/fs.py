@@ -87,11 +87,16 @@ def _open(path: Path, flags: int) -> int:
         return os.open(path, flags, 0o666)
 
 
-def duplicate(fd: int) -> int:
-    """Of a file that is open for writing."""
-    with _forking:
-        _writable.add(copy := os.dup(fd))
-        return copy
+def open_direct(path: Path) -> int | None:
+    """Open a file for writes that go around the page cache. None where there are no such writes."""
+    if not LINUX:
+        return None
+    try:
+        return open_file(path, os.O_WRONLY | os.O_DIRECT)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        return None
 
 
 def close(fd: int) -> None:
@@ -202,6 +207,17 @@ def write(fd: int, data: memoryview, offset: int) -> None:
         if not (count := write_some(fd, data[done:], offset + done)):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         done += count
+
+
+def write_direct(fd: int, data: memoryview, offset: int) -> bool:
+    """Write through a descriptor from `open_direct`. False if it refuses these bytes."""
+    try:
+        write(fd, data, offset)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EFAULT):  # Their alignment, or their memory.
+            raise
+        return False
+    return True
 
 
 def resize(fd: int, size: int) -> None:

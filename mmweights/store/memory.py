@@ -14,6 +14,7 @@ from ctypes import c_int, c_int64, c_size_t, c_void_p
 from mmweights.store import fs
 
 HUGE_PAGE = 2 << 20
+_SMALL = 1 << 16  # Below this, letting go of the GIL costs more than the copy.
 _DONTFORK, _HUGEPAGE, _POPULATE_READ, _POPULATE_WRITE = 10, 14, 22, 23
 _FIXED, _NORESERVE = 0x10, 0x4000 if fs.LINUX else 0
 _FAILED = c_void_p(-1).value
@@ -32,15 +33,40 @@ if POSIX:
 _view = ctypes.pythonapi["PyMemoryView_FromMemory"]
 _view.restype = ctypes.py_object
 _view.argtypes = [c_void_p, ctypes.c_ssize_t, c_int]
+# Every address from 1 on. Slicing this is several times quicker than a call for each tensor.
+_ADDRESSES: memoryview = _view(1, sys.maxsize, 0x200)  # PyBUF_WRITE
 
 
 def view(address: int, size: int) -> memoryview:
     """Bytes at an address, which the caller keeps valid for as long as it uses them."""
-    return _view(address, size, 0x200)  # type: ignore[no-any-return]  # PyBUF_WRITE
+    return _ADDRESSES[address - 1 : address - 1 + size]
 
 
 def address_of(buffer: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def put(address: int, data: memoryview) -> None:
+    """Copy bytes to an address."""
+    size = len(data)
+    if size < _SMALL:
+        _ADDRESSES[address - 1 : address - 1 + size] = data
+    else:
+        ctypes.memmove(address, address_of(data), size)
+
+
+def copy(target: memoryview, source: memoryview) -> None:
+    if len(source) < _SMALL:
+        target[:] = source
+    else:
+        put(address_of(target), source)
+
+
+def new_buffer(size: int) -> memoryview:
+    """Return bytes that start on a page. Not from malloc, which would keep them afterwards."""
+    buffer = memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+    prefer_huge_pages(address_of(buffer), size)
+    return buffer
 
 
 def prefer_huge_pages(address: int, size: int) -> None:

@@ -11,7 +11,15 @@ from pathlib import Path
 from mmweights.errors import CheckpointError, DamageError, ManifestError, UnreadableError, some
 from mmweights.format import magic, records
 from mmweights.format import manifest as codec
-from mmweights.format.records import MANIFEST, Extent, Header, Manifest, TensorInfo, pieces
+from mmweights.format.records import (
+    ALIGNMENT,
+    MANIFEST,
+    Extent,
+    Header,
+    Manifest,
+    TensorInfo,
+    pieces,
+)
 from mmweights.store import fs, windows
 from mmweights.store.url import Location
 from mmweights.store.windows import DataFile, Progress, Task
@@ -69,6 +77,24 @@ def aliases_in(manifest: Path) -> dict[str, str]:
         return {}
 
 
+_Piece = tuple[int, int, int, int]  # Its start, stop and checksum, and its extent's offset.
+
+
+def _runs(extents: Iterable[tuple[int, Extent]], window: int) -> list[tuple[int, list[_Piece]]]:
+    """Group the pieces of extents that follow one another within a window, by file."""
+    runs: list[tuple[int, list[_Piece]]] = []
+    last_index, end, limit = -1, 0, 0
+    for index, (offset, size, sums) in extents:
+        cuts = pieces(offset, size, window) if len(sums) > 1 else ((offset, offset + size),)
+        for (start, stop), expected in zip(cuts, sums):
+            if index != last_index or not 0 <= start - end < ALIGNMENT or stop > limit:
+                runs.append((index, []))
+                last_index, limit = index, start - start % window + window
+            runs[-1][1].append((start, stop, expected, offset))
+            end = stop
+    return runs
+
+
 class Reader(ExitStack):
     """A checkpoint's manifest and open files. An open file outlasts the checkpoint's retirement."""
 
@@ -120,7 +146,7 @@ class Reader(ExitStack):
         files = self.manifest.files
         return [
             name
-            for name, _, _, shards, _ in self.manifest.tensors
+            for name, _, _, shards, *_ in self.manifest.tensors
             if any((s.file, files[s.file].extent_at(s.offset).offset) in extents for s in shards)
         ]
 
@@ -129,14 +155,16 @@ class Reader(ExitStack):
     ) -> Iterator[Task]:
         """Tasks that add each extent that fails a checksum to `bad`."""
 
-        def check(data: memoryview, expected: int, index: int, offset: int) -> None:
-            if codec.checksum(data) != expected:
-                bad.add((index, offset))
+        def check(data: memoryview, index: int, parts: list[_Piece]) -> None:
+            base = parts[0][0]
+            for start, stop, expected, offset in parts:
+                if codec.checksum(data[start - base : stop - base]) != expected:
+                    bad.add((index, offset))
 
-        for index, (offset, size, sums) in extents:
-            file = self.file(index)
-            for (start, stop), expected in zip(pieces(offset, size, self.manifest.window), sums):
-                yield Task(file, start, stop, check, (expected, index, offset))
+        for index, parts in _runs(extents, self.manifest.window):
+            yield Task(
+                self.file(index), parts[0][0], parts[-1][1], check, (index, parts), len(parts)
+            )
 
     def fetch(
         self, checks: Iterable[Task], progress: Progress | None, keep: bool = True

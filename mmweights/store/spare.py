@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mmweights.format.records import DATA_FILE, MANIFEST, WINDOW, pieces
-from mmweights.store import fs, memory, pinned
+from mmweights.store import fs, memory
 from mmweights.store.listing import is_ours, own_files
 
 NAME = ".spare"
@@ -21,7 +21,6 @@ def remove(directory: Path) -> bool:
         return True
     for name in filter(is_ours, _under_our_names(directory)):
         fs.unlink(directory / name)
-    pinned.release_deleted()
     try:
         fs.remove_directory(directory)
     except OSError as error:
@@ -114,7 +113,7 @@ def take(target: Path) -> int | None:
                 # First out of every other process's reach, then see whether any got there before.
                 fs.rename(spare / name, target)
                 flags = os.O_RDWR | getattr(os, "O_NOFOLLOW", 0)
-                fd = pinned.reopen(target) or fs.open_file(target, flags)
+                fd = fs.open_file(target, flags)
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP):
                     raise

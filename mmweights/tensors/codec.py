@@ -21,6 +21,7 @@ from mmweights.tensors.table import Table
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 _QUANTIZED = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
 _LAZY = {t.__name__: t for t in (nn.UninitializedParameter, nn.UninitializedBuffer)}
+_STRINGS = {str}
 _NUMERIC = {"bool", "int8", "uint8", "int16", "int32", "int64", "float16", "float32", "float64"}
 
 # A row costs more than a small array does. Those after the first few go in the manifest itself.
@@ -50,6 +51,39 @@ def encode(
         return known or classes.instance_fields(item)
 
     return values.encode(value, path, hook)
+
+
+def encode_states(
+    states: list[Any],
+    paths: list[str],
+    table: Table,
+    role: str,
+    encode_other: Callable[[Any, str], Node],
+) -> list[Node]:
+    """Encode an optimizer's state for each parameter.
+
+    Each is usually a dict of ordinary tensors, and those go into the table together.
+    """
+    keys = list(map(_plain_keys, states))
+    tensors = [state[key] for state, own in zip(states, keys) for key in own]
+    labels = ((f"{path}.{key}", role, None, None) for path, own in zip(paths, keys) for key in own)
+    added = iter(table.add_all(tensors, labels, key=(role, paths, keys)))
+    nodes = []
+    for state, path, own in zip(states, paths, keys):
+        node = dict(zip(own, added))
+        if not own:
+            node = encode_other(state, path)
+        elif len(own) < len(state):
+            node = {k: node.get(k) or encode_other(v, f"{path}.{k}") for k, v in state.items()}
+        nodes.append(node)
+    return nodes
+
+
+def _plain_keys(state: Any) -> list[str]:
+    """Return the keys of the ordinary tensors in a dict that has only strings for keys."""
+    if type(state) is not dict or not _STRINGS.issuperset(map(type, state)):
+        return []
+    return [key for key, value in state.items() if layout.is_plain(value)]
 
 
 def _tensor(tensor: Tensor, path: str, table: Table, role: str) -> tuple[Any, ...]:
@@ -84,7 +118,7 @@ def _tensor(tensor: Tensor, path: str, table: Table, role: str) -> tuple[Any, ..
 
 def _inline(array: np.ndarray[Any, Any], table: Table) -> values.Encoded | None:
     """To NumPy, one scalar of a dtype that has a shape is an array of that shape."""
-    crowded = len(table.tensors) >= _INLINE_AFTER_ROWS and table.inline_bytes < _INLINE_TOTAL
+    crowded = len(table.entries) >= _INLINE_AFTER_ROWS and table.inline_bytes < _INLINE_TOTAL
     small = 0 < array.nbytes <= _INLINE_SIZE and array.ndim and array.dtype.kind in "biufc"
     if not (crowded and small and array.flags.c_contiguous):
         return None

@@ -44,20 +44,19 @@ def plan(contents: Contents, table: Table) -> ModelFolder:
         elif row in tensors:
             ties[name] = tensors[row].name
         else:
-            tensors[row] = table.tensors[row].info._replace(name=name)
-    if spread := [
-        t.name for row, t in tensors.items() if shards.is_sharded(table.tensors[row].whole)
-    ]:
+            tensors[row] = table.entries[row].info._replace(name=name)
+    if spread := [t.name for row, t in tensors.items() if shards.is_sharded(table.wholes[row])]:
         raise refusal(f"several ranks hold shards of {some(spread)}")
     if unusual := [t.name for t in tensors.values() if t.dtype not in safetensors.CODES]:
         raise refusal(f"that format lacks the dtype of {some(unusual)}", "FILE.pt")
-    for group in layout.overlaps([live.local for live in table.tensors]):
+    for group in layout.overlaps(table.parts):
         if not tensors.keys().isdisjoint(group):
-            raise refusal(f"{some(table.tensors[row].info.name for row in group)} overlap in part")
-    for live in map(table.tensors.__getitem__, tensors):
-        live.row_major = True
-        if adapter:  # PEFT reads only one file.
-            live.steady, live.late = None, False
+            raise refusal(f"{some(table.names(row)[0] for row in group)} overlap in part")
+    table.row_major.update(tensors)
+    if adapter:  # PEFT reads only one file.
+        table.late.difference_update(tensors)
+        for row in tensors:
+            table.change(row, steady=None)
     files = contents.pretrained.files if contents.pretrained else {}
     added = {name: text.encode() for name, text in files.items()}
     return ModelFolder(tensors, ties, "adapter_model" if adapter else "model", added)

@@ -38,6 +38,15 @@ def is_strided(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_nested
 
 
+def is_plain(value: Any) -> bool:
+    """Return whether a value is a strided tensor of no subclass."""
+    return (
+        type(value) is Tensor
+        and value.layout is torch.strided
+        and not (value.is_quantized or value.is_nested)
+    )
+
+
 def is_copyable(target: Any) -> bool:
     """Whether writing a tensor's memory does all that its copy_ would."""
     if not isinstance(target, Tensor) or not is_strided(target):
@@ -64,11 +73,12 @@ def tensors_in(value: Any, expand: Callable[[Any], Any] | None = None) -> list[T
 
 def identity(tensor: Tensor) -> Hashable:
     """Equal for tensors that are tied: the same elements in the same arrangement."""
-    if shards.is_sharded(tensor):
+    if type(tensor) is not Tensor and shards.is_sharded(tensor):
         return id(tensor)
-    if not (address := tensor.data_ptr()) or not tensor.numel() or not views.is_literal(tensor):
+    address, shape = tensor.data_ptr(), tensor.shape
+    if not address or 0 in shape or tensor.is_conj() or tensor.is_neg():
         return id(tensor)
-    return address, tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+    return address, tensor.device, tensor.dtype, shape, tensor.stride()
 
 
 def overlaps(tensors: Sequence[Tensor]) -> list[list[int]]:
@@ -77,9 +87,12 @@ def overlaps(tensors: Sequence[Tensor]) -> list[list[int]]:
     Dense tensors overlap when their ranges do. A view with gaps joins a group only when it lies
     inside it, as its range says nothing about its elements.
     """
+    addresses = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+    if len(set(addresses)) == len(addresses):
+        return []
     by_storage = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        by_storage[tensor.untyped_storage().data_ptr()].append(index)
+    for index, address in enumerate(addresses):
+        by_storage[address].append(index)
     groups: list[list[int]] = []
     for address, indices in by_storage.items():
         if len(indices) == 1 or not address:

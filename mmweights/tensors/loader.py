@@ -13,15 +13,17 @@ from torch import Tensor
 from mmweights.format import contents
 from mmweights.format.records import ITEM_SIZES, Extent, Node, Shape, Shard, TensorInfo
 from mmweights.ranks import shards
-from mmweights.store import memory
+from mmweights.store import memory, windows
 from mmweights.store.reader import Reader
-from mmweights.store.windows import Progress
+from mmweights.store.windows import DataFile, Progress
 from mmweights.tensors import codec, layout
-from mmweights.tensors.postponed import Postponed
+from mmweights.tensors.postponed import Postponed, can_move_to
 from mmweights.transfer import copies, pieces, views
 from mmweights.transfer.copies import Read
 
 _WORTH_MAPPING = 1 << 14
+_WORTH_CHECKING_AHEAD = 256 << 20
+_WHOLE = (Tensor, torch.nn.Parameter)  # These are never a shard.
 _DONTNEED = 4
 CPU = torch.device("cpu")
 
@@ -36,8 +38,11 @@ class Loader:
         self.reader, self.verify, self.progress = reader, verify or reader.must_check, progress
         self.info = reader.info
         self._window = reader.manifest.window
-        self._seen: set[tuple[int, int]] = set()
+        self._files: dict[int, DataFile] = {}
+        self._seen: set[int] = set()  # The ids of extents, which the manifest keeps alive.
         self._unchecked: list[tuple[int, Extent]] = []
+        self._unchecked_bytes = 0
+        self._ahead: windows.Helper | None = None
         self._fills: list[Read] = []
         self._made: MutableMapping[tuple[Any, ...], Tensor] = {}
         self._mappings: dict[tuple[int, int, bool], memory.Mapping | None] = {}
@@ -50,11 +55,14 @@ class Loader:
 
     def _extent(self, shard: Shard) -> Extent:
         """Open a shard's file, and put its extent down to be checked."""
-        self.reader.file(shard.file)
-        extent = self.reader.manifest.files[shard.file].extent_at(shard.offset)
-        if self.verify and (shard.file, extent.offset) not in self._seen:
-            self._seen.add((shard.file, extent.offset))
-            self._unchecked.append((shard.file, extent))
+        index, offset, _, _, _ = shard
+        if index not in self._files:
+            self._files[index] = self.reader.file(index)
+        extent = self.reader.manifest.files[index].extent_at(offset)
+        if self.verify and id(extent) not in self._seen:
+            self._seen.add(id(extent))
+            self._unchecked.append((index, extent))
+            self._unchecked_bytes += extent.size
         return extent
 
     def need(self, row: int, target: Tensor | None = None) -> None:
@@ -68,23 +76,66 @@ class Loader:
         for shard in wanted:
             self._extent(shard)
 
+    def need_those_alike(self, pairs: Mapping[str, tuple[int, Tensor]]) -> list[str]:
+        """Return the names of the plain tensors that are just like their rows, and `need` those."""
+        alike, infos, dtypes = [], self.reader.manifest.tensors, layout.DTYPES
+        for name, (row, tensor) in pairs.items():
+            _, dtype, shape, found, _, _ = infos[row] if 0 <= row < len(infos) else self.info(row)
+            if (
+                len(found) == 1
+                and tensor.dtype is dtypes.get(dtype)
+                and tensor.layout is torch.strided
+                and not (tensor.is_meta or tensor.is_nested)
+                and tensor.shape == shape
+                and tensor.is_contiguous()
+            ):
+                self._extent(found[0])
+                alike.append(name)
+        return alike
+
     def check(self) -> None:
         """Check what is needed and fill what is new, in one pass."""
-        bad: set[tuple[int, int]] = set()
-        checks = self.reader.fetch(self.reader.checks(self._unchecked, bad), self.progress)
-        fills = self._fills
-        self._unchecked, self._fills = [], []
-        if checks or fills:
-            copies.read(fills, self._window, checks, self.progress)
-        if bad:
-            raise self.reader.damage(bad)
+        self._finish_ahead()
+        self._next_pass()(self.progress)
+
+    def check_ahead(self) -> None:
+        """Begin `check` on another thread, if there is much to do and it has nothing going."""
+        if self._unchecked_bytes >= _WORTH_CHECKING_AHEAD and not (
+            self._ahead and self._ahead.busy
+        ):
+            self._finish_ahead()
+            self._ahead = windows.Helper(self._next_pass(), self.progress)
+            self.reader.callback(self._ahead.cancel)  # Before the files are closed under it.
+
+    def _finish_ahead(self) -> None:
+        ahead, self._ahead = self._ahead, None
+        if ahead:
+            ahead.wait()
+
+    def _next_pass(self) -> Callable[[Progress | None], None]:
+        extents, fills = self._unchecked, self._fills
+        self._unchecked, self._fills, self._unchecked_bytes = [], [], 0
+        return partial(_check_and_fill, self.reader, extents, fills)
 
     def copy(self, pairs: list[tuple[int, Tensor]]) -> None:
         """Overwrite live tensors with rows that have been checked."""
-        reads = [r for row, t in pairs for r in self._reads(row, *shards.local_part(t))]
+        reads = self._reads_into(pairs)
         copies.read(reads, self._window, progress=self.progress)
         # As copy_ would: autograd must notice if a pending backward pass saved the old values.
         torch.autograd.graph.increment_version([t for _, t in pairs if not t.is_inference()])
+
+    def _reads_into(self, pairs: Iterable[tuple[int, Tensor]]) -> list[Read]:
+        """Read as much of each row as this rank's part of its tensor holds. It is `need`ed."""
+        reads: list[Read] = []
+        infos, files, dtypes = self.reader.manifest.tensors, self._files, layout.DTYPES
+        for row, tensor in pairs:
+            _, dtype, _, found, _, _ = infos[row]
+            if len(found) == 1 and type(tensor) in _WHOLE and 0 not in tensor.stride():
+                index, offset, _, _, strides = found[0]
+                reads.append((files[index], offset, strides, dtypes[dtype], tensor))
+            else:
+                reads += self._reads(row, *shards.local_part(tensor))
+        return reads
 
     def _reads(self, row: int, target: Tensor, start: Shape) -> Iterator[Read]:
         """Read the box of a row that begins at `start` and has the shape of `target`."""
@@ -96,12 +147,13 @@ class Loader:
             self._extent(shard)
             offset = shard.offset + views.distance(inside, shard.strides) * dtype.itemsize
             part = target if shape == target.shape else views.narrow(target.detach(), at, shape)
-            yield Read(self.reader.file(shard.file), offset, shard.strides, dtype, part)
+            yield self._files[shard.file], offset, shard.strides, dtype, part
 
     def fill(self, row: int, tensor: Tensor) -> Tensor:
         """Have `check` fill a tensor that nothing live refers to yet."""
-        local, start = shards.local_part(tensor)
-        self._fills += self._reads(row, _prepared(local), start)
+        self.need(row, tensor)
+        _prepared(shards.local_part(tensor)[0])
+        self._fills += self._reads_into([(row, tensor)])
         return tensor
 
     def new(self, row: int, device: torch.device = CPU) -> Tensor:
@@ -140,7 +192,7 @@ class Loader:
         if (key := ("raw", shard.file, extent.offset, device)) not in self._made:
             raw = _prepared(torch.empty(extent.size, dtype=torch.uint8, device=device))
             file = self.reader.file(shard.file)
-            self._fills.append(Read(file, extent.offset, (1,), torch.uint8, raw))
+            self._fills.append((file, extent.offset, (1,), torch.uint8, raw))
             self._made[key] = raw
         return self._made[key]
 
@@ -170,18 +222,18 @@ class Loader:
         raw = torch.frombuffer(data, dtype=torch.uint8)
         return self._made.setdefault(key, _view(raw, info, extent))
 
-    def lent(self, row: int, lazily: bool = False) -> Tensor:
+    def lent(self, row: int, device: torch.device, lazily: bool = False) -> Tensor:
         """A tensor for somebody's load_state_dict, which costs no memory unless they keep it.
 
-        One that was saved from a GPU goes back there, as they may use it just as it comes.
+        One that belongs on an accelerator goes there, as they may use it just as it comes.
         `lazily`, that is put off until it is used, or until `recall`.
         """
-        info = self.info(row)
-        if info.device != "cuda" or not torch.cuda.is_initialized():
+        if device == CPU:
             return self.mapped(row, lend=True)
-        if not lazily or self.overlaps(row) or info.nbytes < _WORTH_MAPPING:
-            return self.owned(row, torch.device("cuda", torch.cuda.current_device()))
-        return self.postponed.add(self.mapped(row, lend=True))
+        is_small = self.info(row).nbytes < _WORTH_MAPPING
+        if not lazily or is_small or self.overlaps(row) or not can_move_to(device):
+            return self.owned(row, device)
+        return self.postponed.add(self.mapped(row, lend=True), device)
 
     def sources(self) -> list[tuple[int, Tensor]]:
         """The tensors handed out so far, with their rows."""
@@ -204,15 +256,19 @@ class Loader:
     def value(
         self,
         node: Node,
-        lend: bool = False,
+        homes: Callable[[int], torch.device] | None = None,
         more: codec.Builders | None = None,
         given: Mapping[int, Tensor] | None = None,
     ) -> Any:
-        """`given` has the tensors that are to stand for some rows."""
-        make: Callable[[int], Tensor] = self.owned
-        if lend:
-            lazily = not contents.tags(node) & {"parameter", *codec.READING}  # Built on it.
-            make = partial(self.lent, lazily=lazily)
+        """Build a node's value. With `homes`, which gives each row's device, its tensors are lent.
+
+        `given` has the tensors that are to stand for some rows.
+        """
+        lazily = bool(homes) and not contents.tags(node) & {"parameter", *codec.READING}
+
+        def make(row: int) -> Tensor:
+            return self.lent(row, homes(row), lazily) if homes else self.owned(row)
+
         tensor = (lambda row: given[row] if row in given else make(row)) if given else make
         return codec.decode(node, tensor, self.check, more)
 
@@ -245,6 +301,17 @@ class Loader:
             pieces.digest(part) == pieces.digest(views.narrow(once.expand(info.shape), *box))
             for part, box in zip(self.parts(row), _part_boxes(info))
         )
+
+
+def _check_and_fill(
+    reader: Reader, extents: list[tuple[int, Extent]], fills: list[Read], progress: Progress | None
+) -> None:
+    bad: set[tuple[int, int]] = set()
+    checks = reader.fetch(reader.checks(extents, bad), progress)
+    if checks or fills:
+        copies.read(fills, reader.manifest.window, checks, progress)
+    if bad:
+        raise reader.damage(bad)
 
 
 def _prepared(tensor: Tensor) -> Tensor:

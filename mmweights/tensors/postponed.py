@@ -1,57 +1,86 @@
-"""Saved tensors that belong on the GPU, and stay on the host until they are used or kept.
+"""Saved tensors that belong on an accelerator, and stay on the host until they are used or kept.
 
 By then their owner has dropped the tensors that they replace, or has only copied from them.
 """
 
 import gc
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from mmweights.tensors import layout, private
-from mmweights.transfer import views
+from mmweights.transfer import copies, views
+
+
+@dataclass
+class _Home:
+    """Where a storage belongs, and its bytes there once they have moved."""
+
+    device: torch.device
+    raw: Tensor | None = None
+
+
+@cache
+def can_move_to(device: torch.device) -> bool:
+    """Return whether torch lets a tensor on the host be given memory on a device."""
+    try:
+        torch.empty(0, device="cpu").data = torch.empty(0, device=device)
+    except RuntimeError:
+        return False
+    return True
 
 
 class Postponed:
     def __init__(self) -> None:
         self._tensors = WeakValueDictionary[int, Tensor]()
-        # With its bytes on the GPU, once they are there. Tensors that shared it share those.
-        self._storages = WeakKeyDictionary[UntypedStorage, Tensor | None]()
+        self._homes = WeakKeyDictionary[UntypedStorage, _Home]()
 
-    def add(self, tensor: Tensor) -> Tensor:
+    def add(self, tensor: Tensor, device: torch.device) -> Tensor:
         self._tensors[id(tensor)] = tensor
-        self._storages.setdefault(tensor.untyped_storage(), None)
+        self._homes.setdefault(tensor.untyped_storage(), _Home(device))
         return tensor
 
     def __contains__(self, value: Any) -> bool:
         return (
-            bool(self._storages)
+            bool(self._homes)
             and private.is_ordinary(type(value))
             and layout.is_strided(value)
-            and value.untyped_storage() in self._storages
+            and value.untyped_storage() in self._homes
         )
 
+    def device_of(self, tensor: Tensor) -> torch.device:
+        return self._homes[tensor.untyped_storage()].device
+
     def is_unchanged_by(self, func: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-        """Whether a call would return its tensor as it is, were that on the GPU."""
+        """Whether a call would return its tensor as it is, were that on its device."""
         if func not in (Tensor.to, Tensor.cuda) or "memory_format" in kwargs or args[0] not in self:
             return False
-        empty = args[0].new_empty(0).cuda()
+        empty = args[0].new_empty(0, device=self.device_of(args[0]))
         return func(empty, *args[1:], **kwargs) is empty
 
     def move(self, values: Iterable[Any], shed: Callable[[int], None]) -> None:
-        """`shed` is given the address of each storage that has been copied to the GPU."""
+        """`shed` is given the address of each storage that has been copied to its device."""
+        moving, uploads = [], []
         for tensor in filter(self.__contains__, values):
-            if (raw := self._storages[storage := tensor.untyped_storage()]) is None:
-                host = views.storage_bytes(tensor, 0, storage.nbytes())
-                raw = self._storages[storage] = host.cuda()
-                shed(storage.data_ptr())
+            storage = tensor.untyped_storage()
+            home = self._homes[storage]
+            if home.raw is None:
+                home.raw = torch.empty(storage.nbytes(), dtype=torch.uint8, device=home.device)
+                uploads.append((views.storage_bytes(tensor, 0, storage.nbytes()), home.raw))
+            moving.append((tensor, home.raw))
+        if uploads:
+            copies.upload(uploads, lambda source: shed(source.data_ptr()))
+        for tensor, raw in moving:
             place = tensor.storage_offset(), tensor.shape, tensor.stride()
             tensor.data = raw.new_empty(0, dtype=tensor.dtype).set_(raw.untyped_storage(), *place)
 
     def move_all(self, shed: Callable[[int], None]) -> None:
         self.move(list(self._tensors.values()), shed)
-        if self._storages:  # Parameter(tensor) shares its storage, and no hook of torch's sees it.
+        if self._homes:  # Parameter(tensor) shares its storage, and no hook of torch's sees it.
             self.move(gc.get_objects(), shed)
-        self._storages.clear()
+        self._homes.clear()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 def is_ordinary(kind: type) -> bool:
     """Whether a tensor class leaves all operations to torch, as Parameter does."""
-    if kind is Tensor:
+    if kind is Tensor or kind is nn.Parameter:
         return True
     if not issubclass(kind, nn.Parameter):
         return False

@@ -1,7 +1,6 @@
 """Summarise and compare saved tensors, a few MiB at a time."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from math import inf, sqrt
 
 import torch
@@ -10,9 +9,6 @@ from torch import Tensor
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Progress, counted
 from mmweights.tensors.loader import Loader
-from mmweights.transfer import views
-
-_SAMPLE = 512
 
 
 def _numbers(part: Tensor) -> Tensor | None:
@@ -70,22 +66,3 @@ def changes(
         relative = sqrt(moved / norm) if norm else None
         change = {"elements": elements, "max_abs": float(largest), "relative": relative}
         yield change if elements or not same_dtype else None
-
-
-@torch.no_grad()
-def looks_finite(tensors: Iterable[Tensor]) -> bool:
-    """Go by a sample of each. A run that diverges soon has NaN throughout a tensor."""
-    groups = defaultdict(list)
-    for tensor in tensors:
-        if (count := tensor.numel()) and (tensor.is_floating_point() or tensor.is_complex()):
-            if tensor.is_contiguous() or views.is_dense(tensor.shape, tensor.stride()):
-                step = count // _SAMPLE | 1  # Odd, so that it does not stay in one column.
-                sample = tensor.as_strided((-(-count // step),), (step,))
-            else:
-                sample = next(views.flat_range(tensor, 0, min(count, _SAMPLE))).flatten()
-            groups[tensor.device, tensor.dtype].append(sample)
-    for (_, dtype), samples in groups.items():
-        for first in range(0, len(samples), 256) if dtype.itemsize > 1 else ():
-            if not torch.cat(samples[first : first + 256]).isfinite().all():
-                return False
-    return True

@@ -1,13 +1,13 @@
-"""Collect the tensors of a save, and plan the blocks of bytes that hold them."""
+"""Collect the tensors of a save, and refuse those that cannot be stored."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Sequence
+from operator import eq
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from mmweights.format.outline import Outline
-from mmweights.format.records import MAX_DIMENSIONS, MAX_TENSORS, Contents, Shape, TensorInfo
+from mmweights.format.records import MAX_DIMENSIONS, MAX_TENSORS, Contents, Node, Shape, TensorInfo
 from mmweights.format.values import how_to_allow, refuse, type_name
 from mmweights.ranks import shards
 from mmweights.tensors import layout, private
@@ -17,96 +17,176 @@ from mmweights.transfer import views
 ROLES = ("model", "extra", "optimizer")
 
 
-@dataclass(slots=True)
-class LiveTensor:
+class TableEntry(NamedTuple):
+    """All that a save knows of one tensor but its values. It refers to nothing live."""
+
     info: TensorInfo  # With no shards yet.
-    whole: Tensor
-    local: Tensor
-    start: Shape
-    role: str
-    aliases: list[str] = field(default_factory=list)
-    steady: str | None = None  # "frozen" or "buffer": likely to be the same at the next save.
-    row_major: bool = False  # To be stored so, whatever its strides.
-    late: bool = False  # Nothing should change it before an optimizer's next step.
-
-
-class Member(NamedTuple):
-    row: int
-    skip: int
-    start: Shape
+    start: Shape  # Where this rank's part begins. For a plain tensor the part is the whole.
     shape: Shape
     strides: Shape
-
-
-class Block(NamedTuple):
-    """What becomes an extent: the row-major bytes of `source`, and the rows found in them."""
-
-    name: str
-    source: Tensor
-    members: list[Member]
+    is_literal: bool
     role: str
-    steady: str | None
+    steady: str | None  # "frozen" or "buffer": likely to be the same at the next save.
+    is_trained: bool | None  # None for anything but a model's parameter.
+
+
+Label = tuple[str, str, str | None, bool | None]  # A tensor's name, role, steady and is_trained.
+
+
+class _Batch(NamedTuple):
+    """What `add_all` was given, and what that added to a table."""
+
+    key: object
+    signatures: list[tuple[object, ...]]
+    nodes: list[Node]
+    firsts: list[int]  # Of each new row, the position of its tensor among those given.
+    entries: list[TableEntry]
+    known: dict[Hashable, int]
+    storages: set[int]
+    ties: dict[int, tuple[str, ...]]
+
+
+_last_batches: dict[int, _Batch] = {}  # By the row at which each began.
+_MOST_BATCHES = 8
 
 
 class Table:
-    def __init__(self) -> None:
-        self.tensors: list[LiveTensor] = []
-        self._known: dict[Hashable, int] = {}
-        self.inline_bytes = 0  # Of arrays that the manifest holds itself.
+    """Tensors by row. With `reuse`, it takes what it can from the tables of earlier saves."""
 
-    def add(self, tensor: Tensor, name: str, role: str, steady: str | None = None) -> int:
+    def __init__(self, reuse: bool = False) -> None:
+        self.reuse = reuse
+        self.entries: list[TableEntry] = []
+        self.wholes: list[Tensor] = []
+        self.parts: list[Tensor] = []  # What this rank holds of each.
+        self.late: set[int] = set()  # Nothing should change these before an optimizer's next step.
+        self.row_major: set[int] = set()  # These are to be stored so, whatever their strides.
+        self.inline_bytes = 0  # Of arrays that the manifest holds itself.
+        self._known: dict[Hashable, int] = {}
+        self._storages: set[int] = set()  # By address.
+        self._ties: dict[int, tuple[str, ...]] = {}  # The names of each row that has several.
+
+    def add(
+        self,
+        tensor: Tensor,
+        name: str,
+        role: str,
+        steady: str | None = None,
+        is_trained: bool | None = None,
+    ) -> int:
         """Return a tensor's row, which tied tensors share."""
-        local, start = _checked(tensor, name)
-        row = self._known.setdefault(layout.identity(tensor), len(self.tensors))
-        if row < len(self.tensors):
-            live = self.tensors[row]
-            live.aliases.append(name)
-            live.role = min(live.role, role, key=ROLES.index)
+        part, start = _checked(tensor, name)
+        row = self._known.setdefault(layout.identity(tensor), len(self.entries))
+        if row < len(self.entries):
+            self._ties[row] = (*self.names(row), name)
+            self.change(row, role=min(self.entries[row].role, role, key=ROLES.index))
+            if is_trained or self.entries[row].is_trained is None:
+                self.change(row, is_trained=is_trained)
             return row
         if row >= MAX_TENSORS:
             raise refuse(name, f"a checkpoint holds at most {MAX_TENSORS:,} tensors")
-        device = "cpu" if local.is_cpu else local.device.type
-        info = TensorInfo(name, layout.DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), (), device)
-        self.tensors.append(LiveTensor(info, tensor, local, start, role, steady=steady))
+        device, dtype, shape = part.device, layout.DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)
+        kind, index = ("cpu", None) if part.is_cpu else (device.type, device.index)
+        info = TensorInfo(name, dtype, shape, (), kind, index)
+        own = shape if part is tensor else tuple(part.shape)
+        is_literal = views.is_literal(part)
+        self.entries.append(
+            TableEntry(info, start, own, part.stride(), is_literal, role, steady, is_trained)
+        )
+        self.wholes.append(tensor)
+        self.parts.append(part)
+        self._storages.add(part.untyped_storage().data_ptr())
         return row
 
+    def add_all(
+        self, tensors: Sequence[Tensor], labels: Iterable[Label], key: object
+    ) -> list[Node]:
+        """Add strided tensors that are of no subclass, and return a node for each.
+
+        If they are as they were at an earlier save, that save's entries are used again. `key`
+        stands for the labels in that comparison, so it must differ whenever they do.
+        """
+        start = len(self.entries)
+        batch = _last_batches.get(start) if self.reuse else None
+        if batch and batch.key == key and self._fits(batch, tensors):
+            own = [tensors[first] for first in batch.firsts]
+            self.entries += batch.entries
+            self.wholes += own
+            self.parts += own
+            self._known.update(batch.known)
+            self._storages.update(batch.storages)
+            self._ties.update(batch.ties)
+            return batch.nodes
+        rows = [self.add(tensor, *label) for tensor, label in zip(tensors, labels)]
+        nodes = [("tensor", row) for row in rows]
+        # A tensor that is tied to an earlier row may have changed that row's entry.
+        if self.reuse and rows and min(rows) == start:
+            self._remember(key, tensors, nodes)
+        return nodes
+
+    def _fits(self, batch: _Batch, tensors: Sequence[Tensor]) -> bool:
+        return (
+            len(tensors) == len(batch.signatures)
+            and all(map(eq, map(_signature, tensors), batch.signatures))
+            and batch.known.keys().isdisjoint(self._known.keys())
+        )
+
+    def _remember(self, key: object, tensors: Sequence[Tensor], nodes: list[Node]) -> None:
+        start = nodes[0][1]
+        first_of = {row: position for position, (_, row) in reversed([*enumerate(nodes)])}
+        firsts = [first_of[row] for row in range(start, len(self.entries))]
+        known = {identity: row for identity, row in self._known.items() if row >= start}
+        ties = {row: names for row, names in self._ties.items() if row >= start}
+        # An identity that is a bare id() means nothing at the next save.
+        if any(type(identity) is int and row in ties for identity, row in known.items()):
+            return
+        known = {identity: row for identity, row in known.items() if type(identity) is not int}
+        # Equal fields share one object, so that comparing them stays within the CPU's cache.
+        shared: dict[object, object] = {}
+        signatures = [tuple(map(shared.setdefault, own, own)) for own in map(_signature, tensors)]
+        if len(_last_batches) >= _MOST_BATCHES:
+            _last_batches.clear()
+        entries = self.entries[start:]
+        storages = {part.untyped_storage().data_ptr() for part in self.parts[start:]}
+        _last_batches[start] = _Batch(
+            key, signatures, nodes, firsts, entries, known, storages, ties
+        )
+
+    def may_overlap(self) -> bool:
+        """Return whether any two rows lie in one storage."""
+        return len(self._storages) < len(self.entries)
+
+    def change(self, row: int, **fields: Any) -> None:
+        self.entries[row] = self.entries[row]._replace(**fields)
+
+    def release(self) -> None:
+        """Let go of the tensors, before a background thread starts.
+
+        Torch gives up the GIL for each one that it frees, and that thread would take it each time.
+        """
+        self.wholes.clear()
+        self.parts.clear()
+
+    def names(self, row: int) -> tuple[str, ...]:
+        return self._ties.get(row) or (self.entries[row].info.name,)
+
     def outline(self, contents: Contents) -> Outline:
-        ties = [[live.info.name, *live.aliases] for live in self.tensors if live.aliases]
-        return Outline(contents, [live.info for live in self.tensors], ties)
+        ties = [list(self._ties[row]) for row in sorted(self._ties)]
+        return Outline(contents, [entry.info for entry in self.entries], ties)
 
-    def blocks(self) -> list[Block]:
-        groups = layout.overlaps([live.local for live in self.tensors])
-        grouped = {row: group for group in groups for row in group}
-        blocks = []
-        for row, live in enumerate(self.tensors):
-            if row in grouped:
-                if row == grouped[row][0]:
-                    blocks.append(self._shared(grouped[row]))
-            elif live.local.numel():
-                source, strides = live.local, live.local.stride()
-                if live.row_major:
-                    strides = views.dense_strides(source.shape)
-                elif not source.is_contiguous():
-                    order = views.packing_order(strides)
-                    strides = views.dense_strides(source.shape, order)
-                    source = source.detach().permute(*order)
-                member = Member(row, 0, live.start, tuple(live.local.shape), strides)
-                blocks.append(Block(live.info.name, source, [member], live.role, live.steady))
-        return blocks
 
-    def _shared(self, group: list[int]) -> Block:
-        lives = [self.tensors[row] for row in group]
-        ranges = [views.byte_range(live.local) for live in lives]
-        first, last = min(ranges)[0], max(end for _, end in ranges)
-        first -= first % max(live.local.element_size() for live in lives)
-        members = [
-            Member(row, at - first, live.start, tuple(live.local.shape), live.local.stride())
-            for row, live, (at, _) in zip(group, lives, ranges)
-        ]
-        role = min((live.role for live in lives), key=ROLES.index)
-        steady = lives[0].steady if all(live.steady for live in lives) else None
-        source = views.storage_bytes(lives[0].local, first, last)
-        return Block(lives[0].info.name, source, members, role, steady)
+def _signature(tensor: Tensor) -> tuple[object, ...]:
+    """Return all that `add` looks at in a tensor. One that is replaced or resized shows in it."""
+    return (
+        tensor.data_ptr(),
+        tensor.storage_offset(),
+        tensor.untyped_storage().nbytes(),
+        tensor.device,
+        tensor.dtype,
+        tensor.shape,
+        tensor.stride(),
+        tensor.is_conj(),
+        tensor.is_neg(),
+    )
 
 
 def _checked(tensor: Any, name: str) -> tuple[Tensor, Shape]:

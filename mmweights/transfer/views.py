@@ -106,12 +106,24 @@ def narrow(tensor: Tensor, start: Sequence[int], shape: Sequence[int]) -> Tensor
 
 def is_flat(tensor: Tensor) -> bool:
     """Whether the tensor's memory is its row-major bytes."""
-    return tensor.is_contiguous() and is_literal(tensor)
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def holds_bytes_as(tensor: Tensor, strides: Shape) -> bool:
+    """Return whether a tensor's memory is one run of its values, laid out by these strides."""
+    if tensor.is_conj() or tensor.is_neg():
+        return False
+    if strides == tensor.stride() and tensor.is_contiguous():
+        return True
+    return same_layout(tensor.shape, tensor.stride(), strides) and is_dense(tensor.shape, strides)
 
 
 def is_freed(tensor: Tensor) -> bool:
     """Whether its storage was shrunk under it, as libraries that offload weights do."""
-    return bool(tensor.numel()) and byte_range(tensor)[1] > tensor.untyped_storage().nbytes()
+    size = tensor.nbytes
+    if size and tensor.is_contiguous() and not tensor.storage_offset():
+        return size > tensor.untyped_storage().nbytes()
+    return bool(size) and byte_range(tensor)[1] > tensor.untyped_storage().nbytes()
 
 
 def distance(index: Sequence[int], strides: Shape) -> int:

@@ -72,13 +72,14 @@ def test_saving_by_time(run, monkeypatch, every, pause, expected):
 
 
 def test_weights_that_change_under_the_copy_are_saved_again_without_overlap(run, monkeypatch):
-    changed, write, calls = threading.Event(), copies.write_overlapped, []
+    changed, write, calls = threading.Event(), copies.write, []
 
-    def late(*args):
-        calls.append(threading.current_thread() is threading.main_thread() or changed.wait(60))
-        write(*args)
+    def late(writer, hash_now, progress, overlapped):
+        if overlapped and any(True for _ in writer.sources()):
+            calls.append(changed.wait(60))
+        write(writer, hash_now, progress, overlapped)
 
-    monkeypatch.setattr(copies, "write_overlapped", late)
+    monkeypatch.setattr(copies, "write", late)
     model, opt = tiny_run(steps=1)
     with Checkpointer(model, opt, run, every=2) as saver:
         saver.after_step(2)
@@ -87,7 +88,7 @@ def test_weights_that_change_under_the_copy_are_saved_again_without_overlap(run,
         with pytest.warns(CheckpointWarning, match=r"without overlap.*1\.bias"):
             saver.after_step(3)
         saver.after_step(4)
-    assert (steps_in(run), len(calls)) == ([3, 4], 2)
+    assert (steps_in(run), calls) == ([3, 4], [True])
 
 
 @dataclass

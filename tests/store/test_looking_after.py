@@ -8,7 +8,6 @@ import torch
 
 from mmweights import CheckpointWarning, checkpoints, load_flat, save_flat
 from mmweights.cli.main import main
-from mmweights.tensors.statistics import looks_finite
 from tests.support import steps_in, tiny_run
 
 pytestmark = pytest.mark.once
@@ -45,12 +44,3 @@ def test_a_run_that_diverges_keeps_its_last_finite_step_and_can_go_back(run, cap
     assert load_flat(model, opt, run).step == 2
     assert main(["inspect", str(run)]) == 0
     assert re.search(r"\n  epoch +4\n", capsys.readouterr().out)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
-def test_the_sample_reaches_the_end_of_a_tensor_in_any_layout(dtype):
-    tensor = torch.zeros(1024, 512, dtype=dtype)
-    assert looks_finite([tensor, tensor.T, tensor[:, ::2], torch.ones(2).long(), torch.empty(0)])
-    tensor[-8:] = torch.inf
-    assert not looks_finite([tensor])
-    assert not looks_finite([tensor.T])

@@ -13,7 +13,6 @@ from torch import nn
 
 from mmweights.errors import ManifestError
 from mmweights.format.records import Node
-from mmweights.state import private
 from mmweights.state.names import Names
 from mmweights.state.plan import Load, Phase, Step
 from mmweights.tensors import codec
@@ -145,9 +144,9 @@ def left_alone(others: list[Any]) -> Iterator[None]:
 
 def other_devices(names: Names) -> list[torch.device]:
     """A device of each kind that the models are on, such as MPS or XPU, but the CPU and CUDA."""
-    first = (next(iter(private.own_parameters(m).values()), None) for _, m in names.modules())
-    found = {p.device.type: p.device for p in first if p is not None and not p.is_cpu}
-    return [device for kind, device in found.items() if kind not in ("cuda", "meta")]
+    parameters = (p for tree in names.trees.values() for p in tree.parameters.values())
+    found = {p.device.type: p.device for p in parameters if not (p.is_cpu or p.is_cuda)}
+    return [device for kind, device in found.items() if kind != "meta"]
 
 
 def _device_module(device: torch.device) -> Any:

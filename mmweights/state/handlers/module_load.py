@@ -16,7 +16,7 @@ from mmweights.format.records import Node, TensorInfo
 from mmweights.format.values import renumber, tensor_row
 from mmweights.ranks import shards
 from mmweights.state import private
-from mmweights.state.handlers import attached
+from mmweights.state.handlers import attached, tensors
 from mmweights.state.handlers.originals import Originals
 from mmweights.state.hooks import keys
 from mmweights.state.hooks.deferred import DeferredCopies
@@ -25,6 +25,7 @@ from mmweights.state.names import Place, Tree
 from mmweights.state.plan import Load, Phase, Step
 from mmweights.tensors import classes, codec, layout
 from mmweights.tensors.layout import is_copyable
+from mmweights.tensors.loader import CPU
 from mmweights.tensors.private import swap
 from mmweights.tensors.table import Table
 from mmweights.transfer import views
@@ -85,7 +86,7 @@ class ModuleLoad:
         if not all(isinstance(v, dict) for v in (self._metadata or {}).values()):
             raise ManifestError("the manifest holds malformed module metadata")
         self._open = False  # Whether load_state_dict has anything to do.
-        self._loaded: set[Any] = set()
+        first_matched = len(load.weights.matched)
         self._absent: dict[str, Tensor] = {}
         self._hooked: set[str] = set()
         left = dict(weights)
@@ -106,8 +107,10 @@ class ModuleLoad:
                 load.weights.needs_hooks |= not _takes(place, rest)
             else:
                 load.report.unexpected.append(prefix + name)
+        matched = load.weights.matched[first_matched:] if self._absent else []
+        loaded = {layout.identity(tensor) for _, _, tensor in matched}
         for name, live in self._absent.items():
-            if not is_lazy(live) and is_copyable(live) and layout.identity(live) in self._loaded:
+            if not is_lazy(live) and is_copyable(live) and layout.identity(live) in loaded:
                 self._values[name] = live  # It gets its value under another name.
             elif prefix + name in load.weights.kept:
                 self._values[name] = live
@@ -141,6 +144,8 @@ class ModuleLoad:
         load.weights.needs_hooks |= lacks_extra
         if lacks_extra and not (hooked or place.watched):
             load.report.missing.append(self._prefix + extra)
+        if not (hooked or load.assign):
+            own = self._match_alike(prefix, own, left)
         for leaf, live in own.items():
             name = prefix + leaf
             if name not in left:
@@ -173,6 +178,25 @@ class ModuleLoad:
             elif live is not None and row is not None:
                 self._match_tensor(name, row, live, hooked, left.pop(name))
 
+    def _match_alike(
+        self, prefix: str, own: dict[str, Any], left: dict[str, Node]
+    ) -> dict[str, Any]:
+        """Match the parameters that are just like their rows, as most are. Return the others."""
+        pairs = {
+            leaf: (row, live)
+            for leaf, live in own.items()
+            if type(live) is nn.Parameter
+            and (row := tensor_row(left.get(prefix + leaf))) is not None
+        }
+        others, matched = dict(own), self._load.weights.matched
+        for leaf in self._load.loader.need_those_alike(pairs):
+            name, (row, live) = prefix + leaf, pairs[leaf]
+            del left[name], others[leaf]
+            self._values[name] = live
+            self._copies.append(pairs[leaf])
+            matched.append((self._prefix + name, row, live))
+        return others
+
     def _match_wrapper(self, name: str, node: Node, live: Any) -> bool:
         """A subclass of the same kind and settings is loaded through the tensors inside it."""
         if not classes.is_wrapper(live) or live.is_meta:
@@ -180,9 +204,9 @@ class ModuleLoad:
         ours, rows = codec.encode(live, name, table := Table(), "model"), [*contents.rows(node)]
         if len(numbers := [*contents.rows(ours)]) != len(rows):
             return False
-        pairs = [(row, table.tensors[number].whole) for row, number in zip(rows, numbers)]
+        pairs = [(row, table.wholes[number]) for row, number in zip(rows, numbers)]
         renumbered = renumber(
-            ours, [dict(zip(numbers, rows))[n] for n in range(len(table.tensors))]
+            ours, [dict(zip(numbers, rows))[n] for n in range(len(table.entries))]
         )
         if renumbered != node or any(difference(self._load.loader.info(r), t) for r, t in pairs):
             return False
@@ -228,7 +252,6 @@ class ModuleLoad:
             load.weights.needs_hooks = True
             return
         load.weights.matched.append((label, row, live))
-        self._loaded.add(layout.identity(live))
         if assign:
             self._assign(row, live)
         elif live.is_meta:
@@ -249,9 +272,13 @@ class ModuleLoad:
     def _hand_over(self, name: str, node: Node, copied: bool = False) -> Any:
         """`copied` says that the model has a tensor for it, so it need not go to a GPU first."""
         self._open, loader = True, self._load.loader
-        lend = partial(loader.mapped, lend=True) if copied else loader.lent
-        module = self._tree.owner(name)[0].module
-        shown = module.get_extra_state if name.endswith(private.EXTRA_STATE) else module.state_dict
+        module, is_extra = self._tree.owner(name)[0].module, name.endswith(private.EXTRA_STATE)
+        shown = module.get_extra_state if is_extra else module.state_dict
+        homes = tensors.homes(node, shown if is_extra else dict, self._load)
+
+        def lend(row: int) -> Tensor:
+            return loader.lent(row, CPU if copied else homes(row))
+
         originals = Originals(shown, self._prefix + name, self._load)
         self._values[name] = codec.decode(node, lend, loader.check, originals.builders)
         return self._values[name]
@@ -269,7 +296,7 @@ class ModuleLoad:
 
     def _copy(self) -> None:
         self._install(lambda step: None)
-        self._load.loader.copy(list({id(t): (row, t) for row, t in self._copies}.values()))
+        self._load.loader.copy(list({id(pair[1]): pair for pair in self._copies}.values()))
 
     def _remember(self) -> None:
         if self._load.strict and self._load.weights.needs_hooks:
@@ -341,8 +368,8 @@ def _takes(place: Place, name: str) -> bool:
 
 
 def _device(*modules: nn.Module) -> torch.device:
-    tensors = (t for m in modules for source in (m.parameters(), m.buffers()) for t in source)
-    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+    held = (t for m in modules for source in (m.parameters(), m.buffers()) for t in source)
+    return next((tensor.device for tensor in held), CPU)
 
 
 def _real(device: torch.device) -> torch.device:

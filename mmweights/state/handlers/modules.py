@@ -18,7 +18,7 @@ from mmweights.state.plan import Load, Step
 from mmweights.state.wrappers import bare_name
 from mmweights.tensors import classes, codec, layout
 from mmweights.tensors.private import holds_its_values
-from mmweights.tensors.table import Table
+from mmweights.tensors.table import Label, Table
 
 KINDS = ("module",)
 
@@ -79,37 +79,61 @@ def capture_weights(
     left_out: Container[str] = (),
 ) -> tuple[dict[str, Node], dict[str, Node]]:
     """Return weights and version metadata. `trained` are the ids of optimized parameters."""
-    state, weights = tree.root.state_dict(), {}
-    parameters = tree.parameters()
+    state, parameters = tree.root.state_dict(), tree.parameters
+    weights: dict[str, Node] = {}
+    plain: list[Tensor] = []
+    labels: list[Label] = []
     for key, value in state.items():
         if (name := tree.to_name(key)) in left_out:
             continue
-        if isinstance(value, Tensor) and not is_lazy(value) and layout.is_strided(value):
-            steady: str | None = "buffer"
-            if not layout.is_copyable(value) and holds_its_values(type(value)):
-                value = classes.bare(value)  # The model supplies the class.
-            if (live := parameters.get(name)) is not None:
-                moving = live.requires_grad and (trained is None or id(live) in trained)
-                steady = None if moving else "frozen"
-                if _is_same_shard(live, value):
-                    value = live  # Its detached copies do not show their tie.
-            if type(value) is Tensor or not classes.is_wrapper(value):
-                weights[prefix + name] = ("tensor", table.add(value, prefix + name, role, steady))
-                continue
-            first = len(table.tensors)
-            weights[prefix + name] = codec.encode(value, prefix + name, table, role)
-            for inner in table.tensors[first:]:
-                inner.steady = steady
+        live = parameters.get(name)
+        if live is None:
+            label: Label = (prefix + name, role, "buffer", None)
         else:
-            weights[prefix + name] = codec.encode(value, prefix + name, table, role)
-    versions, metadata = getattr(state, "_metadata", {}), {}
+            moving = live.requires_grad and (trained is None or id(live) in trained)
+            is_trained = moving if role == "model" else None
+            label = (prefix + name, role, None if moving else "frozen", is_trained)
+        if layout.is_plain(value):
+            weights[prefix + name] = None  # This keeps its place in the order.
+            plain.append(value)
+            labels.append(label)
+        else:
+            weights[prefix + name] = _unusual_weight(value, live, label, table)
+    weights.update(zip((label[0] for label in labels), table.add_all(plain, labels, key=labels)))
+    return weights, _capture_metadata(tree, getattr(state, "_metadata", {}), prefix, table, role)
+
+
+def _unusual_weight(value: Any, live: Tensor | None, label: Label, table: Table) -> Node:
+    """Encode an item of a state_dict that is not an ordinary tensor. `live` is its parameter."""
+    name, role, steady, is_trained = label
+    if not isinstance(value, Tensor) or is_lazy(value) or not layout.is_strided(value):
+        return codec.encode(value, name, table, role)
+    if not layout.is_copyable(value) and holds_its_values(type(value)):
+        value = classes.bare(value)  # The model supplies the class.
+    if _is_same_shard(live, value):
+        value = live  # Its detached copies do not show their tie.
+    if type(value) is Tensor or not classes.is_wrapper(value):
+        return "tensor", table.add(value, *label)
+    first = len(table.entries)
+    node = codec.encode(value, name, table, role)
+    for row in range(first, len(table.entries)):
+        # What is inside a frozen one, such as a quantized weight, may only look like floats.
+        table.change(row, steady=steady, is_trained=is_trained or None)
+    return node
+
+
+def _capture_metadata(
+    tree: Tree, versions: dict[str, Any], prefix: str, table: Table, role: str
+) -> dict[str, Node]:
+    metadata = {}
     for name, place in tree.places.items():
-        found, path = versions.get(place.path[:-1], {}), f"{prefix}{name}_metadata"
-        if metric := attached.metric_state(place.module):
-            metadata[prefix + name] = codec.encode(found | metric, path, table, "extra")
-        elif found != PLAIN_VERSION:
-            metadata[prefix + name] = codec.encode(found, path, table, role)
-    return weights, metadata
+        found, metric = versions.get(place.path[:-1], {}), attached.metric_state(place.module)
+        if metric or found != PLAIN_VERSION:
+            value, own_role = (found | metric, "extra") if metric else (found, role)
+            metadata[prefix + name] = codec.encode(
+                value, f"{prefix}{name}_metadata", table, own_role
+            )
+    return metadata
 
 
 def _is_same_shard(live: Any, value: Any) -> bool:

@@ -144,7 +144,8 @@ class NestedLoad:
         self._sharded = {}
         if load.is_sharded:
             self._sharded = tensors.sharded_targets(node, present_state(self._optimizer), load)
-        self._state = load.loader.value(node, True, {**more, "optimizer": state_of}, self._sharded)
+        homes = tensors.homes(node, self._optimizer.state_dict, load)
+        self._state = load.loader.value(node, homes, {**more, "optimizer": state_of}, self._sharded)
 
     def apply(self) -> None:
         optimizer, inside = self._optimizer, cores(self._optimizer)

@@ -62,9 +62,10 @@ def record_of(value: Any, state: Any, label: str, table: Table) -> dict[str, Nod
 def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[Step]:
     originals, name = Originals(value.state_dict, label, load), type(value).__name__
     # Asking a loader for its state would start it.
-    shown = value.state_dict() if load.is_sharded and not hasattr(value, "__iter__") else None
-    sharded = tensors.sharded_targets(record["state"], shown, load) if load.is_sharded else {}
-    state = load.loader.value(record["state"], True, originals.builders, sharded)
+    shown = dict if hasattr(value, "__iter__") else value.state_dict
+    node = record["state"]
+    sharded = tensors.sharded_targets(node, shown(), load) if load.is_sharded else {}
+    state = load.loader.value(node, tensors.homes(node, shown, load), originals.builders, sharded)
     problems = [generators.rejects(*p) for p in originals.inner if generators.matches(p[0])]
     problems.append(_other_schedule(value, record, state))
     orders = positions.plan(value, record, load)

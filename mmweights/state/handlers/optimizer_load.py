@@ -83,6 +83,7 @@ class OptimizerLoad:
             owner = Owner(like, group, dtype, info, repeats[source], is_torchs)
             repeats[source] += 1
             self._state[position] = moments.build(node, current.get(parameter), owner)
+            load.loader.check_ahead()
         self._copies += moments.copies
         if unrestored:
             load.report.unrestored += unrestored

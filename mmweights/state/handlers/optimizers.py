@@ -69,19 +69,19 @@ def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Nod
 
 def _standard(value: Any, whole: Any, label: str, names: Names, table: Table) -> dict[str, Node]:
     def encode(item: Any, path: str) -> Node:
-        return codec.encode(item, f"{label}.{path}", table, "optimizer", True, function)
+        return codec.encode(item, path, table, "optimizer", True, function)
 
     kind, whole = type(inner_optimizer(value)).__name__, dict(whole)
     live, own = parameters(value), [aliases[0] for aliases in names_of(value, names.parameters)]
     groups, state = whole.pop("param_groups"), dict(whole.pop("state", {}))
     ids = [number for group in groups for number in group["params"]]
     for number, parameter, name in zip(ids, live, own):
-        for tensor in tensors_in(state.get(number)) if shards.is_sharded(parameter) else ():
-            if shards.placements(tensor) != shards.state_placements(tensor.shape, parameter):
-                raise values.refuse(
-                    f"{label}.{name}", "its state is not sharded like the parameter"
-                )
-    return describe(kind, own, live, groups, state, whole, encode, names.parameters)
+        if shards.is_sharded(parameter):
+            for tensor in tensors_in(state.get(number)):
+                if shards.placements(tensor) != shards.state_placements(tensor.shape, parameter):
+                    problem = "its state is not sharded like the parameter"
+                    raise values.refuse(f"{label}.{name}", problem)
+    return describe(kind, label, own, live, groups, state, whole, table, encode, names.parameters)
 
 
 def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[Step]:
@@ -115,11 +115,13 @@ def _with_inner(node: Node, states: dict[str, Node]) -> Node:
 
 def describe(
     kind: str,
+    label: str,
     names: list[str] | None,
     live: list[Tensor],
     groups: list[dict[str, Any]],
     state: dict[Any, Any],
     rest: dict[str, Any],
+    table: Table,
     encode: Callable[[Any, str], Node],
     named: Container[int],
 ) -> dict[str, Node]:
@@ -127,22 +129,25 @@ def describe(
     ids = [number for group in groups for number in group["params"]]
     labels = names or [str(position) for position in range(len(ids))]
     state = dict(state)
+    settings = [{key: value for key, value in g.items() if key != "params"} for g in groups]
+    held = {at: state.pop(number) for at, number in enumerate(ids) if number in state}
+    paths = [f"{label}.{labels[at]}" for at in held]
+    nodes = dict(
+        zip(held, codec.encode_states([*held.values()], paths, table, "optimizer", encode))
+    )
     return {
         "class": kind,
         "kind": "optimizer",
         "names": None if names is None else ("list", *names),
-        "dtypes": ("list", *(layout.DTYPE_NAMES.get(p.dtype) for p in live)),
+        "dtypes": ("list", *[layout.DTYPE_NAMES.get(p.dtype) for p in live]),
         "sizes": ("list", *(len(group["params"]) for group in groups)),
-        "groups": encode([{k: v for k, v in g.items() if k != "params"} for g in groups], "groups"),
-        "state": (
-            "list",
-            *(encode(state.pop(n), label) if n in state else None for n, label in zip(ids, labels)),
-        ),
+        "groups": encode(settings, f"{label}.groups"),
+        "state": ("list", *map(nodes.get, range(len(ids)))),
         "outside": {
-            label: encode(p.detach() if not shards.is_sharded(p) else p, label)
-            for label, p in zip(labels, live)
+            name: encode(p.detach() if not shards.is_sharded(p) else p, f"{label}.{name}")
+            for name, p in zip(labels, live)
             if id(p) not in named
         },
-        "other_state": encode(state, "state"),
-        "other": encode(rest, "other"),
+        "other_state": encode(state, f"{label}.state"),
+        "other": encode(rest, f"{label}.other"),
     }

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -15,6 +15,7 @@ from torch import Tensor
 from mmweights.format import contents, plain, values
 from mmweights.format.records import Node
 from mmweights.ranks import shards
+from mmweights.state.hooks.homes import Homes
 from mmweights.state.plan import Load, Phase, Step
 from mmweights.tensors import layout
 
@@ -35,6 +36,17 @@ def sharded_targets(node: Node, live: Any, load: Load) -> dict[int, Tensor]:
     for row, tensor in targets.items():
         load.loader.need(row, tensor)
     return targets
+
+
+def homes(node: Node, shown: Callable[[], Any], load: Load) -> Callable[[int], torch.device]:
+    """Return what gives the device for each row of a saved state. `shown` gives the live state."""
+
+    def live() -> Iterator[tuple[int, Tensor]]:
+        for child, tensor in _beside(node, shown()):
+            if "ndarray" not in contents.tags(child):
+                yield from ((row, tensor) for row in contents.rows(child))
+
+    return Homes(load, live)
 
 
 def _weights(load: Load) -> set[int]:

@@ -78,7 +78,7 @@ class DeferredCopies(TorchFunctionMode):
                 self._loader.copy(list(self._pending.pop(storage).values()))
         result = func(*args, **kwargs)
         if stays:  # Helpers copy their state first, and drop their old tensors only after.
-            postponed.add(result)
+            postponed.add(result, postponed.device_of(args[0]))
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             name = getattr(getattr(func, "__self__", None), "__name__", "data")

@@ -59,6 +59,24 @@ def open_checkpoint(checkpoint: Checkpoint, io: str = "auto", run: Path | None =
     return Reader(checkpoint.mirror / checkpoint.manifest, io)
 
 
+_Request = tuple[int, int, list[Task]]  # A range of one file, and the tasks within it.
+
+
+def _requests(tasks: list[Task]) -> list[_Request]:
+    """Group tasks that lie close together, or one within another."""
+    requests: list[_Request] = []
+    for task in sorted(tasks, key=lambda task: (task.file.fd, task.start)):
+        if requests:
+            start, stop, held = requests[-1]
+            is_near = held[0].file is task.file and task.start - stop <= _GAP
+            if is_near and task.stop - start <= _REQUEST:
+                held.append(task)
+                requests[-1] = start, max(stop, task.stop), held
+                continue
+        requests.append((task.start, task.stop, [task]))
+    return requests
+
+
 class _Fetching(Reader):
     """Fetches ranges into sparse files with no names, since all is checked before any is used."""
 
@@ -98,26 +116,22 @@ class _Fetching(Reader):
         self, checks: Iterable[Task], progress: Progress | None, keep: bool = True
     ) -> list[Task]:
         tasks, place = list(checks), self._mirror.place
-        requests: list[list[Task]] = []
-        for task in sorted(
-            (t for t in tasks if t.file in self._keys), key=lambda t: (t.file.fd, t.start)
-        ):
-            last = requests[-1] if requests else None
-            is_near = last and last[0].file is task.file and task.start - last[-1].stop <= _GAP
-            if last and is_near and task.stop - last[0].start <= _REQUEST:
-                last.append(task)
-            else:
-                requests.append([task])
-        total, done, counting = sum(r[-1].stop - r[0].start for r in requests), 0, threading.Lock()
+        requests = _requests([task for task in tasks if task.file in self._keys])
+        total, done, counting = (
+            sum(stop - start for start, stop, _ in requests),
+            0,
+            threading.Lock(),
+        )
 
-        def get(request: list[Task]) -> None:
+        def get(job: _Request) -> None:
             nonlocal done
-            file, start, stop = request[0].file, request[0].start, request[-1].stop
+            start, stop, request = job
+            file = request[0].file
             try:
                 data = patiently(place.read, self._keys[file], start, stop)
             except FileNotFoundError:
                 raise DamageError(f"{file.path} was removed while it was being read") from None
-            for _, first, last, action, args in request:
+            for _, first, last, action, args, _ in request:
                 action(data[first - start : last - start], *args)
             if keep:
                 fs.write(file.fd, data, start)

@@ -1,8 +1,5 @@
-"""The staged copy, driven with CPU tensors that pass for remote ones, and on CUDA if present."""
+"""Copies to and from a device. What also means something on the CPU runs there too."""
 
-import copy
-import threading
-import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -10,15 +7,12 @@ import torch
 from torch import nn
 
 from mmweights import load, load_flat, open_flat, save, save_flat
-from mmweights.format.records import WINDOW
 from mmweights.state.handlers import generators
-from mmweights.store import windows
 from mmweights.tensors import table
-from mmweights.transfer import staging
+from mmweights.transfer import devices
 from tests.support import frozen, python, state_of, tiny_model, tiny_run, train
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-devices = pytest.mark.parametrize("device", ["staged", "cuda"], indirect=True)
 
 
 def holding(tensor):
@@ -36,7 +30,6 @@ LAYOUTS = {
 }
 
 
-@devices
 @pytest.mark.parametrize("into", LAYOUTS)
 @pytest.mark.parametrize("saved", LAYOUTS)
 def test_any_layout_goes_out_and_into_any_other_across_windows(run, device, saved, into):
@@ -49,35 +42,11 @@ def test_any_layout_goes_out_and_into_any_other_across_windows(run, device, save
     assert (target.data_ptr(), target.stride()) == place
 
 
-@devices
 def test_small_odd_and_overlapping_tensors_go_out_whole(run, device):
     flat, wave = torch.randn(12, device=device), torch.randn(3, device=device, dtype=torch.cfloat)
     tree = [flat[:8], flat[4:], flat.sum(), flat > 0, flat[:0], wave.conj(), wave.expand(2, 3)]
     save(tree, run)
     assert frozen(load(run)) == frozen(tree)
-
-
-def test_staging_is_a_few_windows_and_waits_for_the_device_first(run, staged):
-    model = holding(torch.randn(10 * WINDOW // 4))
-    for call in (save_flat, load_flat):
-        staged.clear()
-        call(model, None, run)
-        sizes = [size for name, size in staged if name == "copy"]
-        assert staged[0] == ("wait", 0)
-        assert (max(sizes), sum(sizes)) == (WINDOW, model.value.nbytes)
-    assert sum(map(len, staging._ring.values())) <= windows.THREADS
-
-
-@pytest.mark.parametrize("blocking", [True, False])
-def test_a_staged_resume_is_exact(run, staged, blocking):
-    model, opt = tiny_run(0, 2)
-    saving = save_flat(model, opt, run, blocking=blocking)
-    train(model, opt, 3)
-    saving.wait()
-    other, fresh = tiny_run(1)
-    load_flat(other, fresh, run)
-    train(other, fresh, 3)
-    assert state_of(other, fresh) == state_of(model, opt)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
@@ -130,11 +99,11 @@ def test_a_gpu_runs_generators_are_passed_over_where_cuda_cannot_start(monkeypat
 
 def test_every_gpu_in_use_is_waited_for_even_for_host_tensors(monkeypatch):
     waited = []
-    monkeypatch.setattr(staging, "synchronize", waited.append)
+    monkeypatch.setattr(torch.cuda, "synchronize", waited.append)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: 512 * (index == 1))
-    staging.wait_for_devices([torch.ones(1)])
+    devices.wait_for_queued_work([])
     assert waited == [torch.device("cuda", 1)]
 
 
@@ -143,85 +112,13 @@ def test_an_allocator_that_keeps_no_count_has_the_current_gpu_waited_for(monkeyp
         raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats")
 
     waited = []
-    monkeypatch.setattr(staging, "synchronize", waited.append)
+    monkeypatch.setattr(torch.cuda, "synchronize", waited.append)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 2)
     monkeypatch.setattr(torch.cuda, "memory_reserved", refuse)
-    staging.wait_for_devices([torch.ones(1)])
+    devices.wait_for_queued_work([])
     assert waited == [torch.device("cuda", 2)]
-
-
-class Average:
-    """`take(old, saved)` gives the tensors that it holds after a load."""
-
-    def __init__(self, take):
-        self.take, self.shadow = take, [torch.randn(50, 100).T]
-
-    def state_dict(self):
-        return {"shadow": self.shadow}
-
-    def load_state_dict(self, state):
-        self.shadow = self.take(self.shadow[0], state["shadow"][0])
-
-
-@pytest.fixture
-def resumed_average(run, monkeypatch):
-    """Gives the saved tensor, the loaded ones, and each (copy to "the GPU", old one was gone)."""
-    if torch.cuda.is_available():
-        pytest.skip("tests/test_gpu.py does this for real")
-
-    def resume(take):
-        saved, live, entry, moves = Average(take), Average(take), table.TensorInfo, []
-        with monkeypatch.context() as patch:
-            patch.setattr(table, "TensorInfo", lambda *args: entry(*args)._replace(device="cuda"))
-            save_flat(nn.ReLU(), None, run, extra={"ema": saved})
-        old = weakref.ref(live.shadow[0])
-
-        def to_gpu(tensor):
-            moved = tensor.clone()
-            moves.extend([(moved.data_ptr(), old() is None)] if tensor.numel() else [])
-            return moved
-
-        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-        monkeypatch.setattr(torch.Tensor, "cuda", to_gpu)
-        load_flat(nn.ReLU(), None, run, extra={"ema": live})
-        return saved.shadow[0], live.shadow, moves
-
-    return resume
-
-
-COPIES_IN = {
-    "copies": lambda old, saved: [old.copy_(saved)],
-    "moves and copies": lambda old, saved: [old.copy_(saved.to(old.device))],
-}
-KEEPS = {
-    "keeps": lambda old, saved: [saved],
-    "clones": lambda old, saved: [saved.clone()],
-    "deep-copies": lambda old, saved: [copy.deepcopy(saved).to(old.device, old.dtype)],
-    "wraps": lambda old, saved: [nn.Parameter(saved)],
-    "keeps and wraps": lambda old, saved: [saved, nn.Parameter(saved)],
-}
-
-
-@pytest.mark.parametrize("way", COPIES_IN)
-def test_a_saved_tensor_that_a_helper_copies_from_never_goes_to_the_gpu(resumed_average, way):
-    saved, (live,), moves = resumed_average(COPIES_IN[way])
-    assert torch.equal(live, saved) and moves == []
-
-
-@pytest.mark.parametrize("way", KEEPS)
-def test_one_that_it_keeps_goes_there_once_its_old_one_is_gone(resumed_average, way):
-    saved, held, moves = resumed_average(KEEPS[way])
-    for live in held:
-        assert torch.equal(live, saved) and live.stride() == saved.stride()
-        assert moves == [(live.data_ptr(), True)]
-
-
-def test_one_that_it_computes_with_goes_there_at_once(resumed_average):
-    saved, (live,), moves = resumed_average(lambda old, saved: [saved.to(torch.float64)])
-    assert torch.equal(live, saved.double()) and [gone for _, gone in moves] == [False]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the next test does this for real")
@@ -302,18 +199,3 @@ def test_nothing_is_cloned_on_the_gpu(run, hooked):
     save_flat(model, opt, run)
     load_flat(model, opt, run)
     assert torch.cuda.max_memory_allocated() - before <= 64 << 20
-
-
-def test_a_device_that_is_not_threadsafe_is_copied_to_and_from_on_one_thread(run, monkeypatch):
-    threads, lend = set(), staging.buffer
-    monkeypatch.setattr(staging, "is_remote", lambda tensor: True)
-    monkeypatch.setattr(staging, "is_threadsafe", lambda tensor: False)
-    monkeypatch.setattr(staging, "synchronize", lambda device: None)
-    monkeypatch.setattr(
-        staging, "buffer", lambda *a: threads.add(threading.get_ident()) or lend(*a)
-    )
-    model = nn.Linear(2048, 4096).requires_grad_(False)
-    save_flat(model, None, run)
-    save_flat(model, None, run)
-    load_flat(model, None, run)
-    assert threads == {threading.get_ident()}

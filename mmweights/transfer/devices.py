@@ -1,0 +1,101 @@
+"""Put a save or a load in order with the work that is queued on accelerators."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+
+import torch
+from torch import Tensor
+
+_POOL_SIZE = 32  # For each priority, torch hands out this many streams of a GPU, in turn.
+_PRIORITIES = (0, -1, -2, -3)
+
+
+def accelerators_of(tensors: Iterable[Tensor]) -> set[torch.device]:
+    return {tensor.device for tensor in tensors if not tensor.is_cpu}
+
+
+def by_device(tensors: Mapping[int, Tensor]) -> dict[torch.device, dict[int, Tensor]]:
+    groups: dict[torch.device, dict[int, Tensor]] = {}
+    for key, tensor in tensors.items():
+        groups.setdefault(tensor.device, {})[key] = tensor
+    return groups
+
+
+def threads_for(accelerators: Iterable[torch.device], wanted: int) -> int:
+    """Return how many threads may copy at once. MPS, for one, takes work from only one."""
+    return wanted if all(device.type == "cuda" for device in accelerators) else 1
+
+
+def wait_for_queued_work(devices: Iterable[torch.device]) -> None:
+    """Wait for all streams of these devices, and of any GPU that may be filling host memory."""
+    for device in {*devices, *_gpus_in_use()}:
+        arguments = [] if device.type == "mps" else [device]
+        torch.get_device_module(device).synchronize(*arguments)
+
+
+def _gpus_in_use() -> list[torch.device]:
+    """Return the GPUs that hold memory. Waiting for another would start a context on it."""
+    if not torch.cuda.is_initialized():
+        return []
+    try:
+        used = [n for n in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(n)]
+    except RuntimeError:  # A pluggable allocator, such as RMM, keeps no count.
+        used = [torch.cuda.current_device()]
+    return [torch.device("cuda", index) for index in used]
+
+
+def may_be_filling(tensors: Iterable[Tensor]) -> bool:
+    """Return whether a GPU may still be copying into one of these, which pinned memory allows."""
+    return torch.cuda.is_initialized() and any(t.is_cpu and t.is_pinned() for t in tensors)
+
+
+def follow_queued_work(gpu: torch.device) -> None:
+    """Make a GPU's current stream wait for the work on its other streams. The host goes on."""
+    current = torch.cuda.current_stream(gpu)
+    if streams := _all_streams(gpu):
+        for stream in streams:
+            if stream.stream_id != current.stream_id and not stream.query():
+                current.wait_stream(stream)
+    elif current.query():
+        # Only a wait of the host reaches streams that cannot be listed. It is made only when the
+        # current stream is idle, since the host is then not ahead of training.
+        torch.cuda.synchronize(gpu)
+
+
+@cache
+def _all_streams(gpu: torch.device) -> list[torch.cuda.Stream]:
+    """Return every stream that torch can hand out for a GPU, or none if they come from no pool."""
+    streams = {}
+    for priority in _PRIORITIES:  # A GPU that has fewer gives its highest again.
+        drawn = (torch.cuda.Stream(gpu, priority) for _ in range(2 * _POOL_SIZE))
+        pool = {stream.stream_id: stream for stream in drawn}
+        if len(pool) > _POOL_SIZE:
+            return []
+        streams.update(pool)
+    return [torch.cuda.default_stream(gpu), *streams.values()]
+
+
+def mark_streams(gpus: Iterable[torch.device]) -> Callable[[], None]:
+    """Return a function that waits, on any thread, for what the current streams hold now."""
+    # A blocking event lets the thread sleep. Any other keeps a core spinning.
+    events = [
+        torch.cuda.current_stream(gpu).record_event(torch.cuda.Event(blocking=True)) for gpu in gpus
+    ]
+
+    def wait() -> None:
+        for event in events:
+            event.synchronize()
+
+    return wait
+
+
+def pinned_empty(gpu: torch.device, count: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """Return host memory that a GPU can copy to and from while the host goes on."""
+    with torch.cuda.device(gpu):  # Pinning must not start a context on GPU 0.
+        return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
+
+
+def download_later(tensor: Tensor) -> Tensor:
+    """Return a host copy of a vector on a GPU. It is complete once the current stream gets here."""
+    host = pinned_empty(tensor.device, len(tensor), tensor.dtype)
+    return host.copy_(tensor, non_blocking=True)

@@ -1,0 +1,76 @@
+"""The ring of pinned slots through which bytes go to and from accelerators.
+
+A thread borrows a slot, queues all the copies of one window, and waits once. Meanwhile other
+threads read, hash or write their own slots. Each GPU has one stream for these copies, apart from
+training's: its link carries one copy at a time anyway.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from mmweights.store import memory
+from mmweights.transfer import devices
+
+SLOT = 16 << 20
+SLOTS = 8
+
+_free_pinned_slots: list[Tensor] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_pinned_slots.clear)
+
+
+@cache
+def _copy_stream(gpu: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(gpu)
+
+
+class Ring:
+    """The ring, as one pass over the tensors of some accelerators uses it."""
+
+    def __init__(self, accelerators: set[torch.device]) -> None:
+        self._gpus = [device for device in accelerators if device.type == "cuda"]
+        # Pinning is slow, so pinned slots last. Other accelerators get plain ones for the pass.
+        self._free = _free_pinned_slots if self._gpus else []
+
+    @contextmanager
+    def slot(self, size: int) -> Iterator[memoryview]:
+        """Lend the first `size` bytes of a slot."""
+        try:
+            slot = self._free.pop()
+        except IndexError:
+            slot = self._new_slot()
+        try:
+            yield memory.view(slot.data_ptr(), SLOT)[:size]
+        finally:
+            if len(self._free) < SLOTS:
+                self._free.append(slot)
+
+    def _new_slot(self) -> Tensor:
+        if self._gpus:
+            return devices.pinned_empty(self._gpus[0], SLOT)
+        return torch.empty(SLOT, dtype=torch.uint8, device="cpu")
+
+    @contextmanager
+    def queueing(self) -> Iterator[None]:
+        """Put the copies that this block makes on the ring's streams, and wait at its end."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode())
+            for gpu in self._gpus:
+                stack.enter_context(torch.cuda.device(gpu))
+                stack.enter_context(torch.cuda.stream(_copy_stream(gpu)))
+            try:
+                yield
+            finally:  # After an error too, since what is queued may be using a slot.
+                wait = devices.mark_streams(self._gpus)
+                wait()
+
+    @contextmanager
+    def upload_slot(self, size: int) -> Iterator[memoryview]:
+        """Lend a slot to queue uploads from. They have arrived when the block ends."""
+        with self.slot(size) as data, self.queueing():
+            yield data
