@@ -64,7 +64,7 @@ class _RankSave:
         self.uploads = _uploads(channel, run, request.mirror) if request.mirror else None
 
     def capture(self, snapshot: Snapshot) -> None:
-        """Take from the snapshot all that the later steps need, so that they keep none of it."""
+        """Hand the snapshot's tensors to a writer."""
         meshes = list(map(shards.mesh_size, snapshot.table.wholes))
 
         def may_differ(block: Block) -> bool:
@@ -79,7 +79,7 @@ class _RankSave:
                 unless_all_succeed.push(self.tensors)
             unless_all_succeed.pop_all()
         self._meshes, self._compared = meshes, list(filter(may_differ, self.tensors.blocks))
-        self._parameters, self._was_cleared = snapshot.parameters, snapshot.was_cleared
+        self._snapshot = snapshot
         self._outline = snapshot.table.outline(snapshot.contents)
         self._rank, self._world = position()
         snapshot.table.release()
@@ -96,7 +96,9 @@ class _RankSave:
                 )
             self.draft.begin(request, self.draft.look(request.step))
             is_deferred = all(own for _, own in offers)
-            return [(request, self.draft.header, is_deferred)] * len(offers)
+            # The others get the metric with the manifest. It may still be on a GPU.
+            shared = replace(request, metric=None), replace(self.draft.header, metric=None)
+            return [(*shared, is_deferred)] * len(offers)
 
         call = request.step, options.blocking, options.overlap, request.mirror
         answer = self._channel.exchange(lambda: (call, self.tensors.is_deferred), admit)
@@ -151,7 +153,7 @@ class _RankSave:
             blocks.append((tuple((m.row, m.start) for m in block.members), block.size, digest))
         in_folder = (n for n, b in enumerate(tensors.blocks) if b.row in tensors.folder.tensors)
         claimed = frozenset(in_folder)
-        return Offer(self._rank, self._outline, self._parameters, digests, blocks, claimed)
+        return Offer(self._rank, self._outline, self._snapshot.parameters, digests, blocks, claimed)
 
     def _join(self) -> None:
         """Finish this rank's files, and have the first rank build the manifest for each leader."""
@@ -161,7 +163,7 @@ class _RankSave:
             return self._channel.rank == self._leader, self._written
 
         def build(reports: list[tuple[bool, Written]]) -> list[tuple[Header, Packed | None]]:
-            header = replace(self.header, cleared=self._was_cleared())
+            header = self._snapshot.complete(self.draft.header)
             whole = self._merged.manifest(header, [written for _, written in reports])
             packed = Packed.of(whole)
             return [(whole.header, packed if leads else None) for leads, _ in reports]

@@ -27,6 +27,7 @@ from mmweights.store.run import Job, wait_for_saves
 from mmweights.store.windows import Progress
 from mmweights.tensors.plan import Block
 from mmweights.tensors.writer import Options, TensorWriter
+from mmweights.transfer.devices import QueuedScalar, follow_queued_work
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,8 @@ def save_flat(
 
     def checked() -> tuple[Path, Live, Request, Options]:
         run = arguments.to_path(path)
+        if overlap:
+            follow_queued_work()  # Before the metric and the gradients are read.
         request = Request(
             step=None if step is None else arguments.whole_number(step, "step", 0),
             metric=_score(metric),
@@ -216,7 +219,7 @@ def _write(
     def written() -> tuple[Packed, Header, list[File]]:
         own = tensors.finish()
         before_commit()
-        whole = outline.manifest(replace(draft.header, cleared=snapshot.was_cleared()), [own])
+        whole = outline.manifest(snapshot.complete(draft.header), [own])
         return Packed.of(whole), whole.header, [*whole.files]
 
     def commit() -> None:
@@ -282,9 +285,11 @@ def _options(
     )
 
 
-def _score(metric: Any) -> float | None:
+def _score(metric: Any) -> SupportsFloat | None:
     if metric is None:
         return None
+    if type(metric) is Tensor and metric.is_cuda and metric.numel() == 1:
+        return QueuedScalar(metric)
     if isinstance(metric, Tensor) and metric.numel() == 1:
         return float(metric.detach())
     if isinstance(metric, Tensor | str | bytes) or not hasattr(metric, "__float__"):

@@ -107,7 +107,7 @@ def pretrained(name):
     from huggingface_hub import errors, snapshot_download
 
     try:
-        patterns = ["config.json", "model.safetensors"]
+        patterns = ["config.json", "model.safetensors", "tokenizer.json"]
         return snapshot_download(name, allow_patterns=patterns)
     except errors.LocalEntryNotFoundError as error:  # No connection, and no copy in the cache.
         pytest.skip(f"cannot download {name}: {error}")

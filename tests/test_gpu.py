@@ -14,6 +14,7 @@ from torch import nn
 
 from mmweights import CheckpointWarning, load_flat, open_flat, save_flat
 from tests.ranks.launch import LOOPBACK, launch
+from tests.simdev import simdev
 from tests.state.resuming import assert_exact
 from tests.support import bits, frozen, python, state_of, steps_in
 
@@ -336,7 +337,8 @@ def test_a_resumed_run_needs_no_more_gpu_memory_than_a_fresh_one(run, device, wa
             gc.collect()
             torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        model, opt, extra = mlp(device, resume, width=6144 if device == "cuda" else 8, fused=True)
+        width = 8 if device == "cpu" else 3072 if simdev.kind else 6144
+        model, opt, extra = mlp(device, resume, width=width, fused=True)
         # Or the gradients would be as large as a second average, and hide one.
         model[0].requires_grad_(False)
         if way:
@@ -384,11 +386,13 @@ def train_gpt2(run, device, seed, killed_at=None):
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(True)
     torch.manual_seed(seed)
-    model = GPT2LMHeadModel(GPT2Config(n_layer=6, attn_implementation="eager")).to(device)
+    # The simulator's kernels are the CPU's, so it gets a model of a few windows.
+    sizes = {"n_layer": 2, "n_embd": 48} if simdev.kind else {"n_layer": 6}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, attn_implementation="eager")).to(device)
     opt = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     start, digest = load_flat(model, opt, run, missing_ok=True).step, xxhash.xxh3_64()
     for number in range(start + 1, 7):
-        tokens = torch.randint(50_000, (2, 128 if device == "cuda" else 4), device=device)
+        tokens = torch.randint(50_000, (2, 4 if simdev.kind else 128), device=device)
         logits = model(tokens).logits[:, :-1].flatten(0, 1)
         nn.functional.cross_entropy(logits, tokens[:, 1:].flatten()).backward()
         if number == killed_at:

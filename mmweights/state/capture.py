@@ -9,7 +9,7 @@ from torch import nn
 from mmweights.errors import CheckpointError
 from mmweights.format import contents
 from mmweights.format.manifest import checksum, pack
-from mmweights.format.records import Contents, Node, Pretrained
+from mmweights.format.records import Contents, Header, Node, Pretrained
 from mmweights.format.values import tensor_row
 from mmweights.state import handlers, pretrained, unsaved, wrappers
 from mmweights.state.handlers import generators, modules, optimizers
@@ -29,7 +29,12 @@ class Snapshot:
     contents: Contents
     table: Table
     parameters: set[str] = field(default_factory=set)
-    was_cleared: Callable[[], bool] = lambda: False  # The gradients. This may wait for a GPU.
+    was_cleared: Callable[[], bool] = lambda: False  # Whether the gradients were.
+
+    def complete(self, header: Header) -> Header:
+        """Return a draft's header with what a GPU may have had yet to work out at the call."""
+        metric = None if header.metric is None else float(header.metric)
+        return replace(header, metric=metric, cleared=self.was_cleared())
 
     def fingerprints(self) -> dict[str, Any]:
         """Tell one model from another: by the names and shapes of the weights, and by the names."""

@@ -15,7 +15,7 @@ from mmweights.state.handlers import generators
 from mmweights.state.handlers.optimizer_record import parameters
 from mmweights.state.live import Live, optimizer_label
 from mmweights.tensors import layout
-from mmweights.transfer import devices
+from mmweights.transfer.devices import QueuedScalar
 
 _SAMPLED = 8  # Gradients looked at, where they are zeroed and not dropped.
 
@@ -31,20 +31,13 @@ def ask_if_cleared(live: Live) -> Callable[[], bool]:
     if any(not layout.is_copyable(g) or shards.why_unsaveable(g) for g in sample):
         return lambda: False
     parts = [shards.local_part(gradient)[0] for gradient in sample if not gradient.is_meta]
-    answers = [_ask_if_any(part) for part in parts]
-    wait = devices.mark_streams({part.device for part in parts if part.is_cuda})
-
-    def was_cleared() -> bool:
-        wait()
-        return not any(answers)
-
-    return was_cleared
+    answers = [QueuedScalar(_is_any_set(part)) for part in parts]
+    return lambda: not any(map(float, answers))
 
 
-def _ask_if_any(tensor: Tensor) -> Tensor:
+def _is_any_set(tensor: Tensor) -> Tensor:
     answer = torch.empty((), dtype=torch.bool, device=tensor.device)
-    torch.any(tensor.detach(), out=answer)
-    return devices.download_later(answer.view(1)) if answer.is_cuda else answer.cpu()
+    return torch.any(tensor.detach(), out=answer)
 
 
 def warnings(live: Live, saved: Contents, was_cleared: bool, with_rng: bool) -> Iterator[str]:

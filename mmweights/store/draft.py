@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
+from typing import SupportsFloat
 
 from mmweights.errors import CheckpointError, DamageError, log_done
 from mmweights.format.records import MAX_STEP, Header
@@ -22,7 +23,7 @@ class Request:
     """What a save asks of a run."""
 
     step: int | None = None
-    metric: float | None = None
+    metric: SupportsFloat | None = None  # Made a float only for the manifest, as that may wait.
     mode: str = "min"
     policy: Policy = field(default_factory=Policy)
     overwrite: bool = False

@@ -100,9 +100,10 @@ class Loader:
 
     def check_ahead(self) -> None:
         """Begin `check` on another thread, if there is much to do and it has nothing going."""
-        if self._unchecked_bytes >= _WORTH_CHECKING_AHEAD and not (
-            self._ahead and self._ahead.busy
-        ):
+        if self._unchecked_bytes < _WORTH_CHECKING_AHEAD or (self._ahead and self._ahead.busy):
+            return
+        # Another accelerator may not take copies while this thread allocates on it.
+        if all(target.is_cpu or target.is_cuda for *_, target in self._fills):
             self._finish_ahead()
             self._ahead = windows.Helper(self._next_pass(), self.progress)
             self.reader.callback(self._ahead.cancel)  # Before the files are closed under it.

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mmweights.format.records import ITEM_SIZES, Shape, span
 from mmweights.tensors import layout
-from mmweights.tensors.table import ROLES, TableEntry, Table
+from mmweights.tensors.table import ROLES, Table, TableEntry
 from mmweights.transfer import views
 
 

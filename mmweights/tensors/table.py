@@ -1,6 +1,8 @@
 """Collect the tensors of a save, and refuse those that cannot be stored."""
 
+from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import islice
 from operator import eq
 from typing import Any, NamedTuple
 
@@ -46,8 +48,8 @@ class _Batch(NamedTuple):
     ties: dict[int, tuple[str, ...]]
 
 
-_last_batches: dict[int, _Batch] = {}  # By the row at which each began.
-_MOST_BATCHES = 8
+# The batches of the last two tables that were made with `reuse`, by the row at which each began.
+_recent_batches: deque[dict[int, _Batch]] = deque(maxlen=2)
 
 
 class Table:
@@ -61,7 +63,11 @@ class Table:
         self.late: set[int] = set()  # Nothing should change these before an optimizer's next step.
         self.row_major: set[int] = set()  # These are to be stored so, whatever their strides.
         self.inline_bytes = 0  # Of arrays that the manifest holds itself.
-        self._known: dict[Hashable, int] = {}
+        self._earlier = _recent_batches.copy() if reuse else ()
+        self._batches: dict[int, _Batch] = {}
+        if reuse:
+            _recent_batches.appendleft(self._batches)
+        self._known: dict[Hashable, int] = {}  # The row of each identity.
         self._storages: set[int] = set()  # By address.
         self._ties: dict[int, tuple[str, ...]] = {}  # The names of each row that has several.
 
@@ -106,16 +112,12 @@ class Table:
         stands for the labels in that comparison, so it must differ whenever they do.
         """
         start = len(self.entries)
-        batch = _last_batches.get(start) if self.reuse else None
-        if batch and batch.key == key and self._fits(batch, tensors):
-            own = [tensors[first] for first in batch.firsts]
-            self.entries += batch.entries
-            self.wholes += own
-            self.parts += own
-            self._known.update(batch.known)
-            self._storages.update(batch.storages)
-            self._ties.update(batch.ties)
-            return batch.nodes
+        for batches in self._earlier:
+            batch = batches.get(start)
+            if batch and batch.key == key and self._fits(batch, tensors):
+                self._batches[start] = batch
+                self._add_again(batch, tensors)
+                return batch.nodes
         rows = [self.add(tensor, *label) for tensor, label in zip(tensors, labels)]
         nodes = [("tensor", row) for row in rows]
         # A tensor that is tied to an earlier row may have changed that row's entry.
@@ -130,25 +132,36 @@ class Table:
             and batch.known.keys().isdisjoint(self._known.keys())
         )
 
+    def _add_again(self, batch: _Batch, tensors: Sequence[Tensor]) -> None:
+        own = [tensors[first] for first in batch.firsts]
+        self.entries += batch.entries
+        self.wholes += own
+        self.parts += own
+        self._known.update(batch.known)
+        self._storages.update(batch.storages)
+        self._ties.update(batch.ties)
+
     def _remember(self, key: object, tensors: Sequence[Tensor], nodes: list[Node]) -> None:
+        """Note the batch that has just been added, for a later table to reuse."""
         start = nodes[0][1]
-        first_of = {row: position for position, (_, row) in reversed([*enumerate(nodes)])}
-        firsts = [first_of[row] for row in range(start, len(self.entries))]
-        known = {identity: row for identity, row in self._known.items() if row >= start}
-        ties = {row: names for row, names in self._ties.items() if row >= start}
+        rows = range(start, len(self.entries))
+        known = dict(islice(reversed(self._known.items()), len(rows)))
+        ties = {row: self._ties[row] for row in rows if row in self._ties}
         # An identity that is a bare id() means nothing at the next save.
         if any(type(identity) is int and row in ties for identity, row in known.items()):
             return
-        known = {identity: row for identity, row in known.items() if type(identity) is not int}
+        first_of = {row: position for position, (_, row) in reversed([*enumerate(nodes)])}
         # Equal fields share one object, so that comparing them stays within the CPU's cache.
         shared: dict[object, object] = {}
-        signatures = [tuple(map(shared.setdefault, own, own)) for own in map(_signature, tensors)]
-        if len(_last_batches) >= _MOST_BATCHES:
-            _last_batches.clear()
-        entries = self.entries[start:]
-        storages = {part.untyped_storage().data_ptr() for part in self.parts[start:]}
-        _last_batches[start] = _Batch(
-            key, signatures, nodes, firsts, entries, known, storages, ties
+        self._batches[start] = _Batch(
+            key=key,
+            signatures=[tuple(map(shared.setdefault, s, s)) for s in map(_signature, tensors)],
+            nodes=nodes,
+            firsts=[first_of[row] for row in rows],
+            entries=self.entries[start:],
+            known={identity: row for identity, row in known.items() if type(identity) is not int},
+            storages={part.untyped_storage().data_ptr() for part in self.parts[start:]},
+            ties=ties,
         )
 
     def may_overlap(self) -> bool:

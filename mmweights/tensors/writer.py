@@ -65,8 +65,7 @@ class TensorWriter(ExitStack):
         accelerators = devices.accelerators_of(early.values())
         accelerators.update(device for device in planned.late if device.type != "cpu")
         if self.is_deferred and not devices.may_be_filling(sources.values()):
-            for gpu in accelerators:
-                devices.follow_queued_work(gpu)
+            devices.follow_queued_work(accelerators)
         else:
             devices.wait_for_queued_work(accelerators)
         if self.is_deferred:

@@ -49,8 +49,16 @@ def may_be_filling(tensors: Iterable[Tensor]) -> bool:
     return torch.cuda.is_initialized() and any(t.is_cpu and t.is_pinned() for t in tensors)
 
 
-def follow_queued_work(gpu: torch.device) -> None:
-    """Make a GPU's current stream wait for the work on its other streams. The host goes on."""
+def follow_queued_work(gpus: Iterable[torch.device] = ()) -> None:
+    """Make the current stream of these GPUs, and of any in use, wait for their other streams.
+
+    The host goes on.
+    """
+    for gpu in {*gpus, *_gpus_in_use()}:
+        _follow_other_streams(gpu)
+
+
+def _follow_other_streams(gpu: torch.device) -> None:
     current = torch.cuda.current_stream(gpu)
     if streams := _all_streams(gpu):
         for stream in streams:
@@ -99,3 +107,16 @@ def download_later(tensor: Tensor) -> Tensor:
     """Return a host copy of a vector on a GPU. It is complete once the current stream gets here."""
     host = pinned_empty(tensor.device, len(tensor), tensor.dtype)
     return host.copy_(tensor, non_blocking=True)
+
+
+class QueuedScalar:
+    """The value that a tensor of one element has now. Only `float` of it waits for a GPU."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        value = tensor.detach().reshape(1)
+        self._value = download_later(value) if value.is_cuda else value.to("cpu", copy=True)
+        self._wait = mark_streams([value.device] if value.is_cuda else [])
+
+    def __float__(self) -> float:
+        self._wait()
+        return float(self._value)

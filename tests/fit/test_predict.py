@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mmweights import save_flat
 from mmweights.fit import recurrent, will_it_fit
+from tests.simdev import simdev
 from tests.support import frozen, python, state_of, tiny_run, train
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -247,7 +248,8 @@ def test_the_largest_batch_really_fits_on_the_cpu():
 
 @cuda
 def test_the_largest_batch_really_fits_under_a_gpu_memory_cap():
-    python("-c", f"from {__name__} import *; train_under_a_cap('cuda', 3 << 30)")
+    cap = 256 << 20 if simdev.kind else 3 << 30  # The simulator's kernels are the CPU's.
+    python("-c", f"from {__name__} import *; train_under_a_cap('cuda', {cap})")
 
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])

@@ -24,9 +24,10 @@ from scenarios import DEFAULTS, SCENARIOS
 LEGEND = """\
 Times are medians, and memory is the highest peak above the training state. A first save is
 durable and goes into new files; a steady save is durable and also retires the oldest of two
-checkpoints; the pause is the part of a steady save until training may go on, which with overlap is
-until the call returns. Time lost runs from the call until the save is durable, less what the steps
-done meanwhile take with no save. Only mmweights verifies checksums when it resumes."""
+checkpoints; a first reuse writes over the files of a first save. The pause is the part of a steady
+save until training may go on, which with overlap is until the call returns. Time lost runs from the
+call until the save is durable, less what the steps done meanwhile take with no save. Only mmweights
+verifies checksums when it resumes."""
 
 
 def parse() -> argparse.Namespace:

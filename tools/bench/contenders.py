@@ -11,6 +11,7 @@ import shutil
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -52,7 +53,9 @@ class Contender:
 
 class Flat(Contender):
     package = "mmweights"
-    steady_from = 4  # The third save retires the files that the fourth writes over.
+    # The third save retires the files that the fourth writes over. Those were written around the
+    # page cache, so each of the three sets of files is only in it from its second reuse on.
+    steady_from = 7
     options: ClassVar[dict[str, Any]] = {}
 
     def save(self, state: State, step: int) -> Wait:
@@ -65,12 +68,12 @@ class Flat(Contender):
 
 
 class FlatBackground(Flat):
+    steady_from = 4  # Its files are in the page cache from the start.
     options: ClassVar[dict[str, Any]] = {"blocking": False}
     readers = ()
 
 
 class FlatOverlap(FlatBackground):
-    steady_from = 7  # On tmpfs, a GPU registers each of the three sets of files at its first reuse.
     options: ClassVar[dict[str, Any]] = {"blocking": False, "overlap": True}
 
 
@@ -171,6 +174,22 @@ class Safetensors(Peer):
 
         tensors = load_file(file, state.work.device, backend=reader or "mmap")
         return tensors if reader else unmapped(tensors)
+
+
+class Fastsafetensors(Safetensors):
+    """Reads what safetensors writes, without GPUDirect Storage."""
+
+    package = "fastsafetensors"
+    readers = ("",)
+
+    def read(self, file: str, state: State, reader: str) -> Tensors:
+        from fastsafetensors import SafeTensorsFileLoader
+
+        device = "cuda:0" if state.work.device == "cuda" else "cpu"
+        loader: Any = SafeTensorsFileLoader(None, device, nogds=True)
+        loader.add_filenames({0: [file]})
+        with closing(loader), closing(loader.copy_files_to_device()) as buffer:
+            return {name: buffer.get_tensor(name).clone() for name in loader.get_keys()}
 
 
 class Tensorizer(Peer):
@@ -296,6 +315,7 @@ CONTENDERS: dict[str, type[Contender]] = {
     "mmweights.save": Tree,
     "torch.save": TorchSave,
     "safetensors": Safetensors,
+    "fastsafetensors": Fastsafetensors,
     "dcp": Dcp,
     "dcp-async": DcpAsync,
     "dcp-async-kept-copy": DcpAsyncKept,

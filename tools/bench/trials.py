@@ -114,6 +114,8 @@ def save_and_resume(job: Job) -> Iterator[Sample]:
         elif step >= contender.steady_from:
             yield job.name, "steady save (s)", durable - start
             yield job.name, "pause (s)", returned - start
+        elif step >= 4:
+            yield job.name, "first reuse (s)", durable - start
         yield from memory.extra(job.name, "save")
 
     expected, optimizer_bytes = state.fingerprint(), size(state.optimizer_tensors())

@@ -70,8 +70,10 @@ class DeferredCopies(TorchFunctionMode):
         if postponed.is_unchanged_by(func, args, kwargs):
             return args[0]
         stays = func in (Tensor.__deepcopy__, Tensor.clone) and args[0] in postponed
-        postponed.move(() if stays else tensors_in((args, kwargs)), self._loader.shed)
-        storages = set(map(storage_of, tensors_in((args, kwargs))))
+        # A deep copy's other argument holds all that has been copied so far, and uses none of it.
+        used = [args[0]] if func is Tensor.__deepcopy__ else tensors_in((args, kwargs))
+        postponed.move(() if stays else used, self._loader.shed)
+        storages = set(map(storage_of, used))
         for storage in storages:
             self._touching(storage)
             if storage in self._pending:
