@@ -10,12 +10,14 @@ import os
 import sys
 import weakref
 from ctypes import c_int, c_int64, c_size_t, c_void_p
+from functools import cache
+from pathlib import Path
 
 from mmweights.store import fs
 
 HUGE_PAGE = 2 << 20
 _SMALL = 1 << 16  # Below this, letting go of the GIL costs more than the copy.
-_DONTFORK, _HUGEPAGE, _POPULATE_READ, _POPULATE_WRITE = 10, 14, 22, 23
+_DONTFORK, _HUGEPAGE, _POPULATE_READ, _POPULATE_WRITE, _COLLAPSE = 10, 14, 22, 23, 25
 _FIXED, _NORESERVE = 0x10, 0x4000 if fs.LINUX else 0
 _FAILED = c_void_p(-1).value
 _READ, _READ_WRITE = 1, 3
@@ -75,6 +77,19 @@ def prefer_huge_pages(address: int, size: int) -> None:
         # Rounded outwards, so that neighbouring tensors merge and a huge page can span them.
         skip = address % mmap.PAGESIZE
         libc.madvise(address - skip, size + skip, _HUGEPAGE)
+        # The allocator's header has put a small page before it, so the 2 MiB around its start
+        # would be faulted in small pages all the same.
+        if skip and size >= HUGE_PAGE and _has_huge_pages():
+            libc.madvise(address - address % HUGE_PAGE, HUGE_PAGE, _COLLAPSE)
+
+
+@cache
+def _has_huge_pages() -> bool:
+    """Return whether the system allows huge pages. MADV_COLLAPSE would not ask."""
+    try:
+        return "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+    except OSError:
+        return False
 
 
 class Mapping:

@@ -162,7 +162,7 @@ class TorchSave(Peer):
 
 class Safetensors(Peer):
     package = "safetensors"
-    readers = ("", "pread")
+    readers: tuple[str, ...] = ("", "pread")
 
     def write(self, tensors: Tensors, file: str) -> None:
         from safetensors.torch import save_file
