@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from mmweights.errors import CheckpointError
 from mmweights.format import contents
@@ -59,7 +60,7 @@ def of_tree(tree: Any, role_of: Callable[[str], str] | None = None) -> Snapshot:
 
 def of_training(live: Live, overlap: bool = False) -> Snapshot:
     table, names = Table(reuse=overlap), live.names
-    trained = {id(p) for o in live.stepping for p in parameters(o)}
+    trained = _trained_ids(live)
     lone = pretrained.describe(live.models[""]) if "" in live.models else None
     found = Contents(parts=[part for part in live.models if part], pretrained=lone)
     left_out = pretrained.base_weights(live.models[""]) if live.without_base else set()
@@ -87,6 +88,17 @@ def of_training(live: Live, overlap: bool = False) -> Snapshot:
         table.late = _late_rows(found, live)
     parameter_names = {name for own in names.parameters.values() for name in own}
     return Snapshot(found, table, parameter_names, unsaved.ask_if_cleared(live))
+
+
+def _trained_ids(live: Live) -> set[int]:
+    """Return the ids of the parameters that the optimizers hold, or hold a master copy of."""
+    held = [parameter for optimizer in live.stepping for parameter in parameters(optimizer)]
+    trained = set(map(id, held))
+    outside = {p.shape for p in held if id(p) not in live.names.parameters and not is_lazy(p)}
+    if outside:
+        named = (p for tree in live.models.values() for p in tree.parameters.values())
+        trained.update(id(p) for p in named if not is_lazy(p) and p.shape in outside)
+    return trained
 
 
 def _late_rows(found: Contents, live: Live) -> set[int]:

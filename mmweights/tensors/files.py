@@ -51,7 +51,8 @@ class Files:
         self._id, self._rank = checkpoint_id, rank
         self._names: list[str] = []
         self._linked: list[File] = []
-        self.linked_rows: set[int] = set()
+        self._linked_rows: set[int] = set()
+        self.rows_of_linked_files: list[list[int]] = []
         self._shards: list[tuple[int, Shard]] = []
         self._checks: list[FileCheck] = []
 
@@ -73,7 +74,7 @@ class Files:
             kinds.update(self._link_unchanged(self._previous, steady, sources, taken))
         groups: dict[tuple[str, str | None], list[Block]] = defaultdict(list)
         for block in blocks:
-            if block.row not in self.linked_rows:
+            if block.row not in self._linked_rows:
                 role = _WEIGHTS if self._is_weight(block) else block.role
                 groups[role, kinds.get(block.row)].append(block)
         for role, kind in list(groups):
@@ -136,7 +137,7 @@ class Files:
         changed: set[int] = set()
         tasks: list[Task] = []
         for block in blocks:
-            if block.row not in self.linked_rows:
+            if block.row not in self._linked_rows:
                 shard = shards[block.row]
                 file, offset = opened(self._names[shard.file]), shard.offset - block.members[0].skip
                 note = partial(changed.add, block.row)
@@ -202,7 +203,8 @@ class Files:
             self._weights[name] = rows
         self._linked.append(replace(old, name=name))
         self._place(name, blocks, list(placed))
-        self.linked_rows.update(rows)
+        self._linked_rows.update(rows)
+        self.rows_of_linked_files.append(rows)
         return name
 
     def _check_linked(self, name: str, size: int, placed: dict[int, Block]) -> None:

@@ -60,12 +60,16 @@ def _ranges(placed: Iterable[tuple[Block, int]]) -> list[Parameter]:
     for block, offset in placed:
         for own in sorted(block.parameters):
             start = offset + own.start
-            if ends_in_parameter and own.start == 0 and ranges[-1][2:] == own[2:]:
+            if ends_in_parameter and own.start == 0 and _are_alike(ranges[-1], own):
                 start = ranges.pop().start
             ranges.append(Parameter(start, offset + own.stop, own.dtype, own.is_trained))
             ends_in_parameter = False
         ends_in_parameter = bool(block.parameters) and ranges[-1].stop == offset + block.size
     return ranges
+
+
+def _are_alike(first: Parameter, second: Parameter) -> bool:
+    return first.dtype == second.dtype and first.is_trained == second.is_trained
 
 
 def _has_diverged(data: memoryview, parameter: Parameter) -> bool:

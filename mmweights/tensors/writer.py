@@ -19,6 +19,9 @@ from mmweights.transfer import clones, copies, devices, fingerprints
 from mmweights.transfer.fence import Fence
 from mmweights.transfer.fingerprints import Fingerprint
 
+# These go into the names of files, so that each pass over a draft has files of its own.
+_EARLY_MARK, _MAIN_MARK, _SETTLED_MARK = "e", "", "f"
+
 
 @dataclass(frozen=True)
 class Options:
@@ -35,9 +38,14 @@ class Options:
 class TensorWriter(ExitStack):
     """After `start`, training may go on. After `finish`, on any thread, the files are durable.
 
-    With `overlap`, the late blocks are copied in `finish`, and checked against fingerprints that
-    are taken now. If the other blocks are small they are cloned now, and the writer `is_deferred`:
-    it has not waited for any GPU, and training may go on even before `start`.
+    Only `overlap` tells these kinds of block apart:
+
+    - A late block is copied in `finish`, and checked against a fingerprint that is taken now.
+    - An early block may change in the next forward pass. If the early blocks are small they are
+      cloned now, and the writer `is_deferred`: it has not waited for any GPU, and training may go
+      on even before `start`. Otherwise they are copied in `start`.
+    - A settled block is a late one that the last save linked, and that has not changed since. The
+      optimizer's next step need not wait while its file is checked.
     """
 
     def __init__(
@@ -68,8 +76,6 @@ class TensorWriter(ExitStack):
             devices.follow_queued_work(accelerators)
         else:
             devices.wait_for_queued_work(accelerators)
-        if self.is_deferred:
-            sources.update(clones.take(early))
         self._fingerprints: dict[int, Fingerprint] = {}
         for rows in planned.late.values():
             taken = fingerprints.take_flat([sources[row] for row in rows])
@@ -81,7 +87,12 @@ class TensorWriter(ExitStack):
             or (options.share and block.steady and sources[block.row].is_cuda)
         ]
         self._fingerprints.update(fingerprints.take({row: early[row] for row in wanted}))
-        self._wait_for_gpus = devices.mark_streams(d for d in accelerators if d.type == "cuda")
+        gpus = [device for device in accelerators if device.type == "cuda"]
+        if self.is_deferred:
+            # After the fingerprints, so that the clones can reuse their device memory.
+            sources.update(clones.take(early))
+            devices.hold_other_streams(gpus)
+        self._wait_for_gpus = devices.mark_streams(gpus)
         if planned.late:
             self._fence.close()
 
@@ -103,6 +114,7 @@ class TensorWriter(ExitStack):
         writer = Writer(draft, options.io, syncs=not options.shows_first, direct=options.blocking)
         self.enter_context(writer)
         self._files = Files(writer, checkpoint_id, rank, options.share, previous, own)
+        # The plan outlives this save, and carries what `_copy_waiting` puts here to the next one.
         self._linked_before = self._plan.linked.setdefault(draft.parent, {})
         if not (options.share and previous):
             self._linked_before.clear()
@@ -112,7 +124,8 @@ class TensorWriter(ExitStack):
             return
         self._waiting = [block for block in mine if block.late]
         if self._waiting:
-            self._copy([block for block in mine if not block.late], None, mark="e", is_last=False)
+            early = [block for block in mine if not block.late]
+            self._copy(early, None, _EARLY_MARK, is_last=False)
         else:
             self._copy(mine, options.progress)
         # A background save must not keep live tensors alive.
@@ -133,7 +146,7 @@ class TensorWriter(ExitStack):
             self._copy(moving, self._options.progress, is_last=False)
         finally:
             self._fence.open()
-        self._copy([block for block in self._waiting if block.row in settled], None, mark="f")
+        self._copy([block for block in self._waiting if block.row in settled], None, _SETTLED_MARK)
         self._sources = {}
         late = [block for block in self._waiting if block.late]
         if changed := self._files.changed(late, self._fingerprints):
@@ -143,7 +156,10 @@ class TensorWriter(ExitStack):
                 "step may change parameters and optimizer state. Call wait() before any other "
                 "change, or save without overlap."
             )
-        linked = [block for block in late if block.row in self._files.linked_rows]
+        # A file is linked whole or not at all, so one with an early block in it is never settled.
+        by_row = {block.row: block for block in late}
+        all_late = filter(set(by_row).issuperset, self._files.rows_of_linked_files)
+        linked = [by_row[row] for rows in all_late for row in rows]
         self._linked_before.clear()
         self._linked_before.update(zip((block.row for block in linked), self.digests(linked)))
 
@@ -154,7 +170,11 @@ class TensorWriter(ExitStack):
         return set(linked) if now == linked else set()
 
     def _copy(
-        self, blocks: list[Block], progress: Progress | None, mark: str = "", is_last: bool = True
+        self,
+        blocks: list[Block],
+        progress: Progress | None,
+        mark: str = _MAIN_MARK,
+        is_last: bool = True,
     ) -> None:
         """Link or copy some blocks. After the last come the files that hold no tensors."""
         options = self._options

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -104,6 +105,16 @@ def _fill(data: memoryview, parts: list[Part]) -> None:
             pieces.copy_out(data[start:stop], tensor, first)
 
 
+class _Span(NamedTuple):
+    """The `size` bytes from byte `first` of a source, and where they lie in a slot."""
+
+    source: Tensor
+    target: Tensor
+    first: int
+    in_slot: int
+    size: int
+
+
 def upload(pairs: Sequence[tuple[Tensor, Tensor]], on_read: Callable[[Tensor], None]) -> None:
     """Copy each (source on the host, target on an accelerator), both vectors of bytes.
 
@@ -112,13 +123,13 @@ def upload(pairs: Sequence[tuple[Tensor, Tensor]], on_read: Callable[[Tensor], N
     accelerators = devices.accelerators_of(target for _, target in pairs)
     devices.wait_for_queued_work(accelerators)
     ring = Ring(accelerators)
-    slots: list[list[tuple[Tensor, Tensor, int, int, int]]] = []
+    slots: list[list[_Span]] = []
     position = 0
     for source, target in pairs:
         for start, stop in records.pieces(position, len(source), SLOT):
             if start % SLOT == 0:
                 slots.append([])
-            slots[-1].append((source, target, start - position, start % SLOT, stop - start))
+            slots[-1].append(_Span(source, target, start - position, start % SLOT, stop - start))
         position += len(source)
     for parts in slots:
         with ring.upload_slot(SLOT) as data:

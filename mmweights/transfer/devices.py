@@ -70,6 +70,16 @@ def _follow_other_streams(gpu: torch.device) -> None:
         torch.cuda.synchronize(gpu)
 
 
+def hold_other_streams(gpus: Iterable[torch.device]) -> None:
+    """Make later work on the other streams of these GPUs wait for what the current one holds."""
+    for gpu in gpus:
+        current = torch.cuda.current_stream(gpu)
+        event = current.record_event()
+        for stream in _all_streams(gpu):
+            if stream.stream_id != current.stream_id:
+                stream.wait_event(event)
+
+
 @cache
 def _all_streams(gpu: torch.device) -> list[torch.cuda.Stream]:
     """Return every stream that torch can hand out for a GPU, or none if they come from no pool."""

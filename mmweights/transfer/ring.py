@@ -5,7 +5,6 @@ threads read, hash or write their own slots. Each GPU has one stream for these c
 training's: its link carries one copy at a time anyway.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -19,9 +18,8 @@ from mmweights.transfer import devices
 SLOT = 16 << 20
 SLOTS = 8
 
+# A forked child must leave these alone. Freeing pinned memory calls CUDA, which would abort it.
 _free_pinned_slots: list[Tensor] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_free_pinned_slots.clear)
 
 
 @cache

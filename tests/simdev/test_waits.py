@@ -1,5 +1,6 @@
 """How often saves and loads wait for a device, and how much they move."""
 
+import os
 import threading
 from contextlib import contextmanager
 from unittest import mock
@@ -12,7 +13,7 @@ from torch import nn
 from mmweights import CheckpointError, checkpoints, load_flat, open_flat, save_flat
 from mmweights.store.run import Job
 from mmweights.tensors import loader
-from mmweights.transfer import clones, devices, pieces
+from mmweights.transfer import clones, devices, pieces, ring
 from tests.ranks.launch import launch
 from tests.simdev import count, simdev
 from tests.simdev.marks import in_a_new_process, settle, simulated
@@ -131,6 +132,33 @@ def test_it_follows_another_stream_while_its_own_is_busy(run, priority):
     assert all(
         open_flat(run)[name].eq(7).all() for name in ("1.running_mean", "2.weight", "2.bias")
     )
+
+
+def test_later_work_on_another_stream_does_not_reach_it(run):
+    model, opt = busy_run()
+    side, loss = torch.cuda.Stream(), torch.empty((), device="cuda").fill_(0.5)
+    model[1].running_mean.fill_(7)
+    with background_held():
+        saved = save_flat(model, opt, run, metric=loss, **OVERLAP)
+        with torch.cuda.stream(side):
+            model[1].running_mean.data.zero_(), loss.zero_()
+        side.synchronize()
+    saved.wait()
+    assert open_flat(run)["1.running_mean"].eq(7).all()
+    assert checkpoints(run)[0].metric == 0.5
+
+
+def fork_after_a_save(folder):
+    save_flat(nn.Linear(8, 8).cuda(), None, folder)
+    slots = len(ring._free_pinned_slots)
+    if (child := os.fork()) == 0:
+        os._exit(len(ring._free_pinned_slots))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == slots > 0
+
+
+def test_a_forked_child_frees_no_pinned_slot(run):
+    """On a GPU that would abort it, and a DataLoader's workers are such children."""
+    in_a_new_process(fork_after_a_save, str(run))
 
 
 def test_streams_that_come_from_no_pool_are_waited_for_if_its_own_is_idle(run, monkeypatch):

@@ -126,3 +126,11 @@ def _diverge_on_one_rank(rank, run, saving):
 @pytest.mark.parametrize("saving", ["blocking", "overlapped"])
 def test_every_rank_hears_of_nan_in_one_ranks_shard(run, saving):
     assert launch(2, _diverge_on_one_rank, run, saving) == [False, False]
+
+
+def test_infinity_counts_in_a_weight_of_which_the_optimizer_has_a_master_copy(run):
+    model = nn.Linear(4, 4).half()
+    opt = torch.optim.SGD([nn.Parameter(p.detach().float()) for p in model.parameters()])
+    model.weight.data[0, 0] = torch.inf
+    with pytest.warns(CheckpointWarning, match="NaN or infinity"):
+        save_flat(model, opt, run)
