@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 from mmweights.format.records import MAX_STEP
-from mmweights.store.retention import Policy
+from mmweights.store.retention import Policy, Rolling
 from mmweights.store.run import wait_for_saves
 from mmweights.store.url import Location, Url
 from mmweights.store.windows import Progress
@@ -19,6 +20,8 @@ from mmweights.store.windows import Progress
 StrPath = str | os.PathLike[str]
 # Path("s3://bucket") drops a slash, and would then name a local folder called "s3:".
 _URL_IN_PATH = re.compile(r"(^|[/\\])(s3a?|gs|gcs|az|azure|abfss?|adl|https?|hdfs|hf|oss):[/\\]")
+# As scp and rsync take them: me@host:run and host:/run. A time of day has a digit after its colon.
+_ON_ANOTHER_HOST = re.compile(r"[\w.-]+@(\[[\w:]+\]|[\w.-]+):(?![0-9])|[\w.-]{2,}:[/~]")
 
 
 def to_path(path: StrPath) -> Path:
@@ -30,15 +33,27 @@ def to_path(path: StrPath) -> Path:
             "path must name a directory on a mounted filesystem, and looks like a URL. To save to "
             "a bucket, pass its URL as mirror=, in a str."
         )
+    if _ON_ANOTHER_HOST.match(text):
+        raise ValueError(
+            f"{text!r} looks like a path on another host, which mmweights cannot reach. Mount it, "
+            "or use a bucket. For a local folder of that name, pass its absolute path."
+        )
     if not text:
         raise ValueError(f"path must name a directory on a mounted filesystem; found {text!r}")
     return Path(os.path.expanduser(text))
 
 
 def to_location(path: StrPath) -> Location:
-    if isinstance(path, str) and path.startswith("file://"):
-        return to_path(unquote(path.removeprefix("file://")))
+    if isinstance(path, str) and path.lower().startswith("file:/"):
+        return _from_file_url(path)
     return Url.parse(path) if isinstance(path, str) and "://" in path else to_path(path)
+
+
+def _from_file_url(url: str) -> Path:
+    parts = urlsplit(url)
+    if parts.netloc.lower() not in ("", "localhost") or parts.query or parts.fragment:
+        raise ValueError("expected file:///ABSOLUTE/PATH, with no host, no ? and no #")
+    return to_path(url2pathname(parts.path))
 
 
 def to_source(path: StrPath) -> Location:
@@ -69,10 +84,13 @@ def whole_number(value: Any, name: str, least: int) -> int:
 
 
 def policy(keep: Any, keep_best: Any, keep_every: Any) -> Policy:
+    """Check what a save is to keep. A Checkpointer that was given no `keep` passes a `Rolling`."""
+    rolling = keep if isinstance(keep, Rolling) else None
     return Policy(
-        None if keep is None else whole_number(keep, "keep", 1),
-        whole_number(keep_best, "keep_best", 0),
-        None if keep_every is None else whole_number(keep_every, "keep_every", 1),
+        keep=None if keep is None or rolling else whole_number(keep, "keep", 1),
+        keep_best=whole_number(keep_best, "keep_best", 0),
+        keep_every=None if keep_every is None else whole_number(keep_every, "keep_every", 1),
+        rolling=rolling,
     )
 
 

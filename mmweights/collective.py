@@ -17,6 +17,7 @@ from mmweights.ranks.channel import Channel, job_cache, position, together
 from mmweights.ranks.merge import Merged, Offer
 from mmweights.state.capture import Snapshot
 from mmweights.store import fs, listing
+from mmweights.store.admission import Claim
 from mmweights.store.commit import Packed, new_id
 from mmweights.store.draft import Request, StepDraft
 from mmweights.store.mirror.upload import Upload, Uploads
@@ -97,12 +98,16 @@ class _RankSave:
             self.draft.begin(request, self.draft.look(request.step))
             is_deferred = all(own for _, own in offers)
             # The others get the metric with the manifest. It may still be on a GPU.
-            shared = replace(request, metric=None), replace(self.draft.header, metric=None)
+            shared = (
+                replace(request, metric=None, claim=Claim()),
+                replace(self.draft.header, metric=None),
+            )
             return [(*shared, is_deferred)] * len(offers)
 
         call = request.step, options.blocking, options.overlap, request.mirror
         answer = self._channel.exchange(lambda: (call, self.tensors.is_deferred), admit)
         self._request, self.header, self.is_deferred = answer
+        self._snapshot.lineage.add(self.header.id)
 
     def begin(self) -> None:
         """Have each disk's leader make its draft, and tell the other ranks there where it is."""
@@ -165,6 +170,7 @@ class _RankSave:
         def build(reports: list[tuple[bool, Written]]) -> list[tuple[Header, Packed | None]]:
             header = self._snapshot.complete(self.draft.header)
             whole = self._merged.manifest(header, [written for _, written in reports])
+            whole = self.draft.review(whole)
             packed = Packed.of(whole)
             return [(whole.header, packed if leads else None) for leads, _ in reports]
 

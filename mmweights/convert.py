@@ -1,5 +1,6 @@
 """One conversion: check the destination, read, choose and cast, write, publish."""
 
+import json
 import os
 import tempfile
 from dataclasses import dataclass, field, replace
@@ -80,15 +81,17 @@ def convert(job: Conversion, progress: Progress | None = None) -> dict[str, Any]
     configs: dict[str, str] = {}
     if job.pretrained:
         contents, name, configs = pretrained.for_folder(contents, job.dtype, notes)
-        if file and (beside := file.parent / "config.json").exists() and not job.model_keys:
-            configs = {beside.name: beside.read_text("utf-8")}
+        config = detect.model_config(file) if file and not job.model_keys else None
+        if config:
+            configs = {"config.json": json.dumps(config, indent=2)}
             notes[:] = [note for note in notes if "no config" not in note]
         job = replace(job, target=job.target.with_name(name))
     elif kind == "safetensors" and not file and pretrained.is_adapted(contents):
         notes.append("from_pretrained cannot read a PEFT model's names: use --pretrained.")
     if kind == "mmweights":
         contents = replace(contents, step=contents.step or 0)
-        request = Request(step=contents.step, overwrite=job.force)
+        resumable = bool(contents.optimizers)
+        request = Request(step=contents.step, overwrite=job.force, resumable=resumable)
         snapshot = capture.of_decoded(contents)
         target = add_step(job.target, snapshot, request, Options(progress=progress)).path
         files = sorted(target.iterdir())
@@ -203,7 +206,7 @@ def _choose(job: Conversion, found: Contents, notes: list[str]) -> Contents:
         contents = replace(contents, optimizers={}, extra=extra)
     if job.dtype:
         dtype, beside = layout.dtype_of(job.dtype), _existing_parent(job.target)
-        contents = replace(contents, weights=scratch.cast(contents.weights, dtype, beside, notes))
+        contents = replace(contents, weights=scratch.cast(contents.weights, dtype, beside))
     return contents
 
 
@@ -258,6 +261,11 @@ def _write_files(
             fs.sync_path(draft)
         old = _refuse_to_replace(job, kind)  # Again, as the writing may have taken minutes.
         files = [folder / draft.name for draft in drafts]
+        for draft, path in zip(drafts, files):
+            # A shard with a new name stands in for the file or the shards that were there.
+            modes = map(fs.mode_of, (path, *old))
+            if (mode := next((m for m in modes if m is not None), None)) is not None:
+                fs.set_mode(draft, mode)
         if len(files) > 1 and files[-1] in old:
             fs.unlink(files[-1])  # Or a crash would leave an index over old and new shards mixed.
         for draft, path in zip(drafts, files):

@@ -11,7 +11,14 @@ log = logging.getLogger("mmweights")
 
 
 class CheckpointError(Exception):
-    """A checkpoint is missing or damaged, does not fit, or cannot hold a value."""
+    """A checkpoint is missing or damaged, does not fit, or cannot hold a value.
+
+    Each argument is one line of the message. A line may quote a name from a file, so its control
+    characters are escaped.
+    """
+
+    def __str__(self) -> str:
+        return "\n".join(printable(str(line)) for line in self.args)
 
 
 class NoCheckpointError(CheckpointError):
@@ -48,26 +55,25 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, CheckpointWarning, stacklevel=level)
+    warnings.warn(printable(message), CheckpointWarning, stacklevel=level)
 
 
 def log_done(action: str, step: int | None, where: object, count: int, began: float) -> None:
     """The one line for each save, retirement, upload and resume. `began` is by perf_counter."""
     what = "a tree" if step is None else f"step {step}"
-    log.info(
-        "%s %s: %s in %.2f s, %s", action, what, size(count), time.perf_counter() - began, where
-    )
+    seconds = time.perf_counter() - began
+    log.info("%s %s: %s in %.2f s, %s", action, what, size(count), seconds, printable(str(where)))
 
 
-def roll_back_command(mirror: object) -> str:
+def roll_back_command(mirror: object, step: int | str = "STEP") -> str:
     """Without the mirror in it, the next load would fetch the later steps again."""
-    return "mmweights prune RUN --after STEP" + (f" --mirror {mirror}" if mirror else "")
+    return f"mmweights prune RUN --after {step}" + (f" --mirror {mirror}" if mirror else "")
 
 
 def warn_of_divergence(checkpoint: object, mirror: object) -> None:
     warn(
-        f"The parameters of {checkpoint} hold NaN or infinity. The last finite checkpoint is "
-        f"kept. To go back to it, run: {roll_back_command(mirror)}"
+        f"The parameters of {checkpoint} hold NaN or infinity. The run's last finite "
+        f"checkpoint, if it has one, is kept. To go back to it, run: {roll_back_command(mirror)}"
     )
 
 
@@ -83,8 +89,17 @@ def size(count: float) -> str:
     return f"{count / 1024**power:,.1f} {'KMGT'[power - 1]}iB" if power else f"{count:.0f} B"
 
 
-def some(items: Iterable[str], separator: str = ", ", most: int = 8) -> str:
+def some(items: Iterable[str], separator: str = ", ") -> str:
     """Join the first few items of a list that may be long."""
+    return separator.join(_first_few(items, 8))
+
+
+def indented(items: Iterable[str]) -> list[str]:
+    """Return the first few items of a list that may be long, as lines of an error."""
+    return [f"  {item}" for item in _first_few(items, 12)]
+
+
+def _first_few(items: Iterable[str], most: int) -> list[str]:
     listed = list(items)
     rest = [f"... and {len(listed) - most} more"] if len(listed) > most else []
-    return separator.join([*map(printable, listed[:most]), *rest])
+    return [*map(printable, listed[:most]), *rest]

@@ -1,5 +1,6 @@
 """load_flat, open_flat and load."""
 
+import os
 import time
 import weakref
 from collections.abc import Iterator, Mapping
@@ -12,22 +13,22 @@ from torch import Tensor
 
 from mmweights import arguments, collective
 from mmweights.arguments import StrPath
-from mmweights.errors import CheckpointError, NoCheckpointError, log_done, roll_back_command, warn
+from mmweights.errors import CheckpointError, NoCheckpointError, log_done, some, warn
 from mmweights.format import contents
 from mmweights.format.records import Node
 from mmweights.ranks import shards
 from mmweights.ranks.channel import connect, position, together
-from mmweights.sources import detect, foreign, native
+from mmweights.sources import detect, foreign, native, numbered
 from mmweights.state import decode, stages, timing
 from mmweights.state.live import Live, Models, modules_in
 from mmweights.state.names import Rename, renamer
 from mmweights.state.plan import Load
-from mmweights.state.restore import Restore
+from mmweights.state.restore import Restore, is_resume
 from mmweights.store import listing
 from mmweights.store.mirror.remote import Mirror
 from mmweights.store.opening import Find, open_first
 from mmweights.store.reader import Reader
-from mmweights.store.url import Url
+from mmweights.store.url import Location, Url
 from mmweights.store.windows import Progress
 from mmweights.tensors import codec
 from mmweights.tensors.loader import Loader
@@ -74,7 +75,8 @@ def load_flat(
         step: A number or "best". By default, the newest intact checkpoint.
         extra: Generators and objects with `load_state_dict` to restore, by their saved keys.
             Tensors and arrays in it are filled in place.
-        strict: If false, load what fits, and list the rest in `.missing` and `.unexpected`.
+        strict: If false, load what fits, and list the rest in `.missing` and `.unexpected`. A
+            resume that cannot be exact then warns, and is not refused.
         missing_ok: Return step 0 if nothing has been saved yet.
         mirror: The run's mirror. The newest intact checkpoint of both places is loaded.
         verify: If false, skip the checksums, so that damaged values load unnoticed.
@@ -101,7 +103,7 @@ def load_flat(
         (own, others), left = contents.for_rank(saved, *position()), None
         if saved.is_pipeline:
             own, others, left = stages.recut(saved, own, others, live, new_name, bool(channel))
-        loader, resuming = Loader(reader, verify, progress), bool(live.optimizers)
+        loader, resuming = Loader(reader, verify, progress), is_resume(live, own)
         sharded = shards.in_use() and shards.any_sharded(modules_in(model))
         restore = Restore(
             live, own, others, Load(loader, live.names, new_name, strict, assign, resuming, sharded)
@@ -123,9 +125,8 @@ def load_flat(
         except NoCheckpointError as error:
             if not missing_ok:
                 raise
-            nearby = listing.foreign_files, listing.folders_with_checkpoints
-            if isinstance(source, Path) and any(look(source) for look in nearby):
-                warn(f"Starting at step 0: {error}")
+            with together(channel):
+                _allow_fresh_start(source, wanted, error)
             return Loaded()
         with reader:
             untaken = collective.untaken(channel, left) if channel and left is not None else []
@@ -138,14 +139,26 @@ def load_flat(
     log_done("Resumed from" if live.optimizers else "Loaded", done, loaded.path, size, began)
     if second and wanted is None:
         Mirror.at(second).passed_over(header)
-    if not header.finite:
-        warn(
-            f"The parameters of {loaded.path} hold NaN or infinity. `mmweights ls` shows the last "
-            f"finite step, and `{roll_back_command(second)}` goes back to it."
-        )
     for message in report.warnings:
         warn(message)
     return loaded
+
+
+def _allow_fresh_start(source: Location, step: int | str | None, error: Exception) -> None:
+    """Raise unless this is a run that has not begun, and nobody else's either."""
+    is_one_checkpoint = listing.STEP_NAME.fullmatch(os.path.basename(source))
+    if is_one_checkpoint or (isinstance(step, int) and step > 0):
+        raise CheckpointError(f"{error} missing_ok forgives only a run that has not begun.")
+    if not isinstance(source, Path):
+        return
+    if others := numbered.checkpoints_in(source):
+        raise CheckpointError(
+            f"cannot start afresh in {source}: it holds training checkpoints that are not a run of "
+            f"mmweights: {some(others)}. To go on from one, pass its own path to load_flat, and "
+            "save_flat it. For a new run, use another directory."
+        )
+    if listing.foreign_files(source) or listing.folders_with_checkpoints(source):
+        warn(f"Starting at step 0: {error}")
 
 
 class _MappedWeights(Mapping[str, Tensor]):
@@ -189,7 +202,7 @@ def open_flat(
         loader.check()
         return _MappedWeights(loader, nodes)
 
-    return foreign.open_any(source, arguments.wanted_step(step), attempt)[1]
+    return foreign.open_any(source, arguments.wanted_step(step), attempt, takes_nan=True)[1]
 
 
 def load(

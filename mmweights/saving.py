@@ -12,13 +12,13 @@ from torch import Tensor
 
 from mmweights import arguments, collective
 from mmweights.arguments import StrPath
-from mmweights.errors import warn_of_divergence
+from mmweights.errors import CheckpointError, warn_of_divergence
 from mmweights.format import contents
 from mmweights.format.manifest import checksum, pack
 from mmweights.format.records import File, Header
 from mmweights.ranks import shards, solo
 from mmweights.ranks.channel import Channel, connect, position, together
-from mmweights.state import capture, timing
+from mmweights.state import capture, timing, wrappers
 from mmweights.state.live import Live, Models, modules_in
 from mmweights.store.commit import Packed
 from mmweights.store.draft import Draft, Request, StepDraft, TreeDraft
@@ -55,7 +55,7 @@ def save_flat(
     *,
     step: int | None = None,
     extra: Mapping[str, Any] | None = None,
-    keep: int | None = 3,
+    keep: int | None = None,
     metric: SupportsFloat | None = None,
     mode: Literal["min", "max"] = "min",
     keep_best: int = 1,
@@ -78,13 +78,13 @@ def save_flat(
         path: The run directory, which is made if need be.
         step: Steps completed. By default, the newest checkpoint's plus one.
         extra: Plain values, generators, and objects with `state_dict` and `load_state_dict`.
-        keep: How many of the newest checkpoints stay. None keeps all.
+        keep: How many of the newest checkpoints stay. By default, all do.
         metric: This checkpoint's score.
         mode: Whether a lower or a higher metric is better.
         keep_best: How many of the best checkpoints stay besides.
         keep_every: Steps that are multiples of this are never retired.
         mirror: A bucket's URL or a directory, which gets a copy in the background.
-        overwrite: Allow a step below the newest, and drop the later checkpoints.
+        overwrite: Replace this step whatever it holds, and drop the later checkpoints.
         blocking: If false, return once the bytes are copied, and commit in the background.
         overlap: With `blocking=False`, return at once, and copy parameters and optimizer state
             beside the next forward and backward. The optimizer's next step waits for the copy.
@@ -101,12 +101,11 @@ def save_flat(
             follow_queued_work()  # Before the metric and the gradients are read.
         request = Request(
             step=None if step is None else arguments.whole_number(step, "step", 0),
-            metric=_score(metric),
+            metric=score(metric),
             mode=arguments.one_of(mode, "mode", "min", "max"),
             policy=arguments.policy(keep, keep_best, keep_every),
             mirror=arguments.to_mirror(mirror, run),
             overwrite=arguments.flags(overwrite=overwrite)[0],
-            with_optimizer=opt is not None,
         )
         options = _options(io, progress, blocking, overlap, share, safetensors)
         return run, Live(model, opt, extra), request, options
@@ -126,7 +125,9 @@ def save_step(
             wait_for_saves(run)
             timing.require_rest(live)
             snapshot = capture.of_training(live, options.overlap)
-            request = replace(request, **snapshot.fingerprints())
+            request = replace(request, **snapshot.for_request())
+            if not channel and position()[1] > 1:
+                _refuse_local_gradients(live, snapshot)
         if channel:
             name, header, *work = collective.save(
                 channel, run.absolute(), snapshot, request, options, then
@@ -139,6 +140,15 @@ def save_step(
     if saved._uploads:
         saved._uploads.raise_earlier_failure()  # Only now, so that it costs no checkpoint.
     return saved
+
+
+def _refuse_local_gradients(live: Live, snapshot: capture.Snapshot) -> None:
+    is_accumulating = any(snapshot.contents.gradients.values())
+    if is_accumulating and any(map(wrappers.may_hold_local_gradients, live.wrapped)):
+        raise CheckpointError(
+            "cannot save on one rank alone while each rank accumulates its own gradients, as under "
+            "no_sync(). Save after the optimizer's step, or on all ranks with group=."
+        )
 
 
 def add_step(
@@ -160,9 +170,12 @@ def add_step(
         if request.writer:
             if other := solo.saved_already(request, found):
                 require_replica()
+                if other.header:
+                    snapshot.lineage.add(other.header.id)
                 return Saved(run / other.path.name, other.step)
             request = replace(request, step=solo.step_for(request, found))
         draft.begin(request, found)
+        snapshot.lineage.add(draft.header.id)
         uploads = Uploads.of(draft.run, request.mirror).for_a_save() if request.mirror else None
 
         def send(header: Header, files: list[File]) -> None:
@@ -219,7 +232,7 @@ def _write(
     def written() -> tuple[Packed, Header, list[File]]:
         own = tensors.finish()
         before_commit()
-        whole = outline.manifest(snapshot.complete(draft.header), [own])
+        whole = draft.review(outline.manifest(snapshot.complete(draft.header), [own]))
         return Packed.of(whole), whole.header, [*whole.files]
 
     def commit() -> None:
@@ -285,7 +298,7 @@ def _options(
     )
 
 
-def _score(metric: Any) -> SupportsFloat | None:
+def score(metric: Any) -> SupportsFloat | None:
     if metric is None:
         return None
     if type(metric) is Tensor and metric.is_cuda and metric.numel() == 1:

@@ -150,8 +150,9 @@ def test_a_file_saved_under_a_wrapper_loads_bare(convert, prefix):
 def test_a_final_save_may_replace_the_converted_step(convert):
     save_as_a_loop_would(*(first := tiny_run(steps=2)), step=2)
     convert("old.pt", "run")
-    save_flat(*first, "run", step=2, extra={"final": True})
-    assert load_flat(*tiny_run(1), "run").extra == {"final": True}
+    extra = load_flat(*first, "run").extra | {"final": True}
+    save_flat(*first, "run", step=2, extra=extra)
+    assert load_flat(*tiny_run(1), "run").extra == {"step": 2, "final": True}
 
 
 def test_several_models_are_chosen_by_key(convert, refused):
@@ -421,14 +422,11 @@ def test_casting_keeps_ties_and_integers_and_needs_no_optimizer_files(convert, t
     assert back["4.weight"].data_ptr() == back["0.weight"].data_ptr()
 
 
-def test_a_cast_that_overflows_is_reported(capsys):
+def test_a_cast_that_overflows_is_refused(refused):
     state = {"big": torch.tensor([1e6]), "mask": torch.tensor([-torch.inf])}
     torch.save(state, "old.pt")
-    assert main(["convert", "old.pt", "out.pt", "--dtype", "float16"]) == 0
-    assert capsys.readouterr().out.splitlines() == [
-        "Wrote out.pt: 2 weights, 0.0 MiB",
-        "Values too large for torch.float16 became infinite in big.",
-    ]
+    message = refused("old.pt", "out.pt", "--dtype", "float16")
+    assert "big" in message and "mask" not in message
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

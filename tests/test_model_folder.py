@@ -20,6 +20,7 @@ from tests.mirror.test_mirror import keys
 from tests.ranks.launch import launch
 from tests.ranks.runs import build
 from tests.sources.test_folders import MODELS, seeded
+from tests.store.scenarios import adopt
 from tests.support import ROOT, flip, frozen, logits_of, state_of, steps_in, tiny_run
 
 TOKENS = torch.tensor([[1, 5, 9, 2]])
@@ -103,6 +104,7 @@ def test_a_step_that_is_saved_again_is_the_old_or_the_new_at_every_call(
     old, new = (tiny_run(seed)[0] for seed in (0, 1))
     path = save_flat(old, None, run, step=1, safetensors=before).path
     (path / "notes.txt").touch()
+    adopt(new, path)
     copies = []
 
     def watched(real):
@@ -132,6 +134,8 @@ def test_a_mirror_takes_them_and_retires_them(run, tmp_path, request, where):
     mirror = request.getfixturevalue("bucket") if where == "bucket" else tmp_path / "mirror"
     for seed, step in enumerate([1, 2, 2, 2]):
         model = seeded(seed, MODELS["tied"])
+        if seed > 1:
+            adopt(model, run / "step-00000002")
         save_flat(model, None, run, step=step, keep=1, safetensors=True, mirror=mirror).wait()
         assert frozen(dict(open_flat(mirror))) == frozen(dict(model.state_dict()))
     assert sorted(keys(mirror)) == sorted(str(p.relative_to(run)) for p in run.glob("step-*/*"))

@@ -101,10 +101,10 @@ def open_any(
     """Other formats need torch, which is not imported for a checkpoint of ours."""
     is_run = isinstance(where, Path) and where.is_dir() and listing.locate(where, None)
     if isinstance(where, Url) or is_run or listing.is_ours(where.name):
-        return open_first(where, step, attempt, fetch.open_checkpoint, fetch.locate)
+        return open_first(where, step, attempt, fetch.open_checkpoint, fetch.locate, takes_nan=True)
     from mmweights.sources import foreign
 
-    return foreign.open_any(where, step, attempt)
+    return foreign.open_any(where, step, attempt, takes_nan=True)
 
 
 def rows_by_name(manifest: Manifest) -> dict[str, int]:

@@ -10,6 +10,7 @@ from mmweights.store import commit, listing, retention
 from mmweights.store.listing import Checkpoint
 from mmweights.store.mirror.remote import Mirror
 from mmweights.store.retention import Policy
+from mmweights.store.run import Run
 from mmweights.store.url import Location, Url
 from mmweights.store.windows import Progress
 
@@ -22,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("run", type=common.path, help="a run's directory or URL")
     choose("--keep", type=common.at_least(1), metavar="N", help="newest to keep")
     choose("--after", type=common.at_least(0), metavar="STEP", help="drop only the later steps")
-    add("--keep-best", type=common.at_least(0), default=1, metavar="N", help="best to keep too")
+    best = "best to keep too (default: as many as the run's saves kept)"
+    add("--keep-best", type=common.at_least(0), metavar="N", help=best)
     add("--keep-every", type=common.at_least(1), metavar="N", help="keep multiples of N too")
     add("--mirror", type=common.path, help="the run's mirror, to be pruned in the same way")
     add("--dry-run", action="store_true", help="say what would go, and delete nothing")
@@ -41,23 +43,56 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
         raise CheckpointError(
             f"--after {args.after} would leave nothing: the first step is {first}"
         )
+    if args.after is not None and not any(_is_intact(c) for c in found if c.step <= args.after):
+        raise CheckpointError(
+            f"--after {args.after} would leave nothing intact: every checkpoint up to that step "
+            "is damaged"
+        )
     if args.mirror and not places[args.mirror]:  # A slip would leave the real one as it is.
         warn(f"There is no mmweights checkpoint in the mirror {args.mirror}.")
-    removed = [c.location for where, own in places.items() for c in _prune(where, own, args)]
+    keep_best = _recorded_keep_best(found) if args.keep_best is None else args.keep_best
+    policy = Policy(args.keep, keep_best, args.keep_every)
+    reasons = {
+        str(checkpoint.location): reason
+        for own in places.values()
+        for checkpoint, reason in _reasons(own, policy).items()
+        if reason
+    }
+    removed = [
+        c.location for where, own in places.items() for c in _prune(where, own, policy, args)
+    ]
     left = (c.location for where in places for c in reversed(_scan(where, where != args.run)))
     return {
         "dry_run": args.dry_run,
         "removed": list(map(str, removed)),
         "kept": [str(location) for location in left if location not in removed],
+        "reasons": reasons,
     }
+
+
+def _recorded_keep_best(found: list[Checkpoint]) -> int:
+    """Return the most that any save asked for. Older checkpoints do not say, and count as 1."""
+    asked = (c.header.keep_best for c in found if c.header)
+    return max((1 if count is None else count for count in asked), default=1)
+
+
+def _is_intact(checkpoint: Checkpoint) -> bool:
+    if checkpoint.mirror:
+        return common.is_complete(checkpoint)
+    return Run.at(checkpoint.path.parent).verified.is_intact(checkpoint)
+
+
+def _reasons(found: list[Checkpoint], policy: Policy) -> dict[Checkpoint, str]:
+    return retention.reasons_to_keep(found, policy, _is_intact) if policy.keep else {}
 
 
 def _scan(where: Location, is_mirror: bool) -> list[Checkpoint]:
     return Mirror.at(where).scan() if is_mirror or isinstance(where, Url) else listing.locate(where)
 
 
-def _prune(where: Location, found: list[Checkpoint], args: argparse.Namespace) -> list[Checkpoint]:
-    policy = Policy(args.keep, args.keep_best, args.keep_every)
+def _prune(
+    where: Location, found: list[Checkpoint], policy: Policy, args: argparse.Namespace
+) -> list[Checkpoint]:
     if not found:
         return []
     if isinstance(where, Path) and not found[0].mirror:
@@ -84,5 +119,8 @@ def _prune(where: Location, found: list[Checkpoint], args: argparse.Namespace) -
 
 def show(result: dict[str, Any]) -> str:
     verb = "would remove" if result["dry_run"] else "removed"
-    lines = [f"{verb} {p}" for p in result["removed"]] + [f"kept {p}" for p in result["kept"]]
+    lines = [f"{verb} {p}" for p in result["removed"]]
+    for path in result["kept"]:
+        reason = result["reasons"].get(path)
+        lines.append(f"kept {path}: {reason}" if reason else f"kept {path}")
     return "\n".join(map(printable, lines))

@@ -59,7 +59,7 @@ def _prepare(
         if not (views.is_flat(t) and t.numel()) or 0 in t.stride()
     }
     ties = {name: kept for name, kept in first.items() if name != kept}
-    return tensors | scratch.copies(awkward, directory, notes), ties
+    return tensors | scratch.copies(awkward, directory), ties
 
 
 def _write_file(

@@ -16,6 +16,8 @@ from mmweights.fit.simulation import Simulation
 from mmweights.format.records import ALIGNMENT
 from mmweights.state import names, wrappers
 from mmweights.state.handlers.optimizer_record import parameters
+from mmweights.state.hidden import buffers
+from mmweights.tensors import classes
 from mmweights.tensors.layout import tensors_in
 from mmweights.transfer.views import byte_range
 
@@ -71,6 +73,7 @@ def run(build: Callable[[], Any], step: Callable[..., Any], batches: Sequence[An
                 "with all the micro-batches if gradients are accumulated."
             )
         checkpoint = _checkpoint_size(tensors_in([models, opts, extra], _saved_of))
+        checkpoint += buffers.most_bytes(modules)
     caveats = tuple(sorted({*simulation.caveats, *_unseen(modules, stepping)}))
     worst = max(range(len(peaks)), key=lambda n: peaks[n][1].total())
     return Trial(*peaks[worst], worst, checkpoint, caveats)
@@ -137,9 +140,9 @@ def _gradients(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _saved_of(value: Any) -> list[Any]:
-    """An object's state, and the tensors that an optimizer may train outside any model."""
+    """What a container holds, or an object's state and any tensors that it trains by itself."""
     if not hasattr(value, "state_dict"):
-        return []
+        return list(classes.held_by(value).values())
     return [value.state_dict(), parameters(value) if hasattr(value, "param_groups") else ()]
 
 

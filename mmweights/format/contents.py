@@ -80,6 +80,26 @@ def without(node: Node, tag: str) -> Node:
     return None if node[:1] == (tag,) else tuple(without(child, tag) for child in node)
 
 
+def held(contents: Contents) -> frozenset[str]:
+    """Name the optimizers and the keys of `extra` that the first rank to save had."""
+    absent = contents.ranks[0].absent if contents.ranks else {}
+
+    def names(section: str) -> set[str]:
+        return contents.sections[section].keys() - set(absent.get(section, ()))
+
+    optimizers = (f"optimizer.{name}".rstrip(".") for name in names("optimizers"))
+    return frozenset({*optimizers, *(f"extra.{key}" for key in names("objects") | names("extra"))})
+
+
+def has_optimizer(contents: Contents) -> bool:
+    return bool(contents.optimizers) or any(map(holds_optimizer, contents.objects.values()))
+
+
+def holds_optimizer(record: dict[str, Node]) -> bool:
+    """Return whether an object's record is an optimizer's, or has the state of one within it."""
+    return record.get("kind") == "optimizer" or "inner" in record or "order" in record
+
+
 def saved_by(contents: Contents, rank: int, world: int) -> Contents:
     """What one process captured, as a checkpoint of its own: its generators are only its."""
     own = RankContents(rank, {"rng": contents.rng}, {})
@@ -91,7 +111,7 @@ class OtherRanks(NamedTuple):
 
     withheld: list[tuple[str, str]]  # By section and name.
     differed: list[str]  # Buffers, of which it gets the first rank's.
-    borrowed: list[str]  # Objects that it gets as the one rank that saved had them.
+    is_borrowed: bool  # Another rank saved alone, and this one gets what that one had.
     reason: str
 
 
@@ -110,7 +130,7 @@ def for_rank(contents: Contents, rank: int, world: int) -> tuple[Contents, Other
         for _, own, _ in ranks:
             differed.update(own["weights"])
             withheld.update({("rng", ""): None} if own["rng"] else {})
-            for section in ("optimizers", "objects", "extra"):
+            for section in ("optimizers", "objects", "extra", "gradients", "buffers"):
                 withheld.update({(section, name): None for name in own[section]})
         for name, record in contents.objects.items():
             # One rank's generator may not be the others'. Several that agreed can be trusted.
@@ -125,7 +145,8 @@ def for_rank(contents: Contents, rank: int, world: int) -> tuple[Contents, Other
     reason += f"and this is rank {rank} of {world}."
     if len(ranks) < contents.world:
         reason += " To keep every rank's, call save_flat on all of them with group=."
-    is_other = len(ranks) == 1 < contents.world and rank != ranks[0].rank
-    records = sections["objects"].items() if is_other else ()
-    borrowed = [n for n, r in records if r.get("kind") == "object" and not r.get("schedulers")]
-    return replace(contents, **sections), OtherRanks([*withheld], [*differed], borrowed, reason)
+    is_borrowed = len(ranks) == 1 < contents.world and rank != ranks[0].rank
+    if is_borrowed:
+        sections["buffers"] = {}  # What is not persistent may be so because it differs by rank.
+    others = OtherRanks([*withheld], [*differed], is_borrowed, reason)
+    return replace(contents, **sections), others

@@ -15,7 +15,7 @@ from mmweights.format.values import NEW_TAGS
 
 checksum = xxh3_64_intdigest
 
-VERSION = 2  # The newest. A manifest is written in the oldest that can hold it.
+VERSION = 3  # The newest. A manifest is written in the oldest that can hold it.
 HEAD_BYTES = records.MAX_HEADER_BYTES + 96  # This much of the file always holds the header.
 
 # What msgpack and the checks raise for bytes that are not what they should be.
@@ -66,13 +66,26 @@ def encode(manifest: Manifest) -> bytes:
 
 
 def _version(manifest: Manifest, packed: bytes) -> int:
+    saved = manifest.contents
+    if any(map(_needs_version_3, (saved.sections, *(rank.own for rank in saved.ranks)))):
+        return 3
     if manifest.aliases:
         return 2
     if not any(pack(tag) in packed for tag in NEW_TAGS):  # Far quicker than the walk.
         return 1
-    saved = manifest.contents
     nodes = saved.tree, saved.sections, *(rank.own for rank in saved.ranks)
     return 2 if any(tags(node) & NEW_TAGS for node in nodes) else 1
+
+
+def _needs_version_3(sections: dict[str, dict[str, Any]]) -> bool:
+    """Return whether a reader of version 2 would skip something, and so resume another run."""
+    objects = sections.get("objects", {}).values()
+    stepping = (*sections.get("optimizers", {}).values(), *objects)
+    return (
+        any(sections.get("gradients", {}).values())
+        or any("inner" in record and record["kind"] != "optimizer" for record in objects)
+        or any(any(record.get("modes", {}).values()) for record in stepping)
+    )
 
 
 def _state(contents: Contents) -> dict[str, Any]:

@@ -14,7 +14,8 @@ class Written(NamedTuple):
 
     files: list[File]
     shards: list[tuple[int, Shard]]
-    finite: bool = True  # No parameter in them has diverged.
+    finite: bool = True  # This and `nan` are as in the header, for these files.
+    nan: bool = False
 
 
 class Outline(NamedTuple):
@@ -42,5 +43,6 @@ class Outline(NamedTuple):
                     "Every rank of its mesh must make the call, with a group that has them all."
                 )
             tensors.append(TensorInfo(name, dtype, shape, parts, device, index))
-        header = replace(header, finite=all(own.finite for own in written))
+        finite, nan = all(own.finite for own in written), any(own.nan for own in written)
+        header = replace(header, finite=finite, nan=nan)
         return Manifest(header, tuple(files), tuple(tensors), self.ties, self.contents)

@@ -114,10 +114,13 @@ class Header:
     mode: str = "min"
     model: int | None = None
     writer: tuple[str, int, int] | None = None
-    cleared: bool = False  # The loop had cleared its gradients.
-    names: int | None = None  # As `model`, without the shapes.
+    cleared: bool = False  # No parameter had a gradient.
     finite: bool = True  # No NaN or infinity was found among the parameters.
+    nan: bool = False  # A parameter that is trained holds NaN.
     milestone: bool = False
+    rolling: bool = False  # A Checkpointer saved it of its own accord.
+    resumable: bool | None = None  # It has an optimizer. Older checkpoints do not say.
+    keep_best: int | None = None  # As the save asked. Older checkpoints do not say.
     prefix: str = "step"  # Of its directory's name.
     rollbacks: tuple[
         tuple[int, float], ...
@@ -129,7 +132,8 @@ class Header:
         return any((other.step or 0) > step and other.time <= time for step, time in later)
 
 
-SECTIONS = ("weights", "metadata", "optimizers", "objects", "extra", "rng")
+SECTIONS = ("weights", "metadata", "optimizers", "objects", "extra", "rng", "gradients", "buffers")
+PREFIXES = ("step", "checkpoint")  # Of a checkpoint's directory. The second is the Trainer's.
 
 
 @dataclass(frozen=True)
@@ -146,6 +150,8 @@ class Contents:
     objects: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)
     rng: dict[str, Any] = field(default_factory=dict)
+    gradients: dict[str, Any] = field(default_factory=dict)  # None stands for zeros.
+    buffers: dict[str, Any] = field(default_factory=dict)  # Those that are not persistent.
     parts: list[str] = field(default_factory=list)  # The models' names, if there are several.
     step: int | None = None
     converted: bool = False

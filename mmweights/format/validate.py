@@ -53,8 +53,8 @@ def sizes(value: Any, what: str) -> Shape:
 def header(fields: dict[str, Any]) -> Header:
     if not re.fullmatch("[0-9a-f]{8}", text(fields["id"], "id")):
         raise _wrong("id", "8 hexadecimal digits", fields["id"])
-    time, step, metric = fields["time"], fields.get("step"), fields.get("metric")
-    mode, model, writer = fields.get("mode", "min"), fields.get("model"), fields.get("writer")
+    time, metric = fields["time"], fields.get("metric")
+    mode, writer = fields.get("mode", "min"), fields.get("writer")
     if type(time) is not float or isnan(time) or not 0 <= time < 1e11:
         raise _wrong("time", "seconds since 1970", time)
     if metric is not None and type(metric) is not float:
@@ -64,23 +64,32 @@ def header(fields: dict[str, Any]) -> Header:
     if writer is not None:
         job, rank, call = array(writer, "writer")[:3]
         writer = (text(job, "job"), integer(rank, "rank"), integer(call, "call"))
-    step = None if step is None else integer(step, "step")
-    model = None if model is None else integer(model, "model", most=2**64 - 1)
-    cleared = fields.get("cleared") is True
-    names = fields.get("names")
-    names = None if names is None else integer(names, "names", most=2**64 - 1)
-    finite, milestone = fields.get("finite") is not False, fields.get("milestone") is True
+    prefix, resumable = fields.get("prefix", "step"), fields.get("resumable")
+    if prefix not in r.PREFIXES:  # It becomes part of a path when the checkpoint is downloaded.
+        raise _wrong("prefix", "'step' or 'checkpoint'", prefix)
     pairs = array(fields.get("rollbacks", ()), "rollbacks")
-    rollbacks = tuple((integer(back, "rollbacks"), float(when)) for back, when in pairs)
-    marks = (
-        cleared,
-        names,
-        finite,
-        milestone,
-        text(fields.get("prefix", "step"), "prefix"),
-        rollbacks,
+    return Header(
+        id=fields["id"],
+        time=time,
+        step=_integer_or_none(fields, "step"),
+        metric=metric,
+        mode=mode,
+        model=_integer_or_none(fields, "model", 2**64 - 1),
+        writer=writer,
+        cleared=fields.get("cleared") is True,
+        finite=fields.get("finite") is not False,
+        nan=fields.get("nan") is True,
+        milestone=fields.get("milestone") is True,
+        rolling=fields.get("rolling") is True,
+        resumable=None if resumable is None else resumable is True,
+        keep_best=_integer_or_none(fields, "keep_best"),
+        prefix=prefix,
+        rollbacks=tuple((integer(back, "rollbacks"), float(when)) for back, when in pairs),
     )
-    return Header(fields["id"], time, step, metric, mode, model, writer, *marks)
+
+
+def _integer_or_none(fields: dict[str, Any], key: str, most: int = _LARGEST) -> int | None:
+    return None if fields.get(key) is None else integer(fields[key], key, most=most)
 
 
 def manifest(head: Header, body: Any) -> Manifest:

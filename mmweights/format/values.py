@@ -123,6 +123,11 @@ class Encoded(tuple[Any, ...]):
     """A node that is ready, as a value to encode."""
 
 
+OMITTED = (
+    "omitted",
+)  # A hook's answer for a value that is stored elsewhere. None takes its place.
+
+
 def encode(value: Any, path: str, hook: Hook, depth: int = 0) -> Node:
     """Return a node that shares nothing mutable with `value`."""
     kind = type(value)
@@ -140,6 +145,8 @@ def encode(value: Any, path: str, hook: Hook, depth: int = 0) -> Node:
     elif kind is plain.Placeholder:
         return "placeholder", path, str(value)
     elif special := hook(value, path):
+        if special is OMITTED:
+            return None
         if type(special) is Encoded:
             return tuple(special)
         tag, *fields = special
@@ -154,7 +161,7 @@ def encode(value: Any, path: str, hook: Hook, depth: int = 0) -> Node:
             path,
             f"a {type_name(value)} cannot be stored without pickle. Pass plain values and "
             "tensors. An object with state_dict() and load_state_dict() goes in extra, by itself "
-            f"or in lists and dicts.{'' if kind.__module__ == 'builtins' else allowing}",
+            f"or in a container.{'' if kind.__module__ == 'builtins' else allowing}",
         )
     is_set = kind in (set, frozenset)
     if set(map(type, fields)) <= _NATIVE and not is_set:
@@ -264,9 +271,20 @@ def children(node: Node) -> list[tuple[Any, Node]]:
     return list(enumerate(node[1:])) if tag in ("list", "tuple") else []
 
 
+def members(node: Node) -> list[tuple[Any, Node]]:
+    """Like `children`, and also the items of a deque and the attributes of an object."""
+    node = unwrapped(node)
+    tag = node[0] if type(node) is tuple and node else None
+    if tag == "deque":
+        return list(enumerate(node[2:]))
+    if tag in ("Namespace", "SimpleNamespace"):
+        return children(node[-1])
+    return children(node[4] if tag == "instance" and len(node) > 4 else node)
+
+
 def at(node: Node, path: str) -> Node:
-    """The node at a dotted path through dicts and lists, or None."""
-    held = {str(key): child for key, child in children(node)}
+    """The node at a dotted path through containers, or None."""
+    held = {str(key): child for key, child in members(node)}
     if path in held:
         return held[path]
     below = (at(held[key], path[len(key) + 1 :]) for key in held if path.startswith(f"{key}."))

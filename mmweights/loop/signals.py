@@ -18,7 +18,7 @@ class Signals:
     def __init__(self) -> None:
         self.received: list[int] = []
         self._earlier: dict[int, Any] = {}
-        self._pid, self._made_sign = os.getpid(), False
+        self._pid, self._made_marker = os.getpid(), False
 
     def catch(self) -> None:
         if threading.current_thread() is not threading.main_thread():
@@ -26,8 +26,9 @@ class Signals:
             return
         self._pid = os.getpid()
         with suppress(FileExistsError):  # An outer block catches them too.
-            workers.sign(self._pid).touch(exist_ok=False)
-            self._made_sign = True
+            workers.marker_file(self._pid).touch(exist_ok=False)
+            self._made_marker = True
+            workers.notify()
         for number in STOPS:
             self._earlier[number] = signal.signal(number, self._note) or signal.SIG_DFL
 
@@ -49,9 +50,10 @@ class Signals:
     def release(self) -> None:
         for number, handler in self._earlier.items():
             signal.signal(number, handler)
-        if self._made_sign:
-            workers.sign(self._pid).unlink(missing_ok=True)
-        self._made_sign, self._earlier = False, {}
+        if self._made_marker:
+            workers.marker_file(self._pid).unlink(missing_ok=True)
+            workers.notify()
+        self._made_marker, self._earlier = False, {}
 
     def exit(self, flags: Iterable[bool]) -> NoReturn:
         """`flags` has those of all ranks. A handler hears only of what this rank was sent."""

@@ -2,27 +2,38 @@
 
 torchrun and SLURM signal every process. Were the workers to die, the trainer would raise in the
 middle of a step. A worker may start before the trainer catches signals and outlive that, and need
-not be a fork, so it asks when the signal comes: the trainer keeps a file while it catches them.
+not be a fork. So the trainer keeps a file while it catches them, and tells its children with SIGURG
+when that changes. Only while the file is there does a worker have other handlers than torch's.
 """
 
 import multiprocessing
 import os
 import signal
 import tempfile
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from mmweights.state import private
 
 STOPS = [
     getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2") if hasattr(signal, n)
 ]
+_CAN_PROTECT = hasattr(signal, "pthread_sigmask")
 
 
-def sign(pid: int) -> Path:
+def marker_file(pid: int) -> Path:
     return Path(tempfile.gettempdir(), f"mmweights-catches-signals-{pid}")
+
+
+def notify() -> None:
+    """Have this process's workers look at its marker file again. Others ignore the signal."""
+    for child in multiprocessing.active_children() if _CAN_PROTECT else ():
+        with suppress(ProcessLookupError):
+            os.kill(child.pid or os.getpid(), signal.SIGURG)
 
 
 def is_worker(frame: FrameType | None) -> bool:
@@ -32,34 +43,77 @@ def is_worker(frame: FrameType | None) -> bool:
     return frame is not None
 
 
-def _handle(number: int, frame: FrameType | None) -> None:
+def _trainer_catches_signals() -> bool:
     parent = multiprocessing.parent_process()
-    if parent and sign(parent.pid or 0).exists():
+    return bool(parent and parent.is_alive() and marker_file(parent.pid or 0).exists())
+
+
+def _default(number: int) -> Any:
+    return signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+
+
+def _handle(number: int, frame: FrameType | None) -> None:
+    if _trainer_catches_signals():
         return
     if number == signal.SIGTERM:
         os._exit(0)  # As torch's handler does when the trainer ends its workers.
-    if number == signal.SIGINT:
-        raise KeyboardInterrupt
-    signal.signal(number, signal.SIG_DFL)
+    signal.signal(number, _default(number))
     signal.raise_signal(number)
+
+
+class _Protection:
+    """A worker's handlers. It leaves alone those that the user's code has set."""
+
+    def __init__(self, set_torchs_handlers: Callable[[], None]) -> None:
+        self._set_torchs_handlers, self._is_watching = set_torchs_handlers, False
+        for number in STOPS:
+            is_inherited = getattr(signal.getsignal(number), "__module__", "").startswith(
+                __package__
+            )
+            if is_inherited or number == signal.SIGTERM:
+                signal.signal(number, _default(number))
+        set_torchs_handlers()
+
+    def follow_the_trainer(self, *_: object) -> None:
+        if _trainer_catches_signals():
+            self._watch_for_sigterm()
+            for number in STOPS:
+                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                    signal.signal(number, _handle)
+            return
+        ours = [number for number in STOPS if signal.getsignal(number) is _handle]
+        for number in ours:
+            signal.signal(number, _default(number))
+        if signal.SIGTERM in ours:
+            self._set_torchs_handlers()
+
+    def _watch_for_sigterm(self) -> None:
+        """A worker that is stuck in native code runs no handler, but its other threads run."""
+        if not self._is_watching:
+            self._is_watching = True
+            reading, writing = os.pipe()
+            os.set_blocking(writing, False)
+            signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+            threading.Thread(target=_end_on_sigterm, args=(reading,), daemon=True).start()
+
+
+def _end_on_sigterm(signals: int) -> None:
+    while numbers := os.read(signals, 64):
+        is_ours = signal.getsignal(signal.SIGTERM) is _handle
+        if signal.SIGTERM in numbers and is_ours and not _trainer_catches_signals():
+            os._exit(0)
 
 
 def _start(set_torchs_handlers: Callable[[], None]) -> None:
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
-    set_torchs_handlers()
-    for number in STOPS:
-        # One that the user's code has set, or has told to ignore, is no danger.
-        if number == signal.SIGTERM or _is_fatal(signal.getsignal(number)):
-            signal.signal(number, _handle)
+    protection = _Protection(set_torchs_handlers)
+    signal.signal(signal.SIGURG, protection.follow_the_trainer)
+    signal.siginterrupt(signal.SIGURG, False)
+    protection.follow_the_trainer()
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
-def _is_fatal(handler: object) -> bool:
-    is_ours = getattr(handler, "__module__", "").startswith(__package__)
-    return is_ours or handler in (signal.SIG_DFL, signal.default_int_handler)
-
-
-if hasattr(signal, "pthread_sigmask"):
+if _CAN_PROTECT:
     private.around_worker_signals(_start)
     with suppress(OSError):  # That of a killed process with this number.
-        sign(os.getpid()).unlink()
+        marker_file(os.getpid()).unlink()

@@ -161,7 +161,8 @@ class Channel:
         if isinstance(error, OSError) and error.errno:
             return OSError(error.errno, f"{error.strerror} (on rank {self.rank})", error.filename)
         if isinstance(error, CheckpointError):
-            return type(error)(f"{error} (on rank {self.rank})")
+            *lines, last = error.args
+            return type(error)(*lines, f"{last} (on rank {self.rank})")
         return CheckpointError(f"rank {self.rank} failed: {type(error).__name__}: {error}")
 
     # Pickled as in torch's own object collectives: between ranks only, never to a file.

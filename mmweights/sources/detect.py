@@ -1,9 +1,11 @@
 """Find the file in another format that a path stands for, and the reader for it."""
 
 import errno
+import json
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mmweights.errors import CheckpointError, some
 from mmweights.format import magic
@@ -53,6 +55,23 @@ def require(path: Path) -> Path | None:
     others = [name for name in names if name.endswith((index.SUFFIX, *magic.OTHER_SUFFIXES))]
     advice = f"; name one of {some(others)}" if others else ""
     raise CheckpointError(f"{path} is not a run, a checkpoint or a model's folder{advice}")
+
+
+def model_config(file: Path) -> dict[str, Any] | None:
+    """Return the config beside a file, if the two make a model's folder.
+
+    Any other config.json may be the settings of a training job, with its secrets.
+    """
+    path = file.with_name("config.json")
+    if file.name not in _IN_FOLDER or not path.exists():
+        return None
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not JSON: {error}") from None
+    # Transformers writes the first of these keys, and diffusers the second.
+    is_a_models = isinstance(config, dict) and ("model_type" in config or "_class_name" in config)
+    return config if is_a_models else None
 
 
 def _head(path: Path) -> bytes:

@@ -71,9 +71,9 @@ def reader(
 
 
 def open_any(
-    path: Location, step: int | str | None, attempt: Callable[[Reader], T]
+    path: Location, step: int | str | None, attempt: Callable[[Reader], T], takes_nan: bool = False
 ) -> tuple[Reader, T]:
-    return open_first(path, step, attempt, partial(reader, step=step), locate)
+    return open_first(path, step, attempt, partial(reader, step=step), locate, takes_nan=takes_nan)
 
 
 def read(path: Path, notes: list[str], verify: bool = True, owned: bool = False) -> Contents:

@@ -1,39 +1,58 @@
 """What the caller passed, sorted into models, optimizers, objects and plain values."""
 
-import copy
-from collections import OrderedDict
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from mmweights.format import containers
+from mmweights.format.records import MAX_NESTING
 from mmweights.format.values import refuse
 from mmweights.state import handlers, names, wrappers
+from mmweights.state.extra.refill import Refilled
+from mmweights.tensors import classes
 
 Models = nn.Module | Mapping[Any, nn.Module] | list[Any] | tuple[nn.Module, ...]
-_DEPTH = 8  # How far into lists and dicts to look for objects.
-_PLAIN = {int, float, str, bool, type(None), Tensor, np.ndarray, *np.sctypeDict.values()}
+_PLAIN = containers.SCALARS | {Tensor, np.ndarray, *np.sctypeDict.values()}
 
 
 class Live:
+    """`objects` has those in `extra` by key path. They are still within the values of `plain`."""
+
     without_base = False  # For a PEFT model: save no frozen parameters.
 
     def __init__(self, model: Any, opt: Any, extra: Mapping[str, Any] | None) -> None:
         self.models, self.optimizers = names.trees(model), names.named(opt, "opt")
         for optimizer in self.optimizers.values():
             wrappers.inner_optimizer(optimizer)  # Refuses what is not one.
+        self.wrapped = modules_in(model)  # As they were passed.
+        self.refilled = extra if isinstance(extra, Refilled) else None
         self.plain, self.objects = _split(extra)
         inside = {k: v for k, v in self.objects.items() if handlers.modules.matches(v)}
         self.names = names.Names(
             self.models | {f"extra.{k}": names.Tree(v) for k, v in inside.items()}
         )
 
-    @property
-    def stepping(self) -> list[Any]:
-        """The optimizers, with those among the objects."""
-        among = filter(handlers.optimizers.matches, self.objects.values())
-        return [*self.optimizers.values(), *among]
+    @cached_property
+    def holders(self) -> dict[str, Any]:
+        """The objects that are not optimizers and have one inside, by key path."""
+        return {k: v for k, v in self.objects.items() if handlers.objects.holds_optimizers(v)}
+
+    @cached_property
+    def stepping(self) -> dict[str, Any]:
+        """The optimizers by label, with those among the objects, and the holders of any others."""
+        found = {optimizer_label(name): optimizer for name, optimizer in self.optimizers.items()}
+        found |= {
+            f"extra.{k}": v for k, v in self.objects.items() if handlers.optimizers.matches(v)
+        }
+        seen = {id(core) for optimizer in found.values() for core in wrappers.cores(optimizer)}
+        for key, holder in self.holders.items():
+            if unseen := set(map(id, wrappers.cores(holder))) - seen:
+                found[f"extra.{key}"] = holder
+                seen |= unseen
+        return found
 
 
 def modules_in(model: Any) -> list[nn.Module]:
@@ -46,30 +65,24 @@ def optimizer_label(name: str) -> str:
 
 
 def _split(extra: Mapping[str, Any] | None) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the plain values, and the objects by key path. A nested object leaves None behind."""
+    """Return the values that are not objects, and the objects at any depth by key path."""
     if extra is None:
         return {}, {}
     if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
         raise TypeError("extra must be a dict with string keys")
     found: dict[str, Any] = {}
-    plain = {key: _strip(value, key, 0, found) for key, value in extra.items()}
-    return {key: value for key, value in plain.items() if not handlers.for_value(extra[key])}, found
+    for key, value in extra.items():
+        _find_objects(value, key, (), found)
+    return {key: value for key, value in extra.items() if not handlers.for_value(value)}, found
 
 
-def _strip(value: Any, path: str, depth: int, found: dict[str, Any]) -> Any:
-    # Not a closure: one that calls itself would keep the objects alive until a collection.
-    if type(value) in (dict, OrderedDict, list, tuple):
-        items = value.values() if isinstance(value, dict) else value
-        if depth >= _DEPTH or _PLAIN.issuperset(map(type, items)):
-            return value
-        if isinstance(value, dict):
-            stripped = copy.copy(value)  # With a state_dict's _metadata.
-            for key, item in value.items():
-                stripped[key] = _strip(item, f"{path}.{key}", depth + 1, found)
-            return stripped
-        return type(value)(_strip(v, f"{path}.{n}", depth + 1, found) for n, v in enumerate(value))
+def _find_objects(value: Any, path: str, around: tuple[int, ...], found: dict[str, Any]) -> None:
+    """`around` has the ids of the containers that lead here. A save refuses one within itself."""
+    if containers.is_simple(value, _PLAIN) or id(value) in around or len(around) > MAX_NESTING:
+        return
     if not handlers.for_value(value):
-        return value
-    if found.setdefault(path, value) is not value:
+        inside = (*around, id(value))
+        for key, item in classes.held_by(value).items():
+            _find_objects(item, f"{path}.{key}", inside, found)
+    elif found.setdefault(path, value) is not value:
         raise refuse(f"extra.{path}", "two objects have this key path")
-    return None

@@ -154,17 +154,25 @@ def under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
     return {name[len(prefix) :]: item for name, item in named.items() if name.startswith(prefix)}
 
 
+class ByPrefix:
+    """Renames by the longest prefix that fits, and notes which prefixes have fitted no name."""
+
+    def __init__(self, prefixes: Mapping[str, str | None]) -> None:
+        self._prefixes = sorted(prefixes.items(), key=lambda pair: -len(pair[0]))
+        self.unmatched = list(prefixes)
+
+    def __call__(self, name: str) -> str | None:
+        if self.unmatched:
+            self.unmatched = [old for old in self.unmatched if not name.startswith(old)]
+        for old, new in self._prefixes:
+            if name.startswith(old):
+                return None if new is None else new + name[len(old) :]
+        return name
+
+
 def renamer(rename: Mapping[str, str | None] | Rename | None) -> Rename:
     if rename is None or callable(rename):
         return rename or (lambda name: name)
     if not isinstance(rename, Mapping):
         raise TypeError("rename must be a dict of old prefix to new prefix, or a function")
-    prefixes = sorted(rename.items(), key=lambda pair: -len(pair[0]))
-
-    def by_prefix(name: str) -> str | None:
-        for old, new in prefixes:
-            if name.startswith(old):
-                return None if new is None else new + name[len(old) :]
-        return name
-
-    return by_prefix
+    return ByPrefix(rename)

@@ -38,8 +38,9 @@ class Report:
     unexpected: list[str] = field(default_factory=list)
     mismatched: dict[str, str] = field(default_factory=dict)  # strict=False leaves these out.
     conflicts: list[str] = field(default_factory=list)  # Errors even with strict=False.
+    inexact: list[str] = field(default_factory=list)  # Errors for a strict resume, else warnings.
     warnings: list[str] = field(default_factory=list)
-    unrestored: list[str] = field(default_factory=list)  # Listed as missing, and never refused.
+    unrestored: list[str] = field(default_factory=list)  # Only listed as missing.
 
     def problems(self) -> list[str]:
         return [

@@ -5,7 +5,12 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from mmweights.format import values
+from mmweights.format.records import Node
 
 _NORM_LOADERS = (nn.BatchNorm1d._load_from_state_dict, nn.InstanceNorm1d._load_from_state_dict)
 EXTRA_STATE = "_extra_state"
@@ -26,6 +31,13 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The persistent buffers, those that are still unset included."""
     passing = module._non_persistent_buffers_set
     return {name: b for name, b in module._buffers.items() if name not in passing}
+
+
+def passing_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """The buffers that are set and are not persistent."""
+    names = module._non_persistent_buffers_set
+    held = module._buffers.items() if names else ()
+    return {name: buffer for name, buffer in held if name in names and buffer is not None}
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -58,6 +70,25 @@ def _start(loader: Any, around: Callable[[], AbstractContextManager[Any]]) -> An
 def unstarted_state(loader: Any) -> Any:
     """The state that a stateful loader has been given and has yet to start from, or None."""
     return getattr(loader, "next_iter_state", None)
+
+
+def batches_into_epoch(state: Node) -> int:
+    """Return how far torchdata's loader had got, by its saved state. After an epoch, that is 0."""
+    if values.at(state, "_iterator_finished") is True:
+        return 0
+    keys = "_num_yielded", "_snapshot._snapshot_step", "_steps_since_snapshot"
+    counts = (values.at(state, key) for key in keys)
+    return sum(count for count in counts if type(count) is int)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return a number that rises when a tensor is changed in place, other than through `.data`."""
+    return 0 if is_lazy(tensor) or tensor.is_inference() else tensor._version
+
+
+def outside_compiler(function: Callable[..., None]) -> Callable[..., None]:
+    """As torch.compiler.disable, which would import the compiler now, and so take seconds."""
+    return torch._compile._disable_dynamo(function)
 
 
 def undeclared_state(metric: Any) -> dict[str, Any]:

@@ -2,23 +2,31 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
-from mmweights.errors import CheckpointError, some
-from mmweights.format import values
+from mmweights.errors import CheckpointError, indented, some
+from mmweights.format import contents, values
 from mmweights.format.contents import OtherRanks
 from mmweights.format.records import Contents, Node
-from mmweights.state import converted, handlers, pretrained, published, ties, unsaved, wrappers
-from mmweights.state.handlers import generators, modules, nested, objects, optimizers, tensors
+from mmweights.state import casts, converted, handlers, pretrained, published, ties
+from mmweights.state.extra import fill
+from mmweights.state.handlers import generators, modules, objects, optimizers
 from mmweights.state.handlers.module_load import ModuleLoad
+from mmweights.state.hidden import buffers, gradients, inner, modes, other_ranks, unsaved
+from mmweights.state.hidden.lineage import Lineage
 from mmweights.state.hooks.undo import Undo
 from mmweights.state.live import Live, optimizer_label
-from mmweights.state.names import prefix_of, under
+from mmweights.state.names import ByPrefix, prefix_of, under
 from mmweights.state.plan import Load, Phase, Step
-from mmweights.tensors import layout
 
 _HOOKS_RAN = "found by its load hooks, so the load was partial: they have run"
+
+
+def is_resume(live: Live, saved: Contents) -> bool:
+    """Return whether a load restores an optimizer, be it passed as `opt` or within `extra`."""
+    records = (record for key, record in saved.objects.items() if key in live.objects)
+    is_in_extra = any(map(optimizers.matches, live.objects.values()))
+    return bool(live.optimizers) or is_in_extra or any(map(contents.holds_optimizer, records))
 
 
 class Restore:
@@ -29,30 +37,34 @@ class Restore:
         self.report, self._path = load.report, load.loader.reader.path
         self._steps: list[Step] = []
         self._left_out: list[str] = []  # Saved and not loaded, by the caller's choice.
-        self._withheld: list[str] = []
+        self._offered: list[str] = []  # The saved weights, by their new names.
 
     def match(self, with_rng: bool) -> None:
-        live, loader = self._live, self._load.loader
+        live, load = self._live, self._load
         self._match_models()
         self._match_objects({k: v for k, v in live.objects.items() if modules.matches(v)})
-        ties.check(self._load)
+        ties.check(load)
         self._refuse_misfit()  # Before memory is allocated for the optimizers.
-        loader.check_ahead()
+        load.loader.check_ahead()
         taken: dict[str, str] = {}
         if self._saved.converted:
             self._saved, taken = converted.with_optimizers(self._saved, live)
-        plain = {key: node for key, node in self._saved.extra.items() if key not in live.objects}
-        self.extra, steps = tensors.plan_plain(plain, live.plain, self._load)
-        self._steps += steps
+        self._steps += buffers.plan(self._saved.buffers, load)
+        self._match_plain()
         self._match_optimizers(taken)
         self._match_objects({k: v for k, v in live.objects.items() if not modules.matches(v)})
         self._refuse_misfit()
-        self._look_for_left_out()
+        if load.resuming:
+            self._look_for_forgotten()
+            cleared = load.loader.reader.manifest.header.cleared or self._saved.converted
+            self._steps += gradients.plan(live, self._saved.gradients, cleared, load)
         if with_rng and self._saved.rng:
             self._match_generators()
-        self._report_ranks(with_rng)
-        cleared = loader.reader.manifest.header.cleared
-        self.report.warnings += unsaved.warnings(live, self._saved, cleared, with_rng)
+        other_ranks.report(live, self._saved, self._others, load, with_rng)
+        casts.check(load)
+        self._refuse_misfit()
+        self._refuse_inexact()
+        self.report.warnings += unsaved.warnings(live, self._saved, with_rng)
 
     def _match_models(self) -> None:
         saved, load, models = self._saved, self._load, self._live.models
@@ -65,7 +77,14 @@ class Restore:
                 if new in weights:
                     self.report.conflicts.append(f"{new}: renamed from two saved tensors")
                 weights[new] = node
+        self._offered = list(weights)
+        if layer := modes.merged_adapter(load.names):
+            self.report.conflicts.append(f"{layer}: its adapter is merged; unmerge it first")
         metadata = {new: v for n, v in saved.metadata.items() if (new := rename(n)) is not None}
+        for old in load.rename.unmatched if isinstance(load.rename, ByPrefix) else ():
+            self.report.conflicts.append(
+                f"rename: no saved weight starts with {old!r}; they are {some(saved.weights)}"
+            )
         for part, tree in models.items():
             prefix = prefix_of(part)
             versions = under(prefix, metadata) if metadata or not saved.converted else None
@@ -78,8 +97,15 @@ class Restore:
         # Asking for some of several models by name is no mistake, unless training is to resume.
         for name in () if "" in models else weights:
             if (part := name.partition(".")[0]) not in models or part == name:
-                by_choice = not self._live.optimizers and part in saved.parts
+                by_choice = not load.resuming and part in saved.parts
                 (self._left_out if by_choice else self.report.unexpected).append(name)
+
+    def _match_plain(self) -> None:
+        live = self._live
+        nodes = {key: node for key, node in self._saved.extra.items() if key not in live.objects}
+        builders = live.refilled.builders if live.refilled else {}
+        self.extra, steps = fill.plan(nodes, live.plain, self._load, builders)
+        self._steps += steps
 
     def _match_optimizers(self, keys_in_extra: dict[str, str]) -> None:
         given, saved, load = self._live.optimizers, self._saved.optimizers, self._load
@@ -90,22 +116,20 @@ class Restore:
                 key = keys_in_extra.get(name)
                 label = f"extra.{key}" if key else optimizer_label(name)
                 self._steps += optimizers.plan(optimizer, label, saved[name], load)
+                self._steps += modes.plan(optimizer, saved[name])
             elif ("optimizers", name) not in self._others.withheld:
                 self.report.missing.append(optimizer_label(name))
         self.report.unexpected += [optimizer_label(name) for name in saved if name not in given]
-        if cast := [
-            name
-            for name, row, tensor in load.weights.matched
-            if not load.assign
-            and layout.DTYPE_NAMES.get(tensor.dtype) != load.loader.info(row).dtype
-        ]:
-            self._warn(f"The resume is not exact, as these changed dtype: {some(cast)}")
-        if forgotten := [key for key in self._saved.objects if key not in self._live.objects]:
-            self._warn(
+
+    def _look_for_forgotten(self) -> None:
+        forgotten = [key for key in self._saved.objects if key not in self._live.objects]
+        self._left_out += [f"extra.{key}" for key in forgotten]
+        # The rank that saved alone may be the only one to have such an object.
+        if forgotten and not self._others.is_borrowed:
+            self.report.inexact.append(
                 f"{self._path} holds state for {some(map(repr, forgotten))}, which was not passed "
-                "in extra and so starts afresh."
+                "in extra and so starts afresh. Pass it under the same key."
             )
-            self._left_out += [f"extra.{key}" for key in forgotten]
 
     def _match_objects(self, given: dict[str, Any]) -> None:
         for key, value in given.items():
@@ -129,16 +153,10 @@ class Restore:
                 kind = type(value).__name__
                 self.report.mismatched[label] = f"saved {record['class']}, given {kind}"
             else:
+                if handler is objects and (key in self._live.holders or "inner" in record):
+                    self._steps += inner.plan(value, label, record, self._live, self._load)
                 self._steps += handler.plan(value, label, record, self._load)
-
-    def _look_for_left_out(self) -> None:
-        """An object in `extra` may step an optimizer that nothing restores."""
-        live = self._live
-        passed = {id(core) for optimizer in live.stepping for core in wrappers.cores(optimizer)}
-        for key, value in live.objects.items():
-            if objects.steps_optimizers(value) and {*map(id, wrappers.cores(value))} - passed:
-                look = partial(nested.warn_of_left_out, value, f"extra.{key}", self._load, passed)
-                self._steps.append(Step(Phase.STATE, look))
+                self._steps += modes.plan(value, record)
 
     def _match_generators(self) -> None:
         states = {name: self._load.loader.value(node) for name, node in self._saved.rng.items()}
@@ -147,44 +165,38 @@ class Restore:
         for device in generators.other_devices(self._live.names):
             self._steps += generators.plan_device(device, states, self.report.warnings)
 
-    def _report_ranks(self, with_rng: bool) -> None:
-        live, (withheld, differed, borrowed, reason) = self._live, self._others
-        for section, name in withheld:
-            wanted, label = {
-                "rng": (with_rng, "rng"),
-                "optimizers": (name in live.optimizers, optimizer_label(name)),
-                "objects": (name in live.objects, f"extra.{name}"),
-                "extra": (bool(live.optimizers), f"extra.{name}"),
-            }[section]
-            self._withheld += [label] if wanted else []
-        if self._withheld:
-            self._warn(f"Not restored: {some(self._withheld)}. {reason}")
-        if shared := [f"extra.{key}" for key in borrowed if key in live.objects]:
-            self._warn(f"Restored as another rank had it: {some(shared)}. {reason}")
-        if differed and live.optimizers:
-            self._warn(
-                f"The ranks had different values for {some(differed)}; "
-                f"the first rank's were loaded. {reason}"
-            )
-
-    def _warn(self, message: str) -> None:
-        self.report.warnings.append(message)
+    def _took_no_tensor(self) -> bool:
+        """Return whether the models have weights, and nothing in the checkpoint is for them."""
+        report, load = self.report, self._load
+        if load.weights.matched or not load.names.parameters or self._saved.is_pipeline:
+            return False
+        return {*report.unexpected, *report.mismatched, *self._left_out}.issuperset(self._offered)
 
     def _refuse_misfit(self, state: str = "nothing was changed") -> None:
         report, matched = self.report, self._load.weights.matched
-        if not (problems := report.conflicts + (report.problems() if self._load.strict else [])):
+        is_strict = self._load.strict or self._took_no_tensor()
+        if not (problems := report.conflicts + (report.problems() if is_strict else [])):
             return
-        text = f"{self._path} does not fit this model ({state}):\n  " + some(problems, "\n  ", 12)
+        lines = [f"{self._path} does not fit this model ({state}):", *indented(problems)]
         # With strict=False, weights that are only named otherwise would stay as they were made.
         unfilled = {name for own in self._live.names.parameters.values() for name in own}
         if not report.conflicts and matched and unfilled.isdisjoint(report.missing):
             others = sum(name not in report.mismatched for name, *_ in matched)
-            text += f"\nPass strict=False to load the other {others} tensors."
+            lines.append(f"Pass strict=False to load the other {others} tensors.")
         elif not report.conflicts:
-            text += "\nIf only the names differ, pass rename={'old prefix': 'new prefix'}."
+            lines.append("If only the names differ, pass rename={'old prefix': 'new prefix'}.")
             if report.mismatched and matched:
-                text += " With strict=False, the model's tensors above would get no values."
-        raise CheckpointError(text)
+                lines[-1] += " With strict=False, the model's tensors above would get no values."
+        raise CheckpointError(*lines)
+
+    def _refuse_inexact(self) -> None:
+        if self.report.inexact and self._load.strict and self._load.resuming:
+            raise CheckpointError(
+                f"a resume from {self._path} would not be the saved run (nothing was changed):",
+                *indented(self.report.inexact),
+                "To resume all the same, pass strict=False.",
+            )
+        self.report.warnings += self.report.inexact
 
     def apply(self, untaken: list[str]) -> None:
         """`untaken` are the weights of a pipeline that no rank has a place for."""
@@ -202,20 +214,23 @@ class Restore:
             load.loader.recall()
         load.loader.reader.close()
         self._run(Phase.CLOSED, Phase.GENERATORS)
+        if self._live.refilled:
+            with self._partial():
+                self._live.refilled.refill(self.extra, load.filled)
+        Lineage(self._live.models.values()).add(load.loader.reader.manifest.header.id)
         if still_meta := self._still_meta() if load.assign else []:
-            self._warn(f"Still on the meta device, with no values: {some(still_meta)}")
+            report.warnings.append(f"Still on the meta device, with no values: {some(still_meta)}")
         missing = [*report.missing, *report.mismatched, *report.unrestored, *still_meta]
-        missing += self._withheld
         report.missing = list(dict.fromkeys(missing))
         report.unexpected += [*report.mismatched, *self._left_out]
 
     def _run_hooks(self) -> None:
         load = self._load
         self._run(Phase.REMEMBER, Phase.HOOKS)
-        if load.strict and self.report.problems():
+        if (load.strict or self._took_no_tensor()) and self.report.problems():
             self._steps.clear()
             with self._partial():
-                whole = load.weights.needs_hooks and load.weights.undo.run()
+                whole = load.strict and load.weights.needs_hooks and load.weights.undo.run()
             self._refuse_misfit("nothing was changed" if whole else _HOOKS_RAN)
         load.weights.undo = Undo()
 

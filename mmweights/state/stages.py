@@ -31,8 +31,15 @@ def recut(
         if record := _pool(_records(saved, own, name), wanted, rename, name in own.optimizers):
             optimizers[name] = record
             pooled.add(("optimizers", name))
+    # Only the names that this stage has are looked up in these.
+    moved = {name: node for name, node in saved.gradients.items() if name not in own.weights}
     own = replace(
-        own, weights=weights, metadata=saved.metadata | own.metadata, optimizers=optimizers
+        own,
+        weights=weights,
+        metadata=saved.metadata | own.metadata,
+        optimizers=optimizers,
+        gradients=moved | own.gradients,
+        buffers=saved.buffers | own.buffers,
     )
     return own, others._replace(withheld=[w for w in others.withheld if w not in pooled]), left
 

@@ -18,18 +18,20 @@ def check(load: Load) -> None:
     if _are_all_apart(load.weights.matched):
         return
     first: dict[Hashable, tuple[str, int, Tensor]] = {}
-    by_row = defaultdict(list)
+    by_row, trained_rows = defaultdict(list), set[int]()
     for name, row, live in load.weights.matched:
         other, other_row, _ = first.setdefault(layout.identity(live), (name, row, live))
         if other == name:
             by_row[row].append(name)
+            trained_rows.update([row] if live.requires_grad else [])
         elif other_row != row and not load.loader.same_values(row, other_row):
             load.report.conflicts.append(_overwrites(other, name))
-    for names in by_row.values():
+    for row, names in by_row.items():
         if len(names) > 1:
-            load.report.warnings.append(
-                f"{some(names)} are tied in the checkpoint but separate in the model; "
-                "each got the value, and they will train apart."
+            told = load.report.inexact if row in trained_rows else load.report.warnings
+            told.append(
+                f"{some(names)} are tied in the checkpoint but separate in the model, so they "
+                "would train apart. Tie them before you make the optimizer; to_empty() unties them."
             )
     targets = [t for t in first.values() if not t[2].is_meta and not shards.is_sharded(t[2])]
     for group in layout.overlaps([live for *_, live in targets]):

@@ -72,17 +72,33 @@ def optimizers_in(optimizer: Any) -> list[Any]:
     """The same, with the wrappers that do not derive from Optimizer."""
     found, pending = dict[int, Any](), [optimizer]
     for item in pending:
-        is_one = isinstance(item, Optimizer) or (
-            all(hasattr(type(item), name) for name in ("step", "load_state_dict"))
-            and not isinstance(item, nn.Module | LRScheduler)
-        )
-        if (is_one or item is optimizer) and id(item) not in found:
+        if (item is optimizer or _is_like_optimizer(type(item))) and id(item) not in found:
             found[id(item)] = item
             for name, held in getattr(item, "__dict__", {}).items():
                 if isinstance(held, dict | list | tuple) and name != "state":
-                    pending += held.values() if isinstance(held, dict) else held
+                    items = held.values() if isinstance(held, dict) else held
+                    # By their types first, as this may be a replay buffer's million items.
+                    if any(map(_is_like_optimizer, set(map(type, items)))):
+                        pending += items
                 pending.append(held)
     return list(found.values())
+
+
+def _is_like_optimizer(kind: type) -> bool:
+    if issubclass(kind, Optimizer):
+        return True
+    has_methods = hasattr(kind, "step") and hasattr(kind, "load_state_dict")
+    return has_methods and not issubclass(kind, nn.Module | LRScheduler)
+
+
+def wraps_scheduler(value: Any) -> bool:
+    """Return whether this is Accelerate's wrapper, which holds optimizers only to watch them."""
+    return hasattr(value, "gradient_state") and hasattr(value, "scheduler")
+
+
+def may_hold_local_gradients(model: nn.Module) -> bool:
+    """Return whether DDP's last forward pass was one that averages no gradients, as in no_sync."""
+    return getattr(model, "require_forward_param_sync", True) is False
 
 
 def cores(optimizer: Any) -> list[Optimizer]:

@@ -206,6 +206,7 @@ class Transaction(ExitStack):
     def publish(self, draft: Path, checkpoint_id: str, manifest: Packed, target: Path) -> None:
         """Publish a draft whose data files are durable."""
         _complete(draft, manifest, sync=True)
+        _copy_modes(target, draft)
         self._synced = True  # Once this has returned, and nobody retires anything if it raises.
         if fs.is_directory(target, follow=False) and (manifest.aliases or _has_aliases(target)):
             # The old and the new have files of one name, so they stand side by side in the run.
@@ -300,7 +301,7 @@ class Transaction(ExitStack):
 
     def apply_rule(self) -> None:
         """After a commit, and again after an upload for which a checkpoint was spared."""
-        if (rule := self.run.rule) and rule.policy.keep is not None:
+        if (rule := self.run.rule) and rule.policy.retires:
             with self.housekeeping(self.directory):
                 # Any that are later are damaged, and must not count against the new one.
                 earlier = [c for c in self.run.history.scan(self.directory) if c.step <= rule.step]
@@ -363,6 +364,24 @@ def _complete(draft: Path, manifest: Packed, sync: bool) -> None:
             fs.rename(draft / name, draft / alias)
             for folder in Path(alias).parents[:-1] if sync else ():
                 fs.sync_directory(draft / folder)
+
+
+def _copy_modes(old: Path, draft: Path) -> None:
+    """Give a draft the permissions of the checkpoint or the file that it is to replace."""
+    if fs.is_file(old):
+        file_mode = fs.mode_of(old) or 0
+        folder_mode = file_mode | (file_mode & 0o444) >> 2  # Whoever may read may enter.
+    elif fs.stat(old / MANIFEST):
+        folder_mode, file_mode = fs.mode_of(old) or 0, 0o666
+        for name in listing.own_files(old):
+            file_mode &= fs.mode_of(old / name) or file_mode
+    else:
+        return
+    for name in listing.own_files(draft):
+        file = fs.stat(draft / name)
+        if file and file.st_nlink == 1:  # Any other belongs to more checkpoints than this.
+            fs.set_mode(draft / name, file_mode)
+    fs.set_mode(draft, folder_mode | 0o700)
 
 
 def _has_aliases(checkpoint: Path) -> bool:

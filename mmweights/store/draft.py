@@ -4,12 +4,14 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import SupportsFloat
 
-from mmweights.errors import CheckpointError, DamageError, log_done
-from mmweights.format.records import MAX_STEP, Header
-from mmweights.store import fs, listing, retention, spare
+from mmweights.errors import CheckpointError, DamageError, log_done, printable
+from mmweights.format.records import MAX_STEP, Header, Manifest
+from mmweights.store import admission, fs, listing, retention, spare
+from mmweights.store.admission import Claim
 from mmweights.store.commit import Packed, Transaction, new_id
 from mmweights.store.listing import Checkpoint
 from mmweights.store.mirror.remote import Mirror
@@ -28,8 +30,8 @@ class Request:
     policy: Policy = field(default_factory=Policy)
     overwrite: bool = False
     model: int | None = None
-    names: int | None = None
-    with_optimizer: bool = True
+    resumable: bool = False
+    claim: Claim = field(default_factory=Claim)
     writer: tuple[str, int, int] | None = None  # Job, rank and call, if ranks save on their own.
     mirror: Location | None = None
     prefix: str = "step"
@@ -38,7 +40,10 @@ class Request:
 
     def header(self, step: int) -> Header:
         recorded = {f.name: getattr(self, f.name) for f in fields(Header) if hasattr(self, f.name)}
-        recorded |= {"step": step, "milestone": self.policy.is_milestone(step)}
+        recorded["step"] = step
+        recorded["milestone"] = self.policy.is_milestone(step)
+        recorded["rolling"] = bool(self.policy.rolling and self.policy.rolling.includes_this_save)
+        recorded["keep_best"] = self.policy.keep_best
         return Header(**recorded, id=new_id(), time=time.time())
 
 
@@ -71,6 +76,10 @@ class Draft(Transaction):
         with self._turn, suppress(OSError):  # The next save clears it.
             self._open = False
             spare.remove(self.path)
+
+    def review(self, whole: Manifest) -> Manifest:
+        """Return the manifest to commit, now that the files are written. This may still refuse."""
+        return whole
 
     def show_first(self, manifest: Packed) -> None:
         """For a draft that is not durable yet. Then `commit` has only the syncs left to do."""
@@ -127,6 +136,11 @@ class TreeDraft(Draft):
 class StepDraft(Draft):
     """For a step of a run."""
 
+    def __init__(self, directory: Path) -> None:
+        super().__init__(directory)
+        self._replaced: Checkpoint | None = None  # Unless the caller has asked to overwrite it.
+        self.push(partial(_explain_full_disk, directory))
+
     def look(self, step: int | None = None) -> list[Checkpoint]:
         """Take the lock, and return those of the run's checkpoints that bear on this save."""
         if listing.is_checkpoint(self.directory):
@@ -167,14 +181,26 @@ class StepDraft(Draft):
                 mirror.guard(header, found)
             if metric is not None and not listing.recorded_mode(found):
                 found = self.run.history.scan(directory)
-            valid = retention.standing(found)
-            retention.admit(directory, valid, header, request.with_optimizer, self.run.verified)
-            if metric is None and same and same.header:  # A final save must not unseat the best.
-                header = replace(header, metric=same.header.metric, mode=same.header.mode)
+            valid, is_intact = retention.standing(found), self.run.verified.recheck
+            retires = request.policy.keep is not None
+            admission.admit(directory, valid, header, request.claim, retires, is_intact)
+            self._replaced = next((c for c in valid if c.step == step and c.header), None)
+        if same and same.header:
+            milestone = header.milestone or same.header.milestone
+            rolling = header.rolling and same.header.rolling
+            header = replace(header, milestone=milestone, rolling=rolling)
         target = same.path if same else directory / listing.directory_name(step, header.prefix)
         if fs.stat(target, follow=False) and not fs.is_directory(target, follow=False):
             raise _refusal(target, "it is a link or a file; remove it")
         self._make(target, header, found)
+
+    def try_out(self) -> None:
+        """Raise what any save would that needs this directory to be written to."""
+        self.take_lock()
+        spare.remove(self.make_draft(new_id(), self.directory / ".none"))
+
+    def review(self, whole: Manifest) -> Manifest:
+        return admission.replacement(self._replaced, whole, self.path) if self._replaced else whole
 
     def follow(self, request: Request, header: Header) -> None:
         """Begin, on another disk, the checkpoint that the first rank has begun."""
@@ -190,10 +216,21 @@ class StepDraft(Draft):
             # Not housekeeping: a load would prefer these.
             for later in retention.after(self.run.history.scan(self.directory), step):
                 self.retire(later.path)
-        if request.policy.keep is not None:
+        if request.policy.retires:
             with self.housekeeping(self.directory):
                 self.run.verified.add(self.target)
         self.apply_rule()
+
+
+def _explain_full_disk(run: Path, kind: object, error: BaseException | None, _: object) -> None:
+    if not isinstance(error, OSError) or error.errno not in fs.FULL:
+        return
+    advice = "To keep fewer, pass keep=N, or run: mmweights prune RUN --keep N"
+    with suppress(OSError, CheckpointError):
+        if advice not in str(error):  # Another rank may have said so.
+            count = len(listing.scan(run))
+            held = f"{count} checkpoint{'' if count == 1 else 's'}"
+            error.strerror = f"{error.strerror}. {printable(str(run))} holds {held}. {advice}"
 
 
 def _with_rollbacks(header: Header, found: list[Checkpoint], overwrite: bool) -> Header:

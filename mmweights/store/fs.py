@@ -171,6 +171,23 @@ def unlink(path: Path) -> None:
         os.unlink(path)
 
 
+def mode_of(target: Path | int) -> int | None:
+    """Return the permission bits of a file or a directory, or None if there is none."""
+    found = stat(target)
+    return modes.S_IMODE(found.st_mode) if found else None
+
+
+def set_mode(target: Path | int, mode: int) -> None:
+    try:
+        if mode_of(target) != mode:
+            os.chmod(target, mode)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED | {
+            errno.EPERM
+        }:  # As on FAT and SMB, which have no modes.
+            raise
+
+
 def free_space(path: Path) -> int:
     return shutil.disk_usage(path).free
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from math import isnan
+from math import inf, isnan
 from pathlib import Path
 
 from mmweights.errors import CheckpointError, DamageError
@@ -181,13 +181,24 @@ def recorded_mode(found: list[Checkpoint]) -> str | None:
     return next((c.header.mode for c in found if c.header and c.header.metric is not None), None)
 
 
+def diverged(found: list[Checkpoint]) -> set[Checkpoint]:
+    """Return those with NaN in a trained parameter, or that stopped being finite during the run.
+
+    A model may hold infinity on purpose, but then it does so from its first checkpoint.
+    """
+    finite_steps = [c.step for c in found if c.header and c.header.finite]
+    first_finite = min(finite_steps, default=inf)
+    suspects = ((c, c.header.nan) for c in found if c.header and not c.header.finite)
+    return {c for c, has_nan in suspects if has_nan or c.step > first_finite}
+
+
 def best_first(found: list[Checkpoint]) -> list[Checkpoint]:
     """Rank by metric, in the mode of the newest that has one. The earlier step wins a draw."""
-    mode = recorded_mode(found)
+    mode, unfit = recorded_mode(found), diverged(found)
     scored = [
         (c.header.metric if mode == "min" else -c.header.metric, c.step, index)
         for index, c in enumerate(found)
-        if c.header and c.header.mode == mode
+        if c.header and c.header.mode == mode and c not in unfit
         if c.header.metric is not None and not isnan(c.header.metric)
     ]
     return [found[index] for *_, index in sorted(scored)]

@@ -9,12 +9,15 @@ from mmweights.errors import (
     DamageError,
     ManifestError,
     NoCheckpointError,
+    indented,
+    roll_back_command,
     some,
     warn,
 )
 from mmweights.store.listing import (
     Checkpoint,
     best_first,
+    diverged,
     folders_with_checkpoints,
     foreign_files,
     locate,
@@ -35,15 +38,20 @@ def open_first(
     opener: Callable[[Checkpoint], Reader] = lambda checkpoint: Reader(checkpoint.manifest),
     find: Find = locate,
     around: Callable[[], AbstractContextManager[object]] = nullcontext,
+    takes_nan: bool = False,
 ) -> tuple[Reader, T]:
     """Run `attempt` on the wanted checkpoint, or the next while it finds damage.
 
-    The caller closes the reader. Each checkpoint is opened and tried within `around`.
+    The caller closes the reader. Each checkpoint is opened and tried within `around`. One that has
+    diverged is refused, unless the caller named it or `takes_nan`.
     """
     found, problems, tried = find(path, step), list[str](), list[Checkpoint]()
     candidates = _choose(path, found, step)
     while candidates:
         candidate, *candidates = candidates
+        is_named = isinstance(step, int) or path in (candidate.location, candidate.manifest)
+        if candidate.header and not (candidate.header.finite or is_named or takes_nan):
+            refuse_if_diverged(candidate, standing(find(path, "all")))
         with ExitStack() as unless_returned:
             try:
                 with around():
@@ -71,7 +79,23 @@ def open_first(
             candidates, problems = _choose(path, found, step), []
     if len(set(problems)) == 1:
         raise DamageError(problems[0])
-    raise DamageError(f"no checkpoint in {path} is intact:\n  " + some(problems, "\n  "))
+    raise DamageError(f"no checkpoint in {path} is intact:", *indented(problems))
+
+
+def refuse_if_diverged(checkpoint: Checkpoint, found: list[Checkpoint]) -> None:
+    if not any(map(checkpoint.is_same, diverged(found))):
+        return
+    problem = f"the parameters of {checkpoint.location} hold NaN or infinity."
+    anyway = f"To read it all the same, name its step: step={checkpoint.step}."
+    finite = [c for c in found if c.header and c.header.finite and c.step < checkpoint.step]
+    if not finite:
+        raise CheckpointError(f"{problem} The run has no finite step before it. {anyway}")
+    last = finite[0].step
+    mirror = next((c.mirror for c in found if c.mirror), None)
+    raise CheckpointError(
+        f"{problem} The last finite step is {last}. Load that with step={last}, or go back to it "
+        f"for good with `{roll_back_command(mirror, last)}`. {anyway}"
+    )
 
 
 def _choose(path: Location, found: list[Checkpoint], step: int | str | None) -> list[Checkpoint]:
@@ -90,6 +114,9 @@ def _choose(path: Location, found: list[Checkpoint], step: int | str | None) -> 
         # One of the unreadable may have been the best: try them, so that they are reported.
         if chosen := unreadable + best_first(standing(found)):
             return chosen
+        for checkpoint in standing(found):
+            if checkpoint.header and checkpoint.header.metric is not None:
+                refuse_if_diverged(checkpoint, standing(found))
         raise CheckpointError(
             f"no checkpoint in {path} has a metric, NaN aside; pass metric= to save_flat"
         )

@@ -9,7 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from mmweights.errors import CheckpointError, DamageError, ManifestError, UnreadableError, some
-from mmweights.format import magic, records
+from mmweights.format import contents, magic, records
 from mmweights.format import manifest as codec
 from mmweights.format.records import (
     ALIGNMENT,
@@ -64,7 +64,7 @@ def read_manifest(path: Path) -> Manifest:
 
 def has_optimizer(manifest: Path) -> bool:
     try:
-        return bool(read_manifest(manifest).contents.optimizers)
+        return contents.has_optimizer(read_manifest(manifest).contents)
     except UnreadableError:
         return False
 

@@ -1,20 +1,21 @@
-"""Which saves a run accepts, and which checkpoints it keeps."""
+"""Which checkpoints a run keeps."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
-from mmweights.errors import CheckpointError, UnreadableError, warn
-from mmweights.format.records import Header
+from mmweights.errors import UnreadableError
 from mmweights.store import fs, listing
-from mmweights.store.listing import Checkpoint, best_first, directory_name, is_ours, recorded_mode
+from mmweights.store.listing import Checkpoint, best_first, is_ours
 from mmweights.store.reader import Reader, has_optimizer
-from mmweights.store.url import Location
 
 Check = Callable[[Checkpoint], bool]
 
 
-def _passes_checks(checkpoint: Checkpoint, role: str | None = None) -> bool:
+def passes_checks(checkpoint: Checkpoint, role: str | None = None) -> bool:
     """Read every byte of a checkpoint's files, or of those with one role."""
     try:
         with Reader(checkpoint.manifest) as reader:
@@ -24,12 +25,24 @@ def _passes_checks(checkpoint: Checkpoint, role: str | None = None) -> bool:
         return False
 
 
+class Rolling(NamedTuple):
+    """How a Checkpointer thins out the saves that it makes of its own accord."""
+
+    includes_this_save: bool
+    keep: int = 3
+
+
 @dataclass(frozen=True)
 class Policy:
     keep: int | None = None
     keep_best: int = 1
     keep_every: int | None = None
     protected: int | None = None  # A step that the caller needs.
+    rolling: Rolling | None = None
+
+    @property
+    def retires(self) -> bool:
+        return self.keep is not None or self.rolling is not None
 
     def is_milestone(self, step: int) -> bool:
         return bool(self.keep_every and step % self.keep_every == 0)
@@ -59,7 +72,7 @@ class Verified(dict[str, list[object]]):
 
     def recheck(self, checkpoint: Checkpoint) -> bool:
         self.pop(checkpoint.path.name, None)
-        if intact := _passes_checks(checkpoint):
+        if intact := passes_checks(checkpoint):
             self.add(checkpoint.path)
         return intact
 
@@ -70,94 +83,75 @@ def _stamp(directory: Path) -> list[object]:
     return [(name, s.st_ino, s.st_size, s.st_mtime_ns) for name, s in files if s]
 
 
-def _has_weights(checkpoint: Checkpoint) -> bool:
-    """People delete the optimizer's files of a finished run, and mean to keep the rest."""
-    return _passes_checks(checkpoint, "model")
-
-
-def admit(
-    run: Path, found: list[Checkpoint], new: Header, with_optimizer: bool, verified: Verified
-) -> None:
-    """Refuse a save that would cost the run something, as only `overwrite=True` may."""
-    guard(run, found, new, verified.recheck, _has_weights)
-    _warn_of_losses(run, found, new, with_optimizer)
-
-
-def guard(
-    run: Location, found: list[Checkpoint], new: Header, is_intact: Check, has_weights: Check
-) -> None:
-    assert new.step is not None
-    for old in found:
-        if not old.header:
-            continue
-        clashes = old.path.name == directory_name(new.step, new.prefix) and old.step != new.step
-        # A converted checkpoint does not know its model.
-        other = old.header.model not in (None, new.model)
-        if old.step > new.step and (has_weights(old) if other else is_intact(old)):
-            raise CheckpointError(
-                f"cannot save step {new.step}: {run} already holds step {old.step}. Save a new run "
-                "to another directory, or pass overwrite=True to drop the later checkpoints."
-            )
-        if (clashes or (other and old.step == new.step)) and has_weights(old):
-            raise CheckpointError(
-                f"cannot save step {new.step}: {old.location} holds a different "
-                f"{'step' if clashes else 'model'}. Save several models in one call, as in "
-                "save_flat({'gen': gen, 'disc': disc}, {'gen': opt_g, 'disc': opt_d}), use another "
-                "directory, or pass overwrite=True to replace it."
-            )
-    mode = recorded_mode(found)
-    if new.metric is not None and mode not in (None, new.mode):
-        raise CheckpointError(
-            f"{run} ranks its checkpoints with mode={mode!r}, and this save has mode={new.mode!r}. "
-            "Pass the same mode, or overwrite=True to start a new ranking."
-        )
-
-
-def _warn_of_losses(run: Path, found: list[Checkpoint], new: Header, with_optimizer: bool) -> None:
-    assert new.step is not None
-    if not with_optimizer and any(c.step == new.step and has_optimizer(c.manifest) for c in found):
-        warn(
-            f"Step {new.step} of {run} has optimizer state, and is being replaced by a save that "
-            "has none. Pass opt, or save the weights alone to another directory."
-        )
-    # Not refused: a model may gain or lose layers as it trains.
-    newest = next((c.header for c in found if c.header and c.step < new.step), None)
-    known = newest and None not in (new.model, newest.model)
-    if newest and known and newest.model != new.model and newest.names != new.names:
-        warn(
-            f"{run} holds checkpoints of a model with other parameters, which retention will "
-            "delete like any others. Save a new model to another directory."
-        )
-
-
-def _until_intact(ranked: list[Checkpoint], count: int, is_intact: Check) -> Iterable[Checkpoint]:
-    """The head of a ranking that holds `count` intact checkpoints, damaged ones included."""
-    if len(ranked) <= count:
-        yield from ranked
-        return
-    intact = 0
-    for checkpoint in ranked:
-        if intact == count:
-            return
-        yield checkpoint
-        try:
-            # With that many to fall back on, a large `keep` need not have the whole run read.
-            intact += intact >= listing.RECENT or is_intact(checkpoint)
-        except OSError:
-            continue  # Unreadable now, so nothing may be retired on its account.
-
-
 def expired(found: list[Checkpoint], policy: Policy, is_intact: Check) -> list[Checkpoint]:
     """The checkpoints that the run no longer needs, oldest first."""
-    # A link is not ours to remove, nor is a directory with no readable manifest.
-    own = [c for c in found if c.header and not c.is_link]
+    kept = reasons_to_keep(found, policy, is_intact)
+    return [checkpoint for checkpoint in reversed(found) if checkpoint not in kept]
+
+
+def reasons_to_keep(
+    found: list[Checkpoint], policy: Policy, is_intact: Check
+) -> dict[Checkpoint, str]:
+    """Return the checkpoints that stay. The reason is empty for those that `keep` itself covers."""
+    reasons = {c: "it is a link" for c in found if c.is_link}
+    reasons |= {c: "its manifest cannot be read" for c in found if not c.header}
+    own = [c for c in found if c not in reasons]
     valid = standing(own)
-    kept = set(_until_intact(valid, policy.keep or len(valid), is_intact))
-    if len(kept) < len(valid):
-        kept.update(_until_intact(best_first(valid), policy.keep_best, is_intact))
-        kept.update(_until_intact([c for c in valid if c.header and c.header.finite], 1, is_intact))
-    kept.update(c for c in own if (c.header and c.header.milestone) or policy.is_milestone(c.step))
-    return [c for c in reversed(own) if c not in kept and c.step != policy.protected]
+    counted, count = valid, policy.keep or len(valid)
+    if policy.rolling:
+        counted, count = [c for c in valid if c.header and c.header.rolling], policy.rolling.keep
+        reasons |= {c: "" for c in valid if c.header and not c.header.rolling}
+    reasons |= dict.fromkeys(counted[:count], "")
+
+    def keep(checkpoints: Iterable[Checkpoint], reason: str) -> None:
+        for checkpoint in checkpoints:
+            reasons.setdefault(checkpoint, reason)
+
+    if len(counted) > count:
+        short = f"damaged ones do not count, and fewer than {count} later ones are intact"
+        keep(_until_intact(counted, count, is_intact), short)
+    keep((c for c in own if _is_milestone(c, policy)), "it is a milestone")
+    keep((c for c in own if c.step == policy.protected), "the trainer needs it")
+    if any(c not in reasons for c in valid):
+        keep(_until_intact(best_first(valid), policy.keep_best, is_intact), "it is among the best")
+        finite = (c for c in valid if c.header and c.header.finite)
+        keep(_until_intact(finite, 1, is_intact), "no later intact one has finite weights")
+        diverged = listing.diverged(valid)
+        resumable = (c for c in valid if c not in diverged and _has_optimizer(c))
+        keep(_until_intact(resumable, 1, is_intact), "no later one can resume training")
+    return reasons
+
+
+def _is_milestone(checkpoint: Checkpoint, policy: Policy) -> bool:
+    was_saved_as_one = bool(checkpoint.header and checkpoint.header.milestone)
+    return was_saved_as_one or policy.is_milestone(checkpoint.step)
+
+
+def _has_optimizer(checkpoint: Checkpoint) -> bool:
+    assert checkpoint.header
+    if checkpoint.header.resumable is not None:
+        return checkpoint.header.resumable
+    # An older header does not say. In a mirror, finding out would take a download.
+    return bool(checkpoint.mirror) or _lists_optimizer(checkpoint.manifest, checkpoint.header.id)
+
+
+@lru_cache(4096)
+def _lists_optimizer(manifest: Path, checkpoint_id: str) -> bool:
+    return has_optimizer(manifest)
+
+
+def _until_intact(ranked: Iterable[Checkpoint], count: int, check: Check) -> Iterator[Checkpoint]:
+    """Yield the head of a ranking that holds `count` intact checkpoints, damaged ones included."""
+    rest = iter(ranked)
+    intact, checkpoint = 0, next(rest, None)
+    while checkpoint and intact < count:
+        yield checkpoint
+        following = next(rest, None)
+        # The last has none to make way for. With many to fall back on, a large `keep` need not
+        # have the whole run read. One that is unreadable now must not have another retired.
+        with suppress(OSError):
+            intact += not following or intact >= listing.RECENT or check(checkpoint)
+        checkpoint = following
 
 
 def after(found: list[Checkpoint], step: int) -> list[Checkpoint]:

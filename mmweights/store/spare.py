@@ -118,12 +118,23 @@ def take(target: Path) -> int | None:
                 if error.errno not in (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP):
                     raise
             else:
-                sole = False
+                is_taken = False
                 try:
-                    if sole := fs.is_sole_user(fd) and _lease_sees_mapping(fd, target):
-                        return fd
+                    is_sole = fs.is_sole_user(fd) and _lease_sees_mapping(fd, target)
+                    is_taken = is_sole and _make_as_new(fd, target.parent)
                 finally:
-                    if not sole:
+                    if not is_taken:
                         fs.close(fd)
+                if is_taken:
+                    return fd
             fs.unlink(target)
     return None
+
+
+def _make_as_new(fd: int, draft: Path) -> bool:
+    """Give a file the permissions of a new one, if that can be done. The draft shows the umask."""
+    file, folder = fs.stat(fd), fs.stat(draft)
+    if not (file and folder) or (file.st_uid, file.st_gid) != (folder.st_uid, folder.st_gid):
+        return False
+    fs.set_mode(fd, mode := folder.st_mode & 0o666)
+    return fs.mode_of(fd) == mode

@@ -5,14 +5,14 @@ those of a live object.
 """
 
 import copyreg
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mmweights.errors import ManifestError
-from mmweights.format import plain
+from mmweights.format import containers, plain
 from mmweights.format.values import how_to_allow
 from mmweights.ranks import shards
 from mmweights.tensors import private
@@ -43,6 +43,16 @@ def _require(name: str, find: Find) -> Any:
             f"that allows it, or if you trust the class, {how_to_allow(name[:200])}."
         )
     return found
+
+
+def held_by(value: Any) -> Mapping[Any, Any]:
+    """Return what a container holds, or the attributes of an instance of an allowed class."""
+    if type(value) in containers.SCALARS or isinstance(value, Tensor):
+        return {}
+    has_attributes = not plain.has_data(value) and getattr(value, "__dict__", None)
+    if has_attributes and is_allowed(type(value)):
+        return dict(vars(value))
+    return containers.children(value)
 
 
 def instance_fields(value: Any) -> tuple[Any, ...] | None:

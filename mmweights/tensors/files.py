@@ -149,7 +149,8 @@ class Files:
     def finish(self) -> Written:
         by_name = {file.name: file for file in (*self._linked, *self.writer.finish())}
         files = [replace(by_name[name], alias=self._aliases.get(name, "")) for name in self._names]
-        return Written(files, self._shards, all(check.is_finite for check in self._checks))
+        finite = all(check.is_finite for check in self._checks)
+        return Written(files, self._shards, finite, any(check.has_nan for check in self._checks))
 
     def _name(self, role: str, mark: str | None = None) -> str:
         """With no mark, the name is that of a file which later checkpoints may link."""

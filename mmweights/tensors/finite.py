@@ -41,6 +41,7 @@ class FileCheck:
     def __init__(self, placed: Iterable[tuple[Block, int]]) -> None:
         """`placed` has each block of the file with its offset, in their order."""
         self.is_finite = True
+        self.has_nan = False  # In a parameter that is trained.
         self._ranges = _ranges(placed)
         self._reach = list(accumulate((found.stop for found in self._ranges), max))
 
@@ -49,8 +50,13 @@ class FileCheck:
         first, last = bisect_right(self._reach, offset), bisect_left(self._ranges, (end,))
         for found in self._ranges[first:last]:
             start, stop = max(found.start, offset), min(found.stop, end)
-            if start < stop and _has_diverged(data[start - offset : stop - offset], found):
+            if start >= stop:
+                continue
+            part = data[start - offset : stop - offset]
+            if _holds_nan(part, found.dtype, or_infinity=found.is_trained):
                 self.is_finite = False
+                if found.is_trained and _holds_nan(part, found.dtype, or_infinity=False):
+                    self.has_nan = True
 
 
 def _ranges(placed: Iterable[tuple[Block, int]]) -> list[Parameter]:
@@ -72,13 +78,13 @@ def _are_alike(first: Parameter, second: Parameter) -> bool:
     return first.dtype == second.dtype and first.is_trained == second.is_trained
 
 
-def _has_diverged(data: memoryview, parameter: Parameter) -> bool:
-    if parameter.dtype in _NAN_BYTES:
-        return bool((np.frombuffer(data, np.uint8) == _NAN_BYTES[parameter.dtype]).any())
-    if parameter.dtype not in _FLOATS:
+def _holds_nan(data: memoryview, dtype: str, or_infinity: bool) -> bool:
+    if dtype in _NAN_BYTES:
+        return bool((np.frombuffer(data, np.uint8) == _NAN_BYTES[dtype]).any())
+    if dtype not in _FLOATS:
         return False
-    size, least_not_finite, least_nan = _FLOATS[parameter.dtype]
-    least = least_not_finite if parameter.is_trained else least_nan
+    size, least_not_finite, least_nan = _FLOATS[dtype]
+    least = least_not_finite if or_infinity else least_nan
     # As signed integers, the largest is a positive float. As unsigned ones, it is a negative float.
     positive = int(np.frombuffer(data, f"i{size}").max())
     negative = int(np.frombuffer(data, f"u{size}").max()) - (1 << (8 * size - 1))

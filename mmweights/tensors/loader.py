@@ -16,7 +16,7 @@ from mmweights.ranks import shards
 from mmweights.store import memory, windows
 from mmweights.store.reader import Reader
 from mmweights.store.windows import DataFile, Progress
-from mmweights.tensors import codec, layout
+from mmweights.tensors import codec, layout, overflow
 from mmweights.tensors.postponed import Postponed, can_move_to
 from mmweights.transfer import copies, pieces, views
 from mmweights.transfer.copies import Read
@@ -48,6 +48,7 @@ class Loader:
         self._mappings: dict[tuple[int, int, bool], memory.Mapping | None] = {}
         self._lent: dict[int, weakref.ref[memory.Mapping]] = {}  # By address.
         self.postponed = Postponed()
+        self.narrowed: dict[int, torch.dtype] = {}  # Rows that go into a dtype of a smaller range.
 
     def hold_weakly(self) -> None:
         """For a loader that lasts: what it had to read into memory goes when its user lets go."""
@@ -68,7 +69,13 @@ class Loader:
     def need(self, row: int, target: Tensor | None = None) -> None:
         """Have `check` cover a tensor, or as much of it as goes into `target`."""
         info = self.info(row)
-        layout.dtype_of(info.dtype)
+        dtype = layout.dtype_of(info.dtype)
+        if (
+            target is not None
+            and dtype != target.dtype
+            and overflow.is_possible(dtype, target.dtype)
+        ):
+            self.narrowed[row] = target.dtype
         wanted: Iterable[Shard] = info.shards
         if target is not None and (len(info.shards) > 1 or shards.is_sharded(target)):
             local, start = shards.local_part(target)

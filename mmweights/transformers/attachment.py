@@ -8,7 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mmweights.errors import CheckpointError, DamageError, roll_back_command, some, warn
+import torch
+
+from mmweights.errors import CheckpointError, DamageError, indented, roll_back_command, warn
 from mmweights.format import validate
 from mmweights.format.records import MANIFEST
 from mmweights.loading import load_flat
@@ -22,7 +24,8 @@ from mmweights.state.live import Live
 from mmweights.store import listing
 from mmweights.store.draft import Request
 from mmweights.store.mirror.remote import Mirror
-from mmweights.store.reader import has_optimizer
+from mmweights.store.opening import refuse_if_diverged
+from mmweights.store.reader import has_optimizer, read_manifest
 from mmweights.store.run import Run, wait_for_saves
 from mmweights.store.url import Location
 from mmweights.tensors.writer import Options
@@ -119,6 +122,7 @@ class Attachment:
         else:
             found = folders.candidates(run, self.mirror)
         for checkpoint in found:
+            refuse_if_diverged(checkpoint, found)
             try:
                 with together(channel):
                     folder = folders.bring_here(checkpoint, run)
@@ -132,7 +136,7 @@ class Attachment:
                 self._bring_best(folder, found, run)
             return folder
         if problems:
-            raise DamageError(f"no checkpoint in {run} is intact:\n  " + some(problems, "\n  "))
+            raise DamageError(f"no checkpoint in {run} is intact:", *indented(problems))
         # The same error as the Trainer's own.
         raise ValueError(f"No valid checkpoint found in output directory ({run})")
 
@@ -154,7 +158,11 @@ class Attachment:
             load_flat(trainer.model, None, folder, group=everyone())
             return
         before, problems = generators.capture_globals(), list[str]()
-        load_flat(trainer.model, trainer.optimizer, folder, extra=_extra(trainer), group=everyone())
+        extra = _extra(trainer)
+        if "scaler" in read_manifest(Path(folder, MANIFEST)).contents.objects:
+            # A run may go on in a precision that needs no scaler, as under the stock Trainer.
+            extra.setdefault("scaler", torch.amp.GradScaler(enabled=False))
+        load_flat(trainer.model, trainer.optimizer, folder, extra=extra, group=everyone())
         self.restore_generators = generators.plan_globals(generators.capture_globals(), problems)
         generators.plan_globals(before, problems)()
 
@@ -208,7 +216,6 @@ class Attachment:
                 keeps_later=True,
                 prefix=folders.PREFIX,
                 sweep=folders.rotate,
-                with_optimizer=whole,
             )
             options = Options(
                 blocking=False, safetensors=not with_weights, added=added, shows_first=True

@@ -3,6 +3,7 @@
 The overrides go beneath the user's class, so that a subclass's own still run around them.
 """
 
+import copy
 import inspect
 import os
 from contextlib import suppress
@@ -40,6 +41,7 @@ _METHODS = {
     "_maybe_log_save_evaluate": "tr_loss grad_norm model trial",
     "_finalize_training": "",
 }
+_TOKENS = ("hub_token", "push_to_hub_token", "token", "use_auth_token")
 _Base: Any = Trainer
 
 
@@ -70,8 +72,20 @@ def put_beneath(trainer: Any, mirror: Location | None) -> None:
     trainer._mmweights = Attachment(mirror)
 
 
+def _without_tokens(args: Any) -> Any:
+    """Return a copy of the training arguments that holds no key to the Hub."""
+    clean = copy.copy(args)
+    for name, value in vars(args).items():
+        if name in _TOKENS:
+            setattr(clean, name, None)
+        elif type(value) is dict:  # Such as TRL's model_init_kwargs.
+            setattr(clean, name, {key: item for key, item in value.items() if key not in _TOKENS})
+    return clean
+
+
 class _Beneath(_Base):  # type: ignore[misc]
     _mmweights: Attachment
+    args: Any
     control: Any
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -108,10 +122,12 @@ class _Beneath(_Base):  # type: ignore[misc]
             state.best_model_checkpoint = os.path.join(self._get_output_dir(trial=trial), best.name)
         with ours.staging(run, state.global_step) as staged:
             ours.without_weights = self._can_write_the_weights()
+            args = self.args
             try:
+                self.args = _without_tokens(args)  # The Trainer pickles them beside the model.
                 self.save_model(str(staged), _internal_call=True)
             finally:
-                ours.without_weights = False
+                self.args, ours.without_weights = args, False
             if not self.args.save_only_model:
                 self._save_optimizer_and_scheduler(str(staged))
                 self._save_scaler(str(staged))

@@ -17,6 +17,7 @@ from tests.support import ROOT, frozen
 
 V1 = ROOT / "tests" / "fixtures" / "v1"
 V2 = V1.with_name("v2")
+V3 = V1.with_name("v3")
 EXTRA = {"vocab": {0: "a", 1: "b"}, "best": float("inf"), "shape": (2, 3)}
 
 
@@ -63,8 +64,11 @@ def test_a_version_1_run_resumes():
 
 def test_a_version_1_run_takes_its_last_step_again(run):
     shutil.copytree(V1 / "run", run)
-    model, opt, _ = training()
-    save_flat(model, opt, run, step=7)  # Refused if the way to tell models apart has changed.
+    model, opt, sched = training()
+    extra = load_flat(model, opt, run, extra={"sched": sched}).extra
+    model[1].bias.data += 1
+    # Refused if the way to tell models apart has changed.
+    save_flat(model, opt, run, step=7, extra={"sched": sched, **extra})
     assert torch.equal(open_flat(run)["1.bias"], model[1].bias)
 
 
@@ -109,6 +113,46 @@ def test_a_version_2_run_resumes():
     assert (type(extra["instance"].box), extra["instance"].box.value) == (Box, [1, 2])
     assert (type(extra["subclass"]), extra["subclass"].tolist()) == (Marked, [0, 0.25])
     assert extra["objects"].tolist() == [None, "a"]
+
+
+class Switching(torch.optim.SGD):
+    """An optimizer with a mode, as a schedule-free one has."""
+
+    is_training = False
+
+    def train(self):
+        self.is_training = True
+
+    def eval(self):
+        self.is_training = False
+
+
+class Temperature:
+    """It has an optimizer, which its state_dict leaves out."""
+
+    def __init__(self):
+        self.value = nn.Parameter(torch.zeros(2))
+        self.opt = torch.optim.SGD([self.value], lr=0.5, momentum=0.5)
+
+    def state_dict(self):
+        return {"value": self.value.detach()}
+
+    def load_state_dict(self, state):
+        self.value.data.copy_(state["value"])
+
+
+def test_a_version_3_run_resumes():
+    assert next(V3.glob("run/*/manifest.msgpack")).read_bytes().startswith(MAGIC + b"\x03")
+    model, temperature = training()[0], Temperature()
+    model.register_buffer("table", torch.zeros(5), persistent=False)
+    opt = Switching(model.parameters())
+    assert load_flat(model, opt, V3 / "run", extra={"temperature": temperature}).step == 7
+    for parameter in model.parameters():
+        assert torch.equal(parameter, counting(*parameter.shape))
+        assert torch.equal(parameter.grad, -counting(*parameter.shape))
+    assert torch.equal(model.table, counting(5))
+    assert opt.is_training
+    assert torch.equal(temperature.opt.state[temperature.value]["momentum_buffer"], counting(2))
 
 
 def test_what_version_1_could_hold_is_still_written_in_it(tmp_path):

@@ -237,8 +237,8 @@ def test_a_save_past_a_limit_is_refused_and_loses_nothing(tmp_path, monkeypatch,
 
 
 def test_a_newer_version_says_to_upgrade(forged):
-    with pytest.raises(CheckpointError, match=r"format version 3.*Upgrade"):
-        load(forged.seal(version=3))
+    with pytest.raises(CheckpointError, match=r"format version 4.*Upgrade"):
+        load(forged.seal(version=4))
 
 
 @pytest.mark.parametrize("name", ["manifest.msgpack", "model-*.bin"])

@@ -19,7 +19,7 @@ from tests.support import python, state_of, steps_in, tiny_run, train
 
 def loop(run, last, seed=0, **options):
     model, opt = tiny_run(seed)
-    with Checkpointer(model, opt, run, keep=None, **options) as saver:
+    with Checkpointer(model, opt, run, keep=None, keep_best=0, **options) as saver:
         for step in range(saver.step + 1, last + 1):
             train(model, opt)
             saver.after_step(step, metric=1 / step)
@@ -89,6 +89,10 @@ def test_weights_that_change_under_the_copy_are_saved_again_without_overlap(run,
             saver.after_step(3)
         saver.after_step(4)
     assert (steps_in(run), calls) == ([3, 4], [True])
+    with Checkpointer(model, opt, run, every=timedelta(0), overlap=False) as saver:
+        for step in range(5, 10):
+            saver.after_step(step)
+    assert steps_in(run) == [3, 4, 7, 8, 9]  # Step 3 stays, as it stands in for a chosen step.
 
 
 @dataclass

@@ -249,8 +249,9 @@ def test_a_failure_that_has_been_made_good_is_not_raised(run, tmp_path, gate, sp
 
 def test_the_advice_after_nan_rolls_the_mirror_back_too(run, tmp_path):
     with pytest.warns(CheckpointWarning, match="--after STEP --mirror .*second"):
-        put(run, tmp_path / "second", 1, value=float("nan")).wait()
-    with pytest.warns(CheckpointWarning, match="--after STEP --mirror .*second"):
+        put(run, tmp_path / "second", 1).wait()
+        put(run, tmp_path / "second", 2, value=float("nan")).wait()
+    with pytest.raises(CheckpointError, match=r"--after 1 --mirror .*second"):
         newest(run, tmp_path / "second")
 
 

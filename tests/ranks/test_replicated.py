@@ -50,10 +50,13 @@ def _resume_together(rank, run):
 def _resume_on_more(rank, run):
     (model, opt), extra = build("ddp", seed=1), _loop_state(rank, 10)
     before = frozen([torch.get_rng_state(), extra["noise"].get_state()])
+    with pytest.raises(CheckpointError, match="belongs to rank 0, 1 of 2"):
+        load_flat(model, opt, run, extra=extra, group=dist.group.WORLD)
     with pytest.warns(CheckpointWarning) as caught:
-        loaded = load_flat(model, opt, run, extra=extra, group=dist.group.WORLD)
-    assert f"belongs to rank 0, 1 of 2, and this is rank {rank} of 3" in str(caught[0].message)
-    assert "norm.running_mean" in str(caught[1].message)
+        loaded = load_flat(model, opt, run, extra=extra, group=dist.group.WORLD, strict=False)
+    warned = "\n".join(str(warning.message) for warning in caught)
+    assert f"belongs to rank 0, 1 of 2, and this is rank {rank} of 3" in warned
+    assert "norm.running_mean" in warned
     assert sorted(loaded.missing) == ["extra.loader", "extra.loss", "extra.noise", "rng"]
     assert loaded.extra == {"lr": 1}
     assert frozen([torch.get_rng_state(), extra["noise"].get_state()]) == before
@@ -85,7 +88,7 @@ def _first_rank_only(rank, run):
     own_rng = torch.get_rng_state()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        loaded = load_flat(model, opt, run, extra={"noise": noise.manual_seed(7)})
+        loaded = load_flat(model, opt, run, extra={"noise": noise.manual_seed(7)}, strict=False)
     assert whole(model, opt) == expected
     assert torch.equal(torch.get_rng_state(), own_rng if rank else saved_rng)
     assert noise.initial_seed() == (7 if rank else 0)
@@ -93,7 +96,7 @@ def _first_rank_only(rank, run):
 
 
 def test_the_first_rank_saves_alone_and_its_generators_stay_its_own(run):
-    assert launch(2, _first_rank_only, run) == [([], []), (["extra.noise", "rng"], [True])]
+    assert launch(2, _first_rank_only, run) == [([], []), (["extra.noise", "rng"], [True, True])]
 
 
 def _in_turn(rank, order, action):
@@ -260,7 +263,7 @@ def _objects_of_the_first_rank(rank, run):
     if rank == 0:
         save_flat(model, opt, run, extra=extra)
     dist.barrier()
-    named = pytest.warns(CheckpointWarning, match=r"another rank had it: extra\.data\. ")
+    named = pytest.raises(CheckpointError, match=r"another rank had it: extra\.data\. ")
     with named if rank else nullcontext():
         assert load_flat(model, opt, run, extra=extra, rng=False).missing == []
 

@@ -248,8 +248,10 @@ def test_a_parameter_outside_the_model_is_listed_if_it_is_not_restored(file):
         return model, torch.optim.SGD([*model.parameters(), nn.Parameter(torch.ones(1))], 0.1)
 
     torch.save(dict(zip(("model", "optimizer"), (t.state_dict() for t in build()))), file)
+    with pytest.raises(CheckpointError, match="in no model"):
+        load_flat(*build(), file)
     with pytest.warns(CheckpointWarning, match="in no model"):
-        assert load_flat(*build(), file).missing == ["optimizer.#0"]
+        assert load_flat(*build(), file, strict=False).missing == ["optimizer.#0"]
 
 
 def test_damage_is_found_before_anything_changes(file):

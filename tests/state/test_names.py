@@ -118,8 +118,8 @@ def test_weights_load_into_another_precision(run, dtype):
 @pytest.mark.parametrize("hooked", [False, True])
 @pytest.mark.parametrize("shape", [(1,), (1, 4), (4,), (4, 3)])
 def test_a_size_is_never_broadcast_or_reshaped(run, shape, hooked):
-    save_flat(nn.ParameterList([torch.ones(shape)]), None, run)
-    model = nn.ParameterList([torch.zeros(3, 4)])
+    save_flat(nn.ParameterList([torch.ones(shape), torch.ones(1)]), None, run)
+    model = nn.ParameterList([torch.zeros(3, 4), torch.zeros(1)])
     if hooked:
         model.register_load_state_dict_pre_hook(lambda *args: None)
     with refused(r"model has \[3, 4\]", model):

@@ -8,6 +8,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     offload_wrapper,
 )
 
+from mmweights.format import values
 from mmweights.state import private, wrappers
 
 
@@ -55,3 +56,43 @@ def test_extra_state_has_the_key_that_we_expect():
             return 1
 
     assert Noting().state_dict() == {private.EXTRA_STATE: 1}
+
+
+def test_buffers_that_are_not_persistent_are_listed():
+    module = nn.BatchNorm1d(2)
+    module.register_buffer("passing", torch.ones(1), persistent=False)
+    module.register_buffer("unset", None, persistent=False)
+    assert list(private.passing_buffers(module)) == ["passing"]
+
+
+def test_a_change_in_place_raises_a_tensors_version():
+    tensor = torch.ones(2)
+    before = private.version_of(tensor)
+    tensor.add_(1)
+    assert private.version_of(tensor) > before
+
+
+def test_a_function_outside_the_compiler_is_not_traced():
+    seen = []
+    look = private.outside_compiler(lambda: seen.append(torch.compiler.is_compiling()))
+
+    @torch.compile(backend="eager")
+    def step(value):
+        look()
+        return value + 1
+
+    step(torch.ones(1))
+    assert seen == [False]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stateful_loaders_place_in_its_epoch_is_read(workers):
+    module = pytest.importorskip("torchdata.stateful_dataloader")
+    loader = module.StatefulDataLoader(range(3), num_workers=workers)
+
+    def place():
+        state = values.encode(loader.state_dict(), "loader", lambda value, path: ("other",))
+        return private.batches_into_epoch(state)
+
+    assert [place() for _ in loader] == [1, 2, 3]
+    assert place() == 0

@@ -36,7 +36,7 @@ def test_separate_weights_each_get_a_tied_value_and_its_moments(run, assign):
     opt.step()
     save_flat(model, opt, run)
     with pytest.warns(CheckpointWarning, match="0.weight, 1.weight are tied in the checkpoint"):
-        load_flat(other, fresh, run, assign=assign)
+        load_flat(other, fresh, run, assign=assign, strict=False)
     assert state_of(other) == state_of(model)
     first, second = (fresh.state[p] for p in other.parameters())
     assert frozen(first) == frozen(second) == frozen(opt.state[model[0].weight])

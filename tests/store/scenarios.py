@@ -13,6 +13,10 @@ from torch import nn
 
 from mmweights import CheckpointError, load, load_flat, save, save_flat
 from mmweights.cli.main import main
+from mmweights.format import manifest
+from mmweights.format.records import MANIFEST
+from mmweights.state.hidden.lineage import Lineage
+from mmweights.state.live import Live
 from mmweights.store import fs, listing, spare
 
 FROZEN = torch.arange(1024.0)  # Large enough for a file of its own, which saves then share.
@@ -28,9 +32,19 @@ def state(value, size=20):
     return model, opt
 
 
-def put(run, step, value=None, size=20, **options):
+def adopt(model, checkpoint):
+    """Make a model the owner of a checkpoint, as a load would, with no call that tests watch."""
+    data = (checkpoint / MANIFEST).read_bytes()
+    Lineage(Live(model, None, None).models.values()).add(manifest.decode_header(data, "").id)
+
+
+def put(run, step, value=None, size=20, again=False, **options):
+    """With `again`, the model that saves is one that has had this step before."""
     value = step if value is None else value
-    return save_flat(*state(value, size), run, step=step, extra={"value": value}, **options)
+    model, opt = state(value, size)
+    if again:
+        adopt(model, run / listing.directory_name(step))
+    return save_flat(model, opt, run, step=step, extra={"value": value}, **options)
 
 
 def get(path, size=20, **options):
@@ -147,7 +161,7 @@ SCENARIOS = {
         {3: 3},
     ),
     "plain": Scenario(steps(1, 2, keep=1), steps(3, keep=1, io="plain"), {2: 2}, {3: 3}),
-    "same step": Scenario(steps(1), steps(1, value=7, keep=1), {1: 1}, {1: 7}),
+    "same step": Scenario(steps(1), steps(1, value=7, again=True, keep=1), {1: 1}, {1: 7}),
     "overwrite": Scenario(steps(2, 3), steps(1, overwrite=True), {2: 2, 3: 3}, {1: 1}),
     "overwrite a link": Scenario(with_link, steps(2, overwrite=True), {1: 1, 3: 3}, {1: 1, 2: 2}),
     "retire around notes": Scenario(with_notes, steps(2, keep=1), {1: 1}, {2: 2}),

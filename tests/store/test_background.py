@@ -69,7 +69,7 @@ def test_a_load_and_the_next_save_wait_for_it(run, gate):
     assert load_flat(model, opt, run).step == 1
     saves = [save_flat(model, opt, run, blocking=False) for _ in range(3)]
     saves[-1].wait()
-    assert steps_in(run) == [saved.step for saved in saves] == [2, 3, 4]
+    assert steps_in(run) == [1, *(saved.step for saved in saves)] == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("heard_by", ["wait", "save", "load"])

@@ -37,7 +37,7 @@ def fill(path, leave):
         {"blocking": False},
         {"blocking": False, "overlap": True},
         {"io": "plain"},
-        {"step": 2},
+        {"step": 2, "again": True},
         {"step": 1, "overwrite": True},
     ],
     ids=str,

@@ -106,7 +106,7 @@ def test_sidecars_outlive_their_checkpoint_and_are_not_taken_for_one(run, sideca
 def test_a_lock_that_holds_on_one_host_only_does_not_cost_another_its_draft(tmp_path):
     def elsewhere(*_):
         with mock.patch("socket.gethostname", return_value="another-host"):
-            put(there / "run", 1)
+            put(there / "run", 1, again=(there / "run" / "step-00000001").exists())
 
     with mounted("FUSE", tmp_path, "a") as here, mounted("FUSE", tmp_path, "b") as there:
         put(here / "run", 2, progress=elsewhere)

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from mmweights import CheckpointWarning, checkpoints, load_flat, save_flat
+from mmweights import CheckpointError, CheckpointWarning, checkpoints, load_flat, save_flat
 from mmweights.cli.main import main
 from tests.support import steps_in, tiny_run
 
@@ -34,7 +34,7 @@ def test_a_run_that_diverges_keeps_its_last_finite_step_and_can_go_back(run, cap
         with pytest.warns(CheckpointWarning, match="NaN or infinity"):
             save_flat(model, opt, run, keep=2)
     assert steps_in(run) == [2, 4, 5]
-    with pytest.warns(CheckpointWarning, match="NaN or infinity"):
+    with pytest.raises(CheckpointError, match=r"NaN or infinity\. The last finite step is 2"):
         load_flat(model, opt, run)
     for command in ("ls", "verify"):
         assert main([command, str(run)]) == 0

@@ -43,9 +43,12 @@ def prune_after_a_save_that_was_not_synced(run):
     scenarios.prune(run)
 
 
-def put_folder(run, step, value, **options):
+def put_folder(run, step, value, again=False, **options):
     """A model folder, with a file in a folder of its own."""
-    live, request = Live(*scenarios.state(value), {"value": value}), Request(step, policy=Policy(1))
+    model, opt = scenarios.state(value)
+    if again:
+        scenarios.adopt(model, run / listing.directory_name(step))
+    live, request = Live(model, opt, {"value": value}), Request(step, policy=Policy(1))
     given = Options(safetensors=True, added={"inner/config.json": b"{}"}, **options)
     save_step(None, lambda: (run, live, request, given)).wait()
 
@@ -83,7 +86,7 @@ SCENARIOS = {
     "hasty prune": Scenario(steps(1), prune_after_a_save_that_was_not_synced, {1: 1}, {2: 2}),
     "model folder again": Scenario(
         lambda run: put_folder(run, 1, 1),
-        lambda run: put_folder(run, 1, 7),
+        lambda run: put_folder(run, 1, 7, again=True),
         {1: 1},
         {1: 7},
         verified,

@@ -68,7 +68,7 @@ def test_two_writers_of_one_step_never_mix(run, fork, monkeypatch, locks):
 
     def write(first):
         for value in range(first, first + 15):
-            put(run, 1, value)
+            put(run, 1, value, overwrite=True)
             get(run)
 
     assert all(map(succeeds, [fork(write, 100), fork(write, 200)]))
@@ -77,7 +77,12 @@ def test_two_writers_of_one_step_never_mix(run, fork, monkeypatch, locks):
 
 def test_a_reader_always_gets_a_whole_checkpoint_while_a_trainer_rotates(run, fork):
     put(run, 0)
-    trainer = fork(lambda: [put(run, value // 2, value, keep=1) for value in range(1, 60)])
+
+    def train():
+        for value in range(1, 60):
+            put(run, value // 2, value, again=value % 2, keep=1)
+
+    trainer = fork(train)
     seen = [get(run, missing_ok=True)]
     while trainer.is_alive():
         seen.append(get(run, missing_ok=True))
@@ -96,7 +101,7 @@ def test_a_reader_survives_saves_between_any_two_of_its_calls(tmp_path, steps):
             calls.append(name)
             if len(calls) == moment:
                 for step in steps:
-                    put(run, step, value=9, keep=1)
+                    put(run, step, value=9, again=step == 1, keep=1)
             return real(*args)
 
         with intercepted(interleave):

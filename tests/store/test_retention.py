@@ -7,14 +7,15 @@ import pytest
 import torch
 from torch import nn
 
-from mmweights import CheckpointError, CheckpointWarning, load_flat, save, save_flat
+from mmweights import CheckpointError, load_flat, save, save_flat
+from mmweights.store import listing
 from tests.store.scenarios import contents, get, leftovers, put, state
 from tests.support import steps_in, tiny_run
 
 
 def test_the_newest_three_and_the_oldest_best_stay_as_the_step_gains_a_digit(run):
     for step in (600, 700, 800, 900, 1000, 10**9):
-        put(run, step, value=1, metric=step)
+        put(run, step, value=1, metric=step, keep=3)
     assert steps_in(run) == [600, 900, 1000, 10**9]
     assert get(run)[0] == 10**9
     assert get(run, step="best")[0] == 600
@@ -59,8 +60,10 @@ def test_a_lower_step_is_refused_until_overwrite_drops_the_later_ones(run):
 def test_the_final_save_of_a_step_replaces_the_periodic_one_and_keeps_its_metric(run):
     put(run, 1, metric=2)
     put(run, 2, metric=1)
-    put(run, 2, value=7)
-    assert get(run, step="best") == (2, 7)
+    periodic = listing.scan(run)[0].header.id
+    put(run, 2, again=True)
+    assert listing.scan(run)[0].header.id != periodic
+    assert get(run, step="best") == (2, 2)
     assert not leftovers(run)
 
 
@@ -76,7 +79,7 @@ def test_saving_to_the_place_just_resumed_from_leaves_the_model_alone(run, assig
     put(run, 1)
     model, opt = state(0)
     load_flat(model, opt, run, assign=assign)
-    save_flat(model, opt, run, step=1, keep=1)
+    save_flat(model, opt, run, step=1, keep=1, extra={"value": 1})
     for step in (2, 3, 4):
         put(run, step, keep=1)
     assert (model.weight == 1).all()
@@ -141,16 +144,15 @@ def test_weights_whose_optimizer_files_were_deleted_are_still_protected(run, ste
     assert load_flat(state(0)[0], None, run).step == 10
 
 
-def test_a_save_that_will_cost_another_model_or_the_optimizer_warns_first(run):
+def test_a_save_that_would_cost_another_model_or_the_optimizer_is_refused(run):
     put(run, 10)
-    # The suite turns the warning into an error, which shows that it comes before any change.
-    with pytest.raises(CheckpointWarning, match="other parameters"):
+    with pytest.raises(CheckpointError, match="other parameters"):
         save_flat(*tiny_run(), run, step=11, keep=1)
-    with pytest.raises(CheckpointWarning, match="optimizer state"):
-        save_flat(state(1)[0], None, run, step=10)
+    load_flat(model := state(1)[0], None, run)
+    with pytest.raises(CheckpointError, match="optimizer, which this save lacks"):
+        save_flat(model, None, run, step=10)
     assert (contents(run), leftovers(run)) == ({10: 10}, [])
-    with pytest.warns(CheckpointWarning):
-        save_flat(*tiny_run(), run, step=11)
+    save_flat(*tiny_run(), run, step=11)
     assert steps_in(run) == [10, 11]
 
 

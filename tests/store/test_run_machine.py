@@ -72,11 +72,13 @@ class Run(RuleBasedStateMachine):
             with pytest.raises(CheckpointError, match="overwrite=True"):
                 put(self.run, **options)
             return
+        if step in self.model and self.model[step].intact:
+            with pytest.raises(CheckpointError, match="neither saved nor loaded"):
+                put(self.run, **options)
+            options["again"] = True
         saved = put(self.run, **options)
         saved.wait()
         assert saved.step == step
-        if metric is None and step in self.model:
-            metric = self.model[step].metric
         self.model[step] = Expected(value, metric)
         if keep:
             self.retain(keep, options["keep_best"], up_to=step)

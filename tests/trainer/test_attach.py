@@ -245,3 +245,38 @@ def test_what_is_not_supported_is_refused_at_attach(run, monkeypatch):
     monkeypatch.setattr(hf.Trainer, "_save_checkpoint", lambda self, model, metrics: None)
     with pytest.raises(CheckpointError, match=r"no _save_checkpoint\(self, model, trial\)"):
         trainer_of(run)
+
+
+def test_a_hub_token_reaches_no_checkpoint(run, tmp_path):
+    secret = "hf_" + "s3cret" * 5
+    trainer = trainer_of(run, mirror=tmp_path / "mirror", hub_token=secret, max_steps=3)
+    trainer.train()
+    assert trainer.args.hub_token == secret
+    written = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert sum(path.name == "training_args.bin" for path in written) >= 1
+    assert any("mirror" in path.parts for path in written)
+    assert [path for path in written if secret.encode() in path.read_bytes()] == []
+
+
+def test_nan_weights_are_resumed_only_by_their_path(run):
+    class Diverges(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 6:
+                next(model.parameters()).data.fill_(torch.nan)
+
+    with pytest.warns(CheckpointWarning, match="NaN or infinity"):
+        trained(run, callbacks=[Diverges()], max_steps=6)
+    with pytest.raises(CheckpointError, match="last finite step is 3"):
+        trained(run, True)
+    assert folders(run) == [3, 6]
+    with pytest.warns(CheckpointWarning, match="NaN or infinity"):
+        trained(run.parent / "other", str(run / "checkpoint-6"))
+
+
+def test_a_run_with_a_scaler_goes_on_in_a_precision_that_needs_none(run):
+    trainer = trainer_of(run, max_steps=3)
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+    trainer.train()
+    assert "scaler" in load(run)["extra"]
+    (trainer := trainer_of(run)).train(resume_from_checkpoint=True)
+    assert trainer.state.global_step == 8

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from mmweights.errors import warn
+from mmweights.format import contents
 from mmweights.format.records import Node
 from mmweights.format.values import refuse
 from mmweights.state import private
@@ -16,11 +17,10 @@ from mmweights.state.names import Names
 from mmweights.state.plan import Load, Phase, Step
 from mmweights.state.wrappers import inner_loader
 from mmweights.tensors import codec
-from mmweights.tensors.layout import tensors_in
 from mmweights.tensors.table import Table
 
 # These draw an epoch's order when it starts, and keep no record of what they drew it from.
-_FORGETFUL = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+_FORGETFUL = (RandomSampler.__iter__, SubsetRandomSampler.__iter__, WeightedRandomSampler.__iter__)
 
 KINDS, export = objects.KINDS, objects.export
 
@@ -29,32 +29,48 @@ def matches(value: Any) -> bool:
     return isinstance(value, DataLoader) and objects.matches(value)
 
 
-def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Node]:
+def require_state(value: Any, label: str) -> None:
     # Accelerate's wrapper has a state_dict method even around a loader that has none.
-    if not hasattr(base := inner_loader(value), "state_dict"):
+    if not hasattr(inner_loader(value), "state_dict"):
         raise refuse(label, "this loader has no state; use torchdata's StatefulDataLoader")
+
+
+def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Node]:
+    require_state(value, label)
     # Asking a loader that has just been restored would start it, perhaps before its set_epoch.
-    state = private.unstarted_state(base) or value.state_dict()
-    if _forgets_order(sampler := _sampler(base), state):
-        warn(
-            f"{label} would resume in the middle of an epoch in another order: its state has "
-            f"nothing of its {type(sampler).__name__}. Use StatefulDataLoader(shuffle=True), or a "
-            "sampler with state_dict() and load_state_dict(). With Accelerate on several ranks, "
-            "prepare a plain DataLoader with use_seedable_sampler=True and a data_seed."
-        )
-    left_out = codec.encode(_left_out(value), label, table, "extra")
-    return {**objects.record_of(value, state, label, table), "loader": left_out}
+    state = private.unstarted_state(inner_loader(value)) or value.state_dict()
+    record = objects.record_of(value, state, label, table)
+    if problem := _lost_order(value, label, record["state"]):
+        warn(problem)
+    return {**record, "loader": codec.encode(_left_out(value), label, table, "extra")}
 
 
 def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[Step]:
     steps = objects.plan(value, label, record, load)
     left_out = load.loader.value(record.get("loader", {}))
-    if (length := _length(value)) != left_out.get("length", length):
-        load.report.warnings.append(
-            f"{label} was saved with a dataset of {left_out['length']} items, and now has "
-            f"{length}. The rest of this epoch may repeat or skip some."
-        )
+    length = _length(value)
+    if length != left_out.get("length", length):
+        if private.batches_into_epoch(record["state"]):
+            load.report.inexact.append(
+                f"{label} was saved with a dataset of {left_out['length']} items, and now has "
+                f"{length}. The rest of this epoch would repeat or skip some."
+            )
+    elif problem := _lost_order(value, label, record["state"]):
+        load.report.inexact.append(problem)
     return steps and [*steps, Step(Phase.CLOSED, partial(_finish, value, left_out, load))]
+
+
+def _lost_order(loader: Any, label: str, state: Node) -> str | None:
+    """Say why a loader could not find its place in the epoch from this state, if it could not."""
+    sampler = _sampler(inner_loader(loader))
+    if _forgets_order(sampler, state) and 0 < private.batches_into_epoch(state) < len(loader):
+        return (
+            f"{label} cannot resume in the middle of this epoch: its state has nothing of its "
+            f"{type(sampler).__name__}. Use StatefulDataLoader(shuffle=True), or a sampler with "
+            "state_dict() and load_state_dict(). With Accelerate on several ranks, prepare a plain "
+            "DataLoader with use_seedable_sampler=True and a data_seed."
+        )
+    return None
 
 
 def _sampler(value: Any) -> Any:
@@ -64,12 +80,14 @@ def _sampler(value: Any) -> Any:
     return value if found is None else _sampler(found)
 
 
-def _forgets_order(sampler: Any, state: Any) -> bool:
-    if type(sampler) in _FORGETFUL:
+def _forgets_order(sampler: Any, state: Node) -> bool:
+    if getattr(type(sampler), "__iter__", None) in _FORGETFUL and not hasattr(
+        sampler, "state_dict"
+    ):
         return True
     # torchdata's own keeps its generator's state, but a wrapper around it may not pass that on.
     is_torchdatas = type(sampler).__module__.startswith("torchdata.")
-    return is_torchdatas and hasattr(sampler, "generator") and not tensors_in(state)
+    return is_torchdatas and hasattr(sampler, "generator") and not contents.rows(state)
 
 
 def _length(loader: Any) -> int | None:

@@ -72,7 +72,7 @@ def warn_of_left_out(owner: Any, label: str, load: Load, passed: Container[int])
     if kinds := [type(core).__name__ for core in absent if id(core) not in passed]:
         load.report.warnings.append(
             f"The {some(kinds)} inside {label} starts afresh, as its owner's state_dict leaves it "
-            "out. save_flat stores it if the owner is passed as opt."
+            "out, and so did whatever wrote this checkpoint. Later checkpoints will have it."
         )
 
 

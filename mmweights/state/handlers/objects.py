@@ -18,7 +18,7 @@ from mmweights.state.handlers.originals import Originals, inner_object, is_state
 from mmweights.state.hooks.deferred import DeferredCopies
 from mmweights.state.names import Names
 from mmweights.state.plan import Load, Phase, Step
-from mmweights.state.wrappers import cores, inner_loader
+from mmweights.state.wrappers import cores, inner_loader, wraps_scheduler
 from mmweights.tensors import codec
 from mmweights.tensors.table import Table
 
@@ -28,9 +28,9 @@ _DEPTH = 8  # How far into one another to look for schedulers.
 matches = is_stateful
 
 
-def steps_optimizers(value: Any) -> bool:
-    """Whether this is a wrapper that does not derive from Optimizer."""
-    if not hasattr(type(value), "step") or isinstance(value, LRScheduler | Optimizer | nn.Module):
+def holds_optimizers(value: Any) -> bool:
+    """Return whether an object has optimizers inside, and is not one or their scheduler."""
+    if isinstance(value, LRScheduler | Optimizer | nn.Module) or wraps_scheduler(value):
         return False
     return bool(cores(value))
 
@@ -40,7 +40,7 @@ def export(record: dict[str, Node], label: str, decode: Callable[[Node], Any]) -
 
 
 def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Node]:
-    if not steps_optimizers(value):
+    if not holds_optimizers(value):
         return record_of(value, value.state_dict(), label, table)
     state, shown = nested.state_and_sources(value)
     held = {str(number): core for number, core, _ in shown}

@@ -85,11 +85,27 @@ class OptimizerLoad:
             self._state[position] = moments.build(node, current.get(parameter), owner)
             load.loader.check_ahead()
         self._copies += moments.copies
+        if not is_torchs:
+            self._look_for_other_ranks_state(saved)
         if unrestored:
             load.report.unrestored += unrestored
-            load.report.warnings.append(
+            load.report.inexact.append(
                 f"Not restored: {some(unrestored)}. The optimizer trains these, they are in no "
                 "model, and the file does not say where they are. Pass them in extra by their keys."
+            )
+
+    def _look_for_other_ranks_state(self, saved: OptimizerRecord) -> None:
+        """Some optimizers, such as distributed Muon, keep each parameter's state on one rank."""
+        whole = self._load.loader.reader.manifest.contents
+        if not (len(whole.ranks) == 1 < whole.world and any(self._state.values())):
+            return
+        trained = (at for at, p in enumerate(parameters(self._optimizer)) if p.requires_grad)
+        if lacking := [self._names[at][0] for at in trained if not self._state.get(at)]:
+            self._load.report.unrestored += [f"{self._label}.{name}" for name in lacking]
+            self._load.report.inexact.append(
+                f"Rank {whole.ranks[0].rank} saved alone, and its {saved.kind} had no state for "
+                f"{some(lacking)}. Other ranks may have held that. To keep every rank's, call "
+                "save_flat on all of them with group=."
             )
 
     def _match_groups(self, saved: OptimizerRecord) -> list[dict[str, Any]]:

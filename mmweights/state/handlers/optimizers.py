@@ -39,7 +39,7 @@ def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Nod
     inner: dict[str, Node] = {}
 
     def set_aside(number: int, core: Any, own: Any, path: str) -> Encoded:
-        inner[str(number)] = _standard(core, own, path, names, table)
+        inner[str(number)] = capture_standard(core, own, path, names, table)
         return Encoded(("optimizer", str(number)))
 
     def stays_live(item: Any, path: str) -> tuple[Any, ...] | None:
@@ -49,7 +49,7 @@ def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Nod
         return function(item, path)
 
     if is_standard(whole, value):
-        record = _standard(value, whole, label, names, table)
+        record = capture_standard(value, whole, label, names, table)
         rest = {key: item for key, item in whole.items() if key not in ("state", "param_groups")}
         if cores(value) != [value] and tensors_in(rest):
             record |= positions.capture(value, rest, {}, names)
@@ -67,7 +67,11 @@ def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Nod
     return {**record, "inner": inner} if inner else record
 
 
-def _standard(value: Any, whole: Any, label: str, names: Names, table: Table) -> dict[str, Node]:
+def capture_standard(
+    value: Any, whole: Any, label: str, names: Names, table: Table
+) -> dict[str, Node]:
+    """Return the record of an optimizer whose state_dict, `whole`, is laid out as torch's are."""
+
     def encode(item: Any, path: str) -> Node:
         return codec.encode(item, path, table, "optimizer", True, function)
 

@@ -97,11 +97,11 @@ class Originals:
         with suppress(Exception):
             return self.builders["typed"](name, data)
         message = (
-            f"{self._label} was given plain data in place of a {name}, as its present state has "
-            "none to rebuild it from. The resume may not be exact."
+            f"{self._label} gets plain data in place of a {name}, as its present state has "
+            f"none to rebuild it from. If you trust the class, {values.how_to_allow(name)}."
         )
-        if type(data) is not list and message not in self._load.report.warnings:
-            self._load.report.warnings.append(message)
+        if type(data) is not list and message not in self._load.report.inexact:
+            self._load.report.inexact.append(message)
         return data
 
     def _object(self, path: str, name: str, state: Any) -> Any:

@@ -16,7 +16,7 @@ from pathlib import Path
 from mmweights.errors import CheckpointError, DamageError, UnreadableError, log_done
 from mmweights.format import manifest
 from mmweights.format.records import DATA_FILE, MANIFEST, MAX_MANIFEST_BYTES, Header, Manifest
-from mmweights.store import listing, retention, windows
+from mmweights.store import admission, listing, retention, windows
 from mmweights.store.listing import RETIRED, Checkpoint
 from mmweights.store.mirror.bucket import Bucket
 from mmweights.store.mirror.folder import PARTIAL, Folder
@@ -119,7 +119,7 @@ class Mirror:
     def refuse(self, new: Header, found: list[Checkpoint], local: list[Checkpoint]) -> None:
         undone = retention.rolled_back([*found, *local, Checkpoint(Path(), new.step or 0, new)])
         found = [c for c in found if c not in undone]
-        retention.guard(self.location, found, new, self.is_intact, self.is_intact)
+        admission.guard(self.location, found, new, self.is_intact, self.is_intact)
 
     def passed_over(self, loaded: Header) -> None:
         """A load wanted the newest and took this one. What is later must not block its saves."""

@@ -120,7 +120,8 @@ class Uploads:
         """The newest, by turns with what has outlived its place among the newest."""
         everyone_has = min(added for added, _ in offers)
         number = max(ready := [n for n in self._pending.copy() if n <= everyone_has])
-        keep = self._pending[number].policy.keep
+        policy = self._pending[number].policy
+        keep = policy.rolling.keep if policy.rolling else policy.keep
         lasting = [n for n in ready if keep and n <= everyone_has - keep and self._is_here(n)]
         if lasting and self._took_newest and not any(awaited for _, awaited in offers):
             number = lasting[-1]

@@ -136,7 +136,7 @@ def test_an_object_that_is_not_passed_again_is_named(run):
     model, opt = tiny_run()
     save_flat(model, opt, run, extra={"sched": lrs.StepLR(opt, 2)})
     with pytest.warns(CheckpointWarning, match="'sched'"):
-        assert load_flat(model, opt, run).unexpected == ["extra.sched"]
+        assert load_flat(model, opt, run, strict=False).unexpected == ["extra.sched"]
 
 
 def test_an_object_that_was_never_saved_is_refused(run):
@@ -261,9 +261,10 @@ def test_the_loop_may_set_the_epoch_after_the_load(run, kind):
     assert frozen([*loader, torch.rand(2)]) == expected
 
 
-def test_a_position_in_a_dataset_of_another_length_is_named(run):
-    save_flat(*tiny_run(), run, extra={"data": (data := stateful_loader())})
-    with pytest.warns(CheckpointWarning, match=r"extra\.data .* 11 items, and now has 14"):
+def test_a_position_in_a_dataset_of_another_length_is_refused(run):
+    next(iter(data := stateful_loader()))
+    save_flat(*tiny_run(), run, extra={"data": data})
+    with pytest.raises(CheckpointError, match=r"extra\.data .* 11 items, and now has 14"):
         load_flat(*tiny_run(), run, extra={"data": type(data)(range(14), 3, shuffle=True)})
 
 
@@ -272,7 +273,8 @@ def test_a_share_of_a_shuffled_loader_under_accelerate_is_exact_or_named(run, ac
     from accelerate.data_loader import prepare_data_loader
 
     def build():
-        data = stateful_loader() if sampler == "torchdata's" else DataLoader(range(24), 2, True)
+        kind = type(stateful_loader()) if sampler == "torchdata's" else DataLoader
+        data = kind(range(24), 2, True)
         options = {"use_seedable_sampler": sampler == "seedable", "data_seed": 3}
         return prepare_data_loader(data, None, 2, 1, use_stateful_dataloader=True, **options)
 
@@ -335,9 +337,6 @@ def test_a_prepared_loader_with_no_state_is_refused(run, accelerator):
 def test_a_sampler_that_cannot_resume_its_order_is_named(run):
     module = pytest.importorskip("torchdata.stateful_dataloader")
     sampler = torch.utils.data.WeightedRandomSampler([1.0] * 8, 8)
+    next(iter(loader := module.StatefulDataLoader(range(8), 2, sampler=sampler)))
     with pytest.warns(CheckpointWarning, match=r"extra\.data.*WeightedRandomSampler"):
-        save_flat(
-            *tiny_run(),
-            run,
-            extra={"data": module.StatefulDataLoader(range(8), 2, sampler=sampler)},
-        )
+        save_flat(*tiny_run(), run, extra={"data": loader})

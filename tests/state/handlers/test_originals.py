@@ -84,6 +84,17 @@ def test_a_type_that_cannot_be_rebuilt_is_named(run):
     assert fresh.state == 2
 
 
+def test_a_type_that_cannot_be_rebuilt_refuses_a_resume_until_it_is_allowed(run):
+    opt, fresh = torch.optim.SGD((model := tiny_model()).parameters()), Holder(None)
+    save_flat(model, opt, run, extra={"holder": Holder(Phase.MAIN)})
+    with pytest.raises(CheckpointError, match=r"add_safe_globals\(\[Phase\]\)"):
+        load_flat(model, opt, run, extra={"holder": fresh})
+    assert fresh.state is None
+    with torch.serialization.safe_globals([Phase]):
+        load_flat(model, opt, run, extra={"holder": fresh})
+    assert fresh.state is Phase.MAIN
+
+
 @pytest.mark.parametrize("value", [{config()}, {(1, config()): 2}])
 def test_a_key_that_would_come_back_unhashable_is_refused(run, value):
     with pytest.raises(CheckpointError, match=r"tree\.seen.*key"):

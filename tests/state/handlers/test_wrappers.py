@@ -8,7 +8,7 @@ from torch import nn
 
 from mmweights import CheckpointWarning, load_flat, save_flat
 from tests.state.resuming import refused
-from tests.support import state_of
+from tests.support import frozen, state_of
 
 
 class Nested:
@@ -130,13 +130,14 @@ def test_another_order_is_refused_where_the_state_cannot_follow(run):
         load_flat(model, opt, run)
 
 
-def test_an_inner_optimizer_that_nothing_restores_is_named(run, tmp_path):
+def test_an_inner_optimizer_that_its_owner_leaves_out_is_restored_or_named(run, tmp_path):
     trained(*(first := build(Forgetful, 0)))
     save_flat(first[0], None, run, extra={"opt": first[1]})
     torch.save({"model": first[0].state_dict(), "opt": first[1].state_dict()}, tmp_path / "old.pt")
     model, opt = build(Forgetful, 1)
-    with pytest.warns(CheckpointWarning, match="AdamW inside extra.opt starts afresh"):
-        load_flat(model, None, run, extra={"opt": opt})
+    load_flat(model, None, run, extra={"opt": opt})
+    assert frozen(opt.inner.state_dict()) == frozen(first[1].inner.state_dict())
+    model, opt = build(Forgetful, 1)
     with pytest.warns(CheckpointWarning, match="AdamW inside extra.opt starts afresh"):
         load_flat(model, opt, tmp_path / "old.pt")
     save_flat(model, opt.inner, run, extra={"schedule": opt})

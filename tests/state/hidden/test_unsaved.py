@@ -9,26 +9,7 @@ from torch.optim.lr_scheduler import StepLR
 from mmweights import CheckpointWarning, load_flat, save_flat
 from mmweights.format import values
 from mmweights.state.handlers import generators
-from tests.support import tiny_run, train
-
-
-@pytest.mark.parametrize("set_to_none", [True, False])
-def test_gradients_from_before_a_roll_back_are_named(run, set_to_none):
-    model, opt = tiny_run(steps=1)
-    opt.zero_grad(set_to_none)
-    save_flat(model, opt, run)
-    load_flat(model, opt, run)
-    train(model, opt)
-    load_flat(model, None, run)
-    with pytest.warns(CheckpointWarning, match="zero_grad") as heard:
-        load_flat(model, opt, run)
-    assert len(heard) == 1
-
-
-def test_a_loop_that_clears_gradients_before_the_backward_pass_hears_nothing(run):
-    save_flat(*(both := tiny_run(steps=1)), run)
-    train(*both)
-    assert load_flat(*both, run).step == 1
+from tests.support import tiny_run
 
 
 def test_a_scheduler_that_is_passed_to_neither_call_is_named(run):

@@ -1,53 +1,19 @@
 """State that a resume can see and that no checkpoint holds. All that it can do is name it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from mmweights.errors import some
 from mmweights.format import contents
 from mmweights.format.records import Contents
-from mmweights.ranks import shards
 from mmweights.state import wrappers
 from mmweights.state.handlers import generators
-from mmweights.state.handlers.optimizer_record import parameters
 from mmweights.state.live import Live, optimizer_label
-from mmweights.tensors import layout
-from mmweights.transfer.devices import QueuedScalar
-
-_SAMPLED = 8  # Gradients looked at, where they are zeroed and not dropped.
 
 
-def ask_if_cleared(live: Live) -> Callable[[], bool]:
-    """Return a function that tells whether the optimizers' gradients are now None or zero.
-
-    Only that function waits for a GPU.
-    """
-    trained = (p for opt in live.optimizers.values() for p in parameters(opt))
-    gradients = [p.grad for p in trained if p.is_leaf and p.grad is not None]
-    sample = gradients[:: len(gradients) // _SAMPLED + 1]
-    if any(not layout.is_copyable(g) or shards.why_unsaveable(g) for g in sample):
-        return lambda: False
-    parts = [shards.local_part(gradient)[0] for gradient in sample if not gradient.is_meta]
-    answers = [QueuedScalar(_is_any_set(part)) for part in parts]
-    return lambda: not any(map(float, answers))
-
-
-def _is_any_set(tensor: Tensor) -> Tensor:
-    answer = torch.empty((), dtype=torch.bool, device=tensor.device)
-    return torch.any(tensor.detach(), out=answer)
-
-
-def warnings(live: Live, saved: Contents, was_cleared: bool, with_rng: bool) -> Iterator[str]:
-    # A loop that saves with gradients in place clears them before its next backward pass.
-    # Before its first step, any loop has none.
-    if live.optimizers and was_cleared and saved.step and not ask_if_cleared(live)():
-        yield (
-            "The parameters have gradients from before this load, and had none when they were "
-            "saved. The next backward pass would add to them: call zero_grad() before the load."
-        )
+def warnings(live: Live, saved: Contents, with_rng: bool) -> Iterator[str]:
     if orphans := [n for n, opt in live.optimizers.items() if _lacks_scheduler(opt, live, saved)]:
         yield (
             f"A scheduler drives {some(map(optimizer_label, orphans))}, but was passed neither to "
