@@ -12,6 +12,7 @@ from typing import Any, cast
 from mmweights.errors import CheckpointError, warn_of_divergence
 from mmweights.format.outline import Written
 from mmweights.format.records import Header
+from mmweights.mirror.upload import Upload, Uploads
 from mmweights.ranks import shards
 from mmweights.ranks.channel import Channel, job_cache, position, together
 from mmweights.ranks.merge import Merged, Offer
@@ -20,7 +21,6 @@ from mmweights.store import fs, listing
 from mmweights.store.admission import Claim
 from mmweights.store.commit import Packed, new_id
 from mmweights.store.draft import Request, StepDraft
-from mmweights.store.mirror.upload import Upload, Uploads
 from mmweights.store.opening import Find
 from mmweights.store.run import Job, Run
 from mmweights.store.url import Location

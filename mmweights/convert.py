@@ -7,18 +7,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from mmweights.errors import CheckpointError, some
+from mmweights.errors import CheckpointError, join_first_few
 from mmweights.export import pretrained, safetensors, scratch, torch_file
 from mmweights.format.lightning import VERSION_KEY
 from mmweights.format.records import MANIFEST, Contents
+from mmweights.mirror import fetch
+from mmweights.mirror.download import download
 from mmweights.saving import add_step
 from mmweights.sources import detect, foreign, index, native
 from mmweights.sources.keys import split
-from mmweights.state import capture, decode
+from mmweights.state import decode, encode
 from mmweights.store import commit, fs, listing
 from mmweights.store.draft import Request
-from mmweights.store.mirror import fetch
-from mmweights.store.mirror.download import download
 from mmweights.store.opening import open_first
 from mmweights.store.reader import has_optimizer
 from mmweights.store.url import Location, Url
@@ -58,9 +58,9 @@ def convert(job: Conversion, progress: Progress | None = None) -> dict[str, Any]
     else:
         wants_optimizer = not job.weights_only and kind != "safetensors"
         source, contents = native.read(job.source, job.step, wants_optimizer, True, progress)
-        labels = contents.extra.get(capture.LABELS)
+        labels = contents.extra.get(encode.LABELS)
         if isinstance(labels, dict) and all(type(s) is str for s in (*labels, *labels.values())):
-            contents.labels.update(contents.extra.pop(capture.LABELS))
+            contents.labels.update(contents.extra.pop(encode.LABELS))
         if not contents.is_tree:
             job = replace(job, step=None)  # It has done its work, by choosing the checkpoint.
             is_local = isinstance(source, Path)
@@ -92,13 +92,15 @@ def convert(job: Conversion, progress: Progress | None = None) -> dict[str, Any]
         contents = replace(contents, step=contents.step or 0)
         resumable = bool(contents.optimizers)
         request = Request(step=contents.step, overwrite=job.force, resumable=resumable)
-        snapshot = capture.of_decoded(contents)
+        snapshot = encode.of_decoded(contents)
         target = add_step(job.target, snapshot, request, Options(progress=progress)).path
         files = sorted(target.iterdir())
     else:
         if kind == "safetensors":
             if left := [*["the optimizer"] * bool(contents.optimizers), *contents.extra]:
-                notes.append(f"Left out, as safetensors holds only weights: {some(left)}.")
+                notes.append(
+                    f"Left out, as safetensors holds only weights: {join_first_few(left)}."
+                )
             contents = replace(contents, optimizers={})
         files = _write_files(job, kind, contents, configs, progress, notes)
         target = job.target.parent if job.pretrained else files[-1]
@@ -160,7 +162,7 @@ def _destination(job: Conversion) -> tuple[Conversion, str]:
     if name.lower().endswith(_FOREIGN_SUFFIXES):
         raise CheckpointError(
             f"cannot write {name}: DST is a run directory, or ends in .safetensors, "
-            f"{some(_TORCH_SUFFIXES[:4])}"
+            f"{join_first_few(_TORCH_SUFFIXES[:4])}"
         )
     return job, "torch" if name.lower().endswith(_TORCH_SUFFIXES) else "mmweights"
 
@@ -177,7 +179,9 @@ def _refuse_to_replace(job: Conversion, kind: str) -> list[Path]:
             configs = [job.target.with_name(other.replace("model", "config.json"))]
             found += [p for p in (*more, *configs) if p not in found and p.exists()]
         if folders := [str(path) for path in found if path.is_dir()]:
-            raise CheckpointError(f"cannot write a file over the directory {some(folders)}")
+            raise CheckpointError(
+                f"cannot write a file over the directory {join_first_few(folders)}"
+            )
     if found and not job.force:
         effect = "write this step and drop later ones" if kind == "mmweights" else "replace it"
         raise CheckpointError(f"{found[0]} exists; pass --force to {effect}")
@@ -214,7 +218,7 @@ def _part_of(found: Contents, job: Conversion, notes: list[str]) -> Contents:
     """Keys into a run or safetensors are prefixes of weights, or names in `extra` such as "ema"."""
     optimizers = found.optimizers
     if unknown := [key for key in job.optimizer_keys if key not in optimizers]:
-        names = some(filter(None, optimizers)) or "none by name"
+        names = join_first_few(filter(None, optimizers)) or "none by name"
         raise CheckpointError(f"there is no optimizer {unknown[0]!r}; found {names}")
     if len(keys := job.optimizer_keys) == 1:
         optimizers = {"": optimizers[keys[0]]}

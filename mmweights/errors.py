@@ -89,7 +89,7 @@ def size(count: float) -> str:
     return f"{count / 1024**power:,.1f} {'KMGT'[power - 1]}iB" if power else f"{count:.0f} B"
 
 
-def some(items: Iterable[str], separator: str = ", ") -> str:
+def join_first_few(items: Iterable[str], separator: str = ", ") -> str:
     """Join the first few items of a list that may be long."""
     return separator.join(_first_few(items, 8))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mmweights import arguments
 from mmweights.arguments import StrPath
-from mmweights.store.mirror import fetch
+from mmweights.mirror import fetch
 
 
 @dataclass(frozen=True)

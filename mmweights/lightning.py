@@ -17,7 +17,7 @@ from lightning.pytorch.plugins.io import CheckpointIO
 
 from mmweights import arguments
 from mmweights.arguments import StrPath
-from mmweights.errors import CheckpointError, some, warn
+from mmweights.errors import CheckpointError, join_first_few, warn
 from mmweights.export.torch_file import as_tree
 from mmweights.format.lightning import CONFIGS_KEY, VERSION_KEY, role_of
 from mmweights.format.records import MANIFEST
@@ -189,7 +189,7 @@ def _with_plain_hyperparameters(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if left_out:
         warn(
             f"These hyperparameters cannot be stored without pickle, and were left out: "
-            f"{some(left_out)}. Resuming does not need them; "
+            f"{join_first_few(left_out)}. Resuming does not need them; "
             "save_hyperparameters(ignore=[...]) silences this."
         )
     if not changed:

@@ -13,19 +13,19 @@ from torch import Tensor
 
 from mmweights import arguments, collective
 from mmweights.arguments import StrPath
-from mmweights.errors import CheckpointError, NoCheckpointError, log_done, some, warn
+from mmweights.errors import CheckpointError, NoCheckpointError, join_first_few, log_done, warn
 from mmweights.format import contents
 from mmweights.format.records import Node
+from mmweights.mirror.remote import Mirror
 from mmweights.ranks import shards
 from mmweights.ranks.channel import connect, position, together
-from mmweights.sources import detect, foreign, native, numbered
-from mmweights.state import decode, stages, timing
+from mmweights.sources import converted, detect, foreign, native, numbered
+from mmweights.state import decode, reentry, stages
 from mmweights.state.live import Live, Models, modules_in
 from mmweights.state.names import Rename, renamer
 from mmweights.state.plan import Load
 from mmweights.state.restore import Restore, is_resume
 from mmweights.store import listing
-from mmweights.store.mirror.remote import Mirror
 from mmweights.store.opening import Find, open_first
 from mmweights.store.reader import Reader
 from mmweights.store.url import Location, Url
@@ -105,9 +105,22 @@ def load_flat(
             own, others, left = stages.recut(saved, own, others, live, new_name, bool(channel))
         loader, resuming = Loader(reader, verify, progress), is_resume(live, own)
         sharded = shards.in_use() and shards.any_sharded(modules_in(model))
-        restore = Restore(
-            live, own, others, Load(loader, live.names, new_name, strict, assign, resuming, sharded)
+        rename_weight, optimizer_keys = new_name, dict[str, str]()
+        if own.converted:
+            rename_weight = converted.renamer(own, live, new_name)
+            own, optimizer_keys = converted.with_optimizers(own, live)
+        load = Load(
+            loader,
+            live.names,
+            new_name,
+            strict,
+            assign,
+            resuming,
+            sharded,
+            rename_weight,
+            optimizer_keys,
         )
+        restore = Restore(live, own, others, load)
         restore.match(with_rng=resuming if rng is None else rng)
         loader.check()
         return restore, left
@@ -117,7 +130,7 @@ def load_flat(
     find: Find = partial(foreign.locate, folders=not missing_ok, mirror=second)
     if channel:
         find = partial(collective.locate, channel, find, bool(second) or isinstance(source, Url))
-    with arguments.collector_paused(), timing.loading(modules_in(model)):
+    with arguments.collector_paused(), reentry.loading(modules_in(model)):
         try:
             reader, (restore, left) = open_first(
                 source, wanted, check, opener, find, partial(together, channel)
@@ -138,7 +151,7 @@ def load_flat(
         del reader, restore  # Before the collector resumes and walks their records.
     log_done("Resumed from" if live.optimizers else "Loaded", done, loaded.path, size, began)
     if second and wanted is None:
-        Mirror.at(second).passed_over(header)
+        Mirror.at(second).mark_later_as_damaged(header)
     for message in report.warnings:
         warn(message)
     return loaded
@@ -154,7 +167,8 @@ def _allow_fresh_start(source: Location, step: int | str | None, error: Exceptio
     if others := numbered.checkpoints_in(source):
         raise CheckpointError(
             f"cannot start afresh in {source}: it holds training checkpoints that are not a run of "
-            f"mmweights: {some(others)}. To go on from one, pass its own path to load_flat, and "
+            f"mmweights: {join_first_few(others)}. To go on from one, pass its own path to "
+            "load_flat, and "
             "save_flat it. For a new run, use another directory."
         )
     if listing.foreign_files(source) or listing.folders_with_checkpoints(source):

@@ -16,13 +16,13 @@ from mmweights.errors import CheckpointError, warn_of_divergence
 from mmweights.format import contents
 from mmweights.format.manifest import checksum, pack
 from mmweights.format.records import File, Header
+from mmweights.mirror.upload import Upload, Uploads
 from mmweights.ranks import shards, solo
 from mmweights.ranks.channel import Channel, connect, position, together
-from mmweights.state import capture, timing, wrappers
+from mmweights.state import capture, reentry, wrappers
 from mmweights.state.live import Live, Models, modules_in
 from mmweights.store.commit import Packed
 from mmweights.store.draft import Draft, Request, StepDraft, TreeDraft
-from mmweights.store.mirror.upload import Upload, Uploads
 from mmweights.store.run import Job, wait_for_saves
 from mmweights.store.windows import Progress
 from mmweights.tensors.plan import Block
@@ -123,7 +123,7 @@ def save_step(
         with together(channel, first=True):  # One rank's mistake must not leave the rest waiting.
             run, live, request, options = checked()
             wait_for_saves(run)
-            timing.require_rest(live)
+            reentry.check_not_in_load_or_step(live)
             snapshot = capture.of_training(live, options.overlap)
             request = replace(request, **snapshot.for_request())
             if not channel and position()[1] > 1:

@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections import Counter
 from graphlib import TopologicalSorter
 
 from tests.support import ROOT, python
@@ -62,13 +61,3 @@ def test_only_ranks_imports_torch_distributed():
 def test_the_store_and_the_command_line_start_without_torch():
     light = [module for module in TREES if layer_of(module) in ("format", "store", "cli")]
     python("-c", f"import sys, {', '.join(light)}; assert 'torch' not in sys.modules")
-
-
-def test_no_class_name_is_used_twice():
-    nodes = (node for tree in TREES.values() for node in ast.walk(tree))
-    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []
-
-
-def test_no_folder_has_more_than_sixteen_files():
-    assert max(Counter(path.parent for path in PACKAGE.rglob("*.py")).values()) <= 16

@@ -13,8 +13,8 @@ from mmweights.errors import NoCheckpointError, UnreadableError, printable
 from mmweights.format import contents, lightning
 from mmweights.format.records import Manifest
 from mmweights.format.values import tensor_row
+from mmweights.mirror import fetch
 from mmweights.store import listing
-from mmweights.store.mirror import fetch
 from mmweights.store.opening import open_first
 from mmweights.store.reader import Reader
 from mmweights.store.url import Location, Url

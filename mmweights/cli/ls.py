@@ -8,8 +8,8 @@ from typing import Any
 
 from mmweights.cli import common
 from mmweights.errors import size
+from mmweights.mirror.remote import Mirror
 from mmweights.store import fs, listing, retention, spare
-from mmweights.store.mirror.remote import Mirror
 from mmweights.store.windows import Progress
 
 
@@ -40,7 +40,7 @@ def _usage_of(checkpoint: listing.Checkpoint, counted: set[tuple[int, int]]) -> 
 def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
     found, counted = common.checkpoints(args.run), set[tuple[int, int]]()
     complete = [c for c in reversed(found) if common.is_complete(c)]
-    valid = retention.standing(found[::-1])
+    valid = retention.not_rolled_back(found[::-1])
     newest = [c for c in valid if c in complete]
     best = [c for c in listing.best_first(valid) if c in complete]
     rows: list[dict[str, Any]] = []

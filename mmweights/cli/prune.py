@@ -6,9 +6,9 @@ from typing import Any
 
 from mmweights.cli import common
 from mmweights.errors import CheckpointError, NoCheckpointError, printable, warn
+from mmweights.mirror.remote import Mirror
 from mmweights.store import commit, listing, retention
 from mmweights.store.listing import Checkpoint
-from mmweights.store.mirror.remote import Mirror
 from mmweights.store.retention import Policy
 from mmweights.store.run import Run
 from mmweights.store.url import Location, Url

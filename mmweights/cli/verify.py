@@ -5,8 +5,8 @@ from typing import Any
 
 from mmweights.cli import common
 from mmweights.errors import DamageError, UnreadableError, printable
+from mmweights.mirror import fetch
 from mmweights.store import listing
-from mmweights.store.mirror import fetch
 from mmweights.store.windows import Progress
 
 

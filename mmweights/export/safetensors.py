@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mmweights.errors import CheckpointError, some
+from mmweights.errors import CheckpointError, join_first_few
 from mmweights.export import scratch
 from mmweights.format.records import Contents
 from mmweights.format.safetensors import index, tie_labels
@@ -43,7 +43,7 @@ def _prepare(
         if not isinstance(value, Tensor) or not layout.is_strided(value) or value.is_meta
     ]:
         raise CheckpointError(
-            f"safetensors holds only dense tensors, which these are not: {some(unfit)}. "
+            f"safetensors holds only dense tensors, which these are not: {join_first_few(unfit)}. "
             "Convert to a .pt file instead."
         )
     # The first name is the one that transformers looks for: the embedding, not the output head.
@@ -52,7 +52,9 @@ def _prepare(
     names = list(tensors)
     overlapping = [names[n] for group in layout.overlaps([*tensors.values()]) for n in group]
     if overlapping:
-        notes.append(f"These overlapped in memory and are now separate: {some(overlapping)}.")
+        notes.append(
+            f"These overlapped in memory and are now separate: {join_first_few(overlapping)}."
+        )
     awkward = {name: tensors[name] for name in overlapping} | {
         name: t
         for name, t in tensors.items()

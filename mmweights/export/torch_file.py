@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from mmweights.errors import CheckpointError, some
+from mmweights.errors import CheckpointError, join_first_few
 from mmweights.format.lightning import CONFIGS_KEY, VERSION_KEY
 from mmweights.format.records import Contents
 from mmweights.sources.keys import as_step
@@ -81,5 +81,5 @@ def write(
         except RuntimeError as error:
             raise counted.error or CheckpointError(f"torch.save failed: {error}") from None
     if unusual := sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path)):
-        notes.append(f"torch.load will need weights_only=False for {some(unusual)}.")
+        notes.append(f"torch.load will need weights_only=False for {join_first_few(unusual)}.")
     return [path]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from mmweights.errors import some
+from mmweights.errors import join_first_few
 from mmweights.format.records import Contents, Node, RankContents
 from mmweights.format.values import children, unwrapped
 
@@ -141,7 +141,8 @@ def for_rank(contents: Contents, rank: int, world: int) -> tuple[Contents, Other
                 withheld["objects", name] = None
         for section, name in withheld:
             sections[section].pop(name, None)
-    reason = f"That state belongs to rank {some(str(r.rank) for r in ranks)} of {contents.world}, "
+    owners = join_first_few(str(r.rank) for r in ranks)
+    reason = f"That state belongs to rank {owners} of {contents.world}, "
     reason += f"and this is rank {rank} of {world}."
     if len(ranks) < contents.world:
         reason += " To keep every rank's, call save_flat on all of them with group=."

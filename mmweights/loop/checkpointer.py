@@ -19,13 +19,13 @@ from mmweights.loop.extra import PlainValues
 from mmweights.loop.ranking import Ranking
 from mmweights.loop.signals import Signals
 from mmweights.loop.votes import Votes
+from mmweights.mirror.remote import Mirror
 from mmweights.ranks.channel import Channel, connect, everyone, position, together
 from mmweights.saving import Saved, save_flat, score
 from mmweights.state import capture
 from mmweights.state.extra.refill import Refilled
 from mmweights.state.live import Live, Models
 from mmweights.store import admission
-from mmweights.store.mirror.remote import Mirror
 from mmweights.store.reader import read_manifest
 from mmweights.store.retention import Rolling
 from mmweights.store.run import Run, wait_for_saves

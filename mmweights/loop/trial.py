@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from mmweights.errors import CheckpointError
+from mmweights.mirror.remote import Mirror
 from mmweights.state import capture
 from mmweights.state.live import Live
 from mmweights.store import fs, listing, retention
 from mmweights.store.draft import StepDraft
 from mmweights.store.listing import Checkpoint
-from mmweights.store.mirror.remote import Mirror
 from mmweights.store.url import Location
 from mmweights.tensors import folder
 
@@ -37,4 +37,4 @@ def check_disk(run: Path) -> None:
 def checkpoints(run: Path, mirror: Location | None) -> list[Checkpoint]:
     """Return those of a run and of its mirror, newest first."""
     found = listing.scan(run) + (Mirror.at(mirror).known() if mirror else [])
-    return retention.standing(listing.newest_first(found))
+    return retention.not_rolled_back(listing.newest_first(found))

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from mmweights.errors import CheckpointError, some
+from mmweights.errors import CheckpointError, join_first_few
 from mmweights.format.manifest import pack
 from mmweights.format.outline import Outline, Written
 from mmweights.format.records import SECTIONS, Contents, Header, Manifest, RankContents, Shape
@@ -81,7 +81,8 @@ def _assign(held: list[dict[int, tuple[int, int]]]) -> list[set[int]]:
 
 def _clash(names: list[str]) -> CheckpointError:
     return CheckpointError(
-        f"cannot save {some(names)}: the ranks hold different parameters under the same name. "
+        f"cannot save {join_first_few(names)}: the ranks hold different parameters under the "
+        "same name. "
         "Pipeline stages need names of their own, as in save_flat({f'stage{n}': stage}, ...), "
         "and replicas must be in step."
     )

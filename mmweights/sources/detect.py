@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmweights.errors import CheckpointError, some
+from mmweights.errors import CheckpointError, join_first_few
 from mmweights.format import magic
 from mmweights.format.records import MANIFEST, Contents
 from mmweights.sources import index, safetensors, torch_file
@@ -53,7 +53,7 @@ def require(path: Path) -> Path | None:
         return found
     names = fs.list_directory(path)
     others = [name for name in names if name.endswith((index.SUFFIX, *magic.OTHER_SUFFIXES))]
-    advice = f"; name one of {some(others)}" if others else ""
+    advice = f"; name one of {join_first_few(others)}" if others else ""
     raise CheckpointError(f"{path} is not a run, a checkpoint or a model's folder{advice}")
 
 
@@ -103,12 +103,14 @@ def _read_shards(path: Path, storages: Storages, notes: list[str]) -> Contents:
         found = _read_file(file, storages)
         shards[file] = split(found.tree, (), (), notes) if found.is_tree else found
     if absent := [f"{n} in {f.name}" for n, f in files.items() if n not in shards[f].weights]:
-        raise CheckpointError(f"{path} lists weights that their files lack: {some(absent)}")
+        raise CheckpointError(
+            f"{path} lists weights that their files lack: {join_first_few(absent)}"
+        )
     weights = {name: shards[file].weights[name] for name, file in files.items()}
     listed = set(map(id, weights.values()))
     others = {n: t for s in shards.values() for n, t in s.weights.items() if n not in weights}
     # An index does not list the second name of a tie.
     if unlisted := [name for name, tensor in others.items() if id(tensor) not in listed]:
-        notes.append(f"Kept, though the index does not list them: {some(unlisted)}.")
+        notes.append(f"Kept, though the index does not list them: {join_first_few(unlisted)}.")
     versions = {n: v for shard in shards.values() for n, v in shard.metadata.items()}
     return replace(next(iter(shards.values())), weights=weights | others, metadata=versions)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from mmweights.errors import CheckpointError, DamageError, some, warn
+from mmweights.errors import CheckpointError, DamageError, join_first_few, warn
 from mmweights.format.records import (
     ALIGNMENT,
     WINDOW,
@@ -23,12 +23,12 @@ from mmweights.format.records import (
     Shard,
     pieces,
 )
+from mmweights.mirror import fetch
 from mmweights.sources import detect, keys
 from mmweights.sources.storages import Storages, Stored, damaged
-from mmweights.state import capture, decode
+from mmweights.state import capture, decode, encode
 from mmweights.state.live import Live
 from mmweights.store import fs, listing
-from mmweights.store.mirror import fetch
 from mmweights.store.opening import open_first
 from mmweights.store.reader import Reader
 from mmweights.store.url import Location
@@ -95,7 +95,8 @@ def _warn_of_placeholders(path: Path, storages: Storages) -> None:
     if storages.placeholders:
         warn(
             f"{path} holds what cannot be rebuilt without running it, and placeholders stand for "
-            f"these: {some(storages.placeholders)}. To have a class that you trust rebuilt, pass "
+            f"these: {join_first_few(storages.placeholders)}. To have a class that you trust "
+            "rebuilt, pass "
             "it to torch.serialization.add_safe_globals."
         )
 
@@ -117,7 +118,7 @@ class _Foreign(Reader):
         ExitStack.__init__(self)
         self.path, self._storages = path, storages
         self._scratch: DataFile | None = None
-        snapshot = capture.of_tree(found.tree) if found.is_tree else capture.of_decoded(found)
+        snapshot = capture.of_tree(found.tree) if found.is_tree else encode.of_decoded(found)
         # A file is listed once for each role that it holds, and each storage under only one.
         files: dict[tuple[DataFile, str], dict[int, Stored]] = defaultdict(dict)
         roles: dict[tuple[DataFile, int], str] = {}

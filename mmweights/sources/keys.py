@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mmweights.errors import CheckpointError, some
+from mmweights.errors import CheckpointError, join_first_few
 from mmweights.format.plain import Placeholder
 from mmweights.format.records import MAX_STEP, Contents
 from mmweights.state.converted import OPTIMIZER_KEYS, keys_like
@@ -168,7 +168,7 @@ def _model_keys(tree: Mapping[Any, Any], live: Live | None) -> list[str]:
         return keys
     problem = "several keys hold weights" if keys else "found no weights among the keys"
     advice = "Pass the model as {key: model}." if live else "Choose with --model-key."
-    raise CheckpointError(f"{problem}: {some(map(str, keys or tree))}. {advice}")
+    raise CheckpointError(f"{problem}: {join_first_few(map(str, keys or tree))}. {advice}")
 
 
 def _name(key: Any) -> str:
@@ -192,7 +192,7 @@ def _at(tree: Any, path: str) -> Any:
             name[len(path) + 1 :]: v for name, v in versions if f"{name}.".startswith(f"{path}.")
         }
         return part
-    raise CheckpointError(f"there is no key {path!r}; found {some(keys) or 'none there'}")
+    raise CheckpointError(f"there is no key {path!r}; found {join_first_few(keys) or 'none there'}")
 
 
 def _without(tree: Mapping[Any, Any], paths: list[Any]) -> dict[Any, Any]:
@@ -212,7 +212,9 @@ def _without(tree: Mapping[Any, Any], paths: list[Any]) -> dict[Any, Any]:
 
 def _gather(model: Any, keys: Sequence[str]) -> Contents:
     if not _is_model(model):
-        raise CheckpointError(f"{some(map(repr, keys))} does not hold a model's state_dict")
+        raise CheckpointError(
+            f"{join_first_few(map(repr, keys))} does not hold a model's state_dict"
+        )
     if _is_state_dict(model):
         return Contents(dict(model), dict(getattr(model, "_metadata", {})))
     parts = {_name(name): state for name, state in model.items()}

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from mmweights.format.records import Contents
+from mmweights.mirror import fetch
 from mmweights.state.decode import decoded
-from mmweights.store.mirror import fetch
 from mmweights.store.opening import open_first
 from mmweights.store.reader import Reader
 from mmweights.store.url import Location

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from mmweights.errors import some
+from mmweights.errors import join_first_few
 from mmweights.state.plan import Load
 from mmweights.tensors import layout, overflow
 
@@ -17,7 +17,7 @@ def check(load: Load) -> None:
     """Call this once all that is to be loaded has been planned. It reads the rows at risk."""
     loader, weights = load.loader, _cast_weights(load)
     if weights and load.resuming:
-        changed = some(name for name, *_ in weights)
+        changed = join_first_few(name for name, *_ in weights)
         load.report.warnings.append(f"The resume is not exact, as these changed dtype: {changed}")
     targets = loader.narrowed | {row: live.dtype for _, row, live in weights}
     untrained = {row: live for _, row, live in weights if not live.requires_grad}

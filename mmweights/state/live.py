@@ -47,9 +47,11 @@ class Live:
         found |= {
             f"extra.{k}": v for k, v in self.objects.items() if handlers.optimizers.matches(v)
         }
-        seen = {id(core) for optimizer in found.values() for core in wrappers.cores(optimizer)}
+        seen = {
+            id(core) for optimizer in found.values() for core in wrappers.leaf_optimizers(optimizer)
+        }
         for key, holder in self.holders.items():
-            if unseen := set(map(id, wrappers.cores(holder))) - seen:
+            if unseen := set(map(id, wrappers.leaf_optimizers(holder))) - seen:
                 found[f"extra.{key}"] = holder
                 seen |= unseen
         return found

@@ -85,6 +85,8 @@ class Load:
     assign: bool
     resuming: bool  # An optimizer is being loaded too.
     is_sharded: bool
+    rename_weight: Rename  # As `rename`, after any prefix that another format adds is dropped.
+    optimizer_keys: dict[str, str]  # For an optimizer that another format holds in `extra`.
     report: Report = field(default_factory=Report)
     weights: Weights = field(default_factory=Weights)
     filled: set[int] = field(default_factory=set)  # The ids of tensors in `extra` that get values.

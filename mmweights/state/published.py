@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mmweights.errors import some
+from mmweights.errors import join_first_few
 from mmweights.format.records import ITEM_SIZES, Node, Shape, Shard, TensorInfo
 from mmweights.format.values import tensor_row
 from mmweights.state.names import Tree
@@ -54,7 +54,8 @@ def in_memory(tree: Tree, prefix: str, saved: dict[str, Node], load: Load) -> di
         own = f"prompt_encoder.{active_adapter(model)}."
         if encoder := [n for n in twins.keys() - adapter if n.startswith(own)]:
             load.report.conflicts.append(
-                f"{some(sorted(encoder))}: PEFT saves only the prompts that these produce, which "
+                f"{join_first_few(sorted(encoder))}: PEFT saves only the prompts that these "
+                "produce, which "
                 "load into a model built with inference_mode=True"
             )
     result = {name: node for name, node in saved.items() if name not in written}

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from mmweights.errors import CheckpointError, indented, some
+from mmweights.errors import CheckpointError, indented, join_first_few
 from mmweights.format import contents, values
 from mmweights.format.contents import OtherRanks
 from mmweights.format.records import Contents, Node
-from mmweights.state import casts, converted, handlers, pretrained, published, ties
+from mmweights.state import casts, handlers, pretrained, published, ties
 from mmweights.state.extra import fill
 from mmweights.state.handlers import generators, modules, objects, optimizers
 from mmweights.state.handlers.module_load import ModuleLoad
+from mmweights.state.handlers.optimizer_record import whole_optimizer
 from mmweights.state.hidden import buffers, gradients, inner, modes, other_ranks, unsaved
 from mmweights.state.hidden.lineage import Lineage
 from mmweights.state.hooks.undo import Undo
@@ -46,12 +47,9 @@ class Restore:
         ties.check(load)
         self._refuse_misfit()  # Before memory is allocated for the optimizers.
         load.loader.check_ahead()
-        taken: dict[str, str] = {}
-        if self._saved.converted:
-            self._saved, taken = converted.with_optimizers(self._saved, live)
         self._steps += buffers.plan(self._saved.buffers, load)
         self._match_plain()
-        self._match_optimizers(taken)
+        self._match_optimizers()
         self._match_objects({k: v for k, v in live.objects.items() if not modules.matches(v)})
         self._refuse_misfit()
         if load.resuming:
@@ -68,9 +66,7 @@ class Restore:
 
     def _match_models(self) -> None:
         saved, load, models = self._saved, self._load, self._live.models
-        rename = (
-            converted.renamer(saved, self._live, load.rename) if saved.converted else load.rename
-        )
+        rename = load.rename_weight
         weights: dict[str, Node] = {}
         for name, node in saved.weights.items():
             if (new := rename(name)) is not None:
@@ -83,7 +79,8 @@ class Restore:
         metadata = {new: v for n, v in saved.metadata.items() if (new := rename(n)) is not None}
         for old in load.rename.unmatched if isinstance(load.rename, ByPrefix) else ():
             self.report.conflicts.append(
-                f"rename: no saved weight starts with {old!r}; they are {some(saved.weights)}"
+                f"rename: no saved weight starts with {old!r}; they are "
+                f"{join_first_few(saved.weights)}"
             )
         for part, tree in models.items():
             prefix = prefix_of(part)
@@ -107,13 +104,13 @@ class Restore:
         self.extra, steps = fill.plan(nodes, live.plain, self._load, builders)
         self._steps += steps
 
-    def _match_optimizers(self, keys_in_extra: dict[str, str]) -> None:
+    def _match_optimizers(self) -> None:
         given, saved, load = self._live.optimizers, self._saved.optimizers, self._load
         if not given:
             return
         for name, optimizer in given.items():
             if name in saved:
-                key = keys_in_extra.get(name)
+                key = load.optimizer_keys.get(name)
                 label = f"extra.{key}" if key else optimizer_label(name)
                 self._steps += optimizers.plan(optimizer, label, saved[name], load)
                 self._steps += modes.plan(optimizer, saved[name])
@@ -127,7 +124,8 @@ class Restore:
         # The rank that saved alone may be the only one to have such an object.
         if forgotten and not self._others.is_borrowed:
             self.report.inexact.append(
-                f"{self._path} holds state for {some(map(repr, forgotten))}, which was not passed "
+                f"{self._path} holds state for {join_first_few(map(repr, forgotten))}, which was "
+                "not passed "
                 "in extra and so starts afresh. Pass it under the same key."
             )
 
@@ -146,7 +144,7 @@ class Restore:
                 elif modules.matches(value):
                     record = modules.from_state_dict(plain, label)
                 elif optimizers.matches(value):
-                    record = converted.whole_optimizer(plain)
+                    record = whole_optimizer(plain)
             if record is None:
                 self.report.missing.append(label)
             elif record.get("kind", "object") not in handler.KINDS:
@@ -211,7 +209,7 @@ class Restore:
             self._steps = [step for step in self._steps if step.phase >= Phase.CLOSED]
             load.weights.assigned.clear()
             load.weights.undo = Undo()
-            load.loader.recall()
+            load.loader.detach_kept_views()
         load.loader.reader.close()
         self._run(Phase.CLOSED, Phase.GENERATORS)
         if self._live.refilled:
@@ -219,7 +217,9 @@ class Restore:
                 self._live.refilled.refill(self.extra, load.filled)
         Lineage(self._live.models.values()).add(load.loader.reader.manifest.header.id)
         if still_meta := self._still_meta() if load.assign else []:
-            report.warnings.append(f"Still on the meta device, with no values: {some(still_meta)}")
+            report.warnings.append(
+                f"Still on the meta device, with no values: {join_first_few(still_meta)}"
+            )
         missing = [*report.missing, *report.mismatched, *report.unrestored, *still_meta]
         report.missing = list(dict.fromkeys(missing))
         report.unexpected += [*report.mismatched, *self._left_out]

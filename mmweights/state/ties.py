@@ -6,7 +6,7 @@ from operator import itemgetter
 
 from torch import Tensor
 
-from mmweights.errors import some
+from mmweights.errors import join_first_few
 from mmweights.format.records import ITEM_SIZES
 from mmweights.ranks import shards
 from mmweights.state.plan import Load
@@ -30,7 +30,8 @@ def check(load: Load) -> None:
         if len(names) > 1:
             told = load.report.inexact if row in trained_rows else load.report.warnings
             told.append(
-                f"{some(names)} are tied in the checkpoint but separate in the model, so they "
+                f"{join_first_few(names)} are tied in the checkpoint but separate in the model, "
+                "so they "
                 "would train apart. Tie them before you make the optimizer; to_empty() unties them."
             )
     targets = [t for t in first.values() if not t[2].is_meta and not shards.is_sharded(t[2])]

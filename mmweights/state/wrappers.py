@@ -101,7 +101,7 @@ def may_hold_local_gradients(model: nn.Module) -> bool:
     return getattr(model, "require_forward_param_sync", True) is False
 
 
-def cores(optimizer: Any) -> list[Optimizer]:
+def leaf_optimizers(optimizer: Any) -> list[Optimizer]:
     """Those of them that have parameter groups of their own."""
     return [found for found in torch_optimizers(optimizer) if "param_groups" in vars(found)]
 
@@ -109,7 +109,7 @@ def cores(optimizer: Any) -> list[Optimizer]:
 def groups_of(optimizer: Any) -> list[dict[str, Any]]:
     if hasattr(optimizer, "param_groups"):
         return optimizer.param_groups  # type: ignore[no-any-return]
-    return [group for core in cores(optimizer) for group in core.param_groups]
+    return [group for core in leaf_optimizers(optimizer) for group in core.param_groups]
 
 
 def inner_loader(loader: Any) -> Any:

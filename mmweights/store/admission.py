@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from mmweights.errors import CheckpointError, UnreadableError, some
+from mmweights.errors import CheckpointError, UnreadableError, join_first_few
 from mmweights.format import contents, records
 from mmweights.format.manifest import checksum
 from mmweights.format.records import Header, Manifest, Shard
@@ -101,7 +101,8 @@ def _why_irreplaceable(old: Checkpoint, new: Header, claim: Claim) -> str | None
         return None
     if lost:
         return (
-            f"holds {some(sorted(lost))}, which this save lacks. Pass what is missing, save to "
+            f"holds {join_first_few(sorted(lost))}, which this save lacks. Pass what is missing, "
+            "save to "
             "another directory"
         )
     return None

@@ -29,7 +29,7 @@ from mmweights.store.listing import RETIRED, Checkpoint
 from mmweights.store.lock import Lock, is_abandoned, signature
 from mmweights.store.reader import read_manifest
 from mmweights.store.retention import Policy
-from mmweights.store.run import Run, making_room
+from mmweights.store.run import Run, retry_if_disk_full
 
 _HIDDEN = re.compile(
     r"(?P<prefix>\.[0-9a-f]{16}|)\.(?:new|old-(?P<was>[a-z]+-[0-9]+|))-(?P<id>[0-9a-f]{8})"
@@ -81,10 +81,10 @@ class Transaction(ExitStack):
             )
         self.callback(self.run.writers.pop, key, None)
         self.run.writers[key] = self
-        making_room(self.directory, partial(_make_directories, self.directory))
+        retry_if_disk_full(self.directory, partial(_make_directories, self.directory))
         path = self.directory / f"{self.prefix}.lock"
         try:
-            self.lock = making_room(self.directory, partial(Lock, path))
+            self.lock = retry_if_disk_full(self.directory, partial(Lock, path))
             self.callback(self.lock.release)
         except OSError as error:
             # A lock file that cannot be made is held by nobody, and this is how room is made.
@@ -175,12 +175,12 @@ class Transaction(ExitStack):
         """Make the draft: the hidden directory that a checkpoint is written in."""
         draft, trial = self._hidden("new", checkpoint_id), self._hidden("old-", checkpoint_id)
         if fs.is_directory(target, follow=False):
-            making_room(self.directory, partial(fs.make_directory, draft))
+            retry_if_disk_full(self.directory, partial(fs.make_directory, draft))
             return draft
         # Find out now whether the commit can work. Some mounts rename only empty directories.
         try:
-            making_room(self.directory, partial(fs.make_directory, trial))
-            making_room(self.directory, partial(_write, trial / MANIFEST, b"", sync=False))
+            retry_if_disk_full(self.directory, partial(fs.make_directory, trial))
+            retry_if_disk_full(self.directory, partial(_write, trial / MANIFEST, b"", sync=False))
             _require_rename(trial, draft)
         except BaseException:
             with suppress(OSError):
@@ -194,7 +194,7 @@ class Transaction(ExitStack):
         This gives up the first invariant alone: after a power cut a load may find it damaged.
         """
         _complete(draft, manifest, sync=False)
-        making_room(self.directory, partial(fs.rename, draft, target))
+        retry_if_disk_full(self.directory, partial(fs.rename, draft, target))
 
     def make_durable(self, target: Path) -> None:
         files = [target / name for name in listing.own_files(target)]
@@ -212,13 +212,13 @@ class Transaction(ExitStack):
             # The old and the new have files of one name, so they stand side by side in the run.
             second = target.with_name(listing.second_name(target.name))
             fs.sync_directory(draft)
-            making_room(self.directory, partial(fs.rename, draft, second))
-            self.take_the_place(second, target)
+            retry_if_disk_full(self.directory, partial(fs.rename, draft, second))
+            self.replace_directory(second, target)
             return
         if not fs.is_directory(target, follow=False):
             fs.sync_directory(draft)
             fs.unlink(target)  # No rename puts a directory in the place of a file or a link.
-            making_room(self.directory, partial(fs.rename, draft, target))
+            retry_if_disk_full(self.directory, partial(fs.rename, draft, target))
             fs.sync_directory(self.directory)
             return
         # A rename cannot replace a directory, but it can replace the manifest. Data files have
@@ -234,7 +234,7 @@ class Transaction(ExitStack):
             self._remove_strays(target, checkpoint_id)
             fs.remove_directory(draft)
 
-    def take_the_place(self, new: Path, target: Path) -> None:
+    def replace_directory(self, new: Path, target: Path) -> None:
         """Replace a directory by a checkpoint of the run. Other people's files move across."""
         fs.sync_directory(self.directory)
         old = self._hidden("old-", new_id())
@@ -414,7 +414,7 @@ def _write(path: Path, data: bytes, sync: bool) -> None:
     fd = fs.open_file(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     try:
         if data:
-            making_room(path.parent.parent, partial(fs.write, fd, memoryview(data), 0))
+            retry_if_disk_full(path.parent.parent, partial(fs.write, fd, memoryview(data), 0))
         if sync:
             fs.sync_file(fd)
     finally:
@@ -423,7 +423,7 @@ def _write(path: Path, data: bytes, sync: bool) -> None:
 
 def _require_rename(source: Path, target: Path) -> None:
     try:
-        making_room(source.parent, partial(fs.rename, source, target))
+        retry_if_disk_full(source.parent, partial(fs.rename, source, target))
     except OSError as error:
         if error.errno not in _NO_RENAME:
             raise

@@ -10,11 +10,11 @@ from typing import SupportsFloat
 
 from mmweights.errors import CheckpointError, DamageError, log_done, printable
 from mmweights.format.records import MAX_STEP, Header, Manifest
+from mmweights.mirror.remote import Mirror
 from mmweights.store import admission, fs, listing, retention, spare
 from mmweights.store.admission import Claim
 from mmweights.store.commit import Packed, Transaction, new_id
 from mmweights.store.listing import Checkpoint
-from mmweights.store.mirror.remote import Mirror
 from mmweights.store.reader import read_header
 from mmweights.store.retention import Policy, Rule, Sweep
 from mmweights.store.url import Location
@@ -158,7 +158,7 @@ class StepDraft(Draft):
                 and is_newest
                 and checkpoint.path.name == listing.second_name(usual)
             ):
-                self.take_the_place(checkpoint.path, self.directory / usual)
+                self.replace_directory(checkpoint.path, self.directory / usual)
                 found = listing.recent(self.directory, step)
                 break
         self.run.claim_spare()
@@ -170,7 +170,7 @@ class StepDraft(Draft):
         mirror = Mirror.at(request.mirror) if request.mirror else None
         mirrored = mirror.known() if mirror else []
         if step is None:
-            loadable = retention.standing((found or listing.locate(directory)) + mirrored)
+            loadable = retention.not_rolled_back((found or listing.locate(directory)) + mirrored)
             step = max((c.step for c in loadable), default=0) + 1
         if step > MAX_STEP:
             raise CheckpointError(f"{directory} has no step after {step - 1}")
@@ -181,7 +181,7 @@ class StepDraft(Draft):
                 mirror.guard(header, found)
             if metric is not None and not listing.recorded_mode(found):
                 found = self.run.history.scan(directory)
-            valid, is_intact = retention.standing(found), self.run.verified.recheck
+            valid, is_intact = retention.not_rolled_back(found), self.run.verified.recheck
             retires = request.policy.keep is not None
             admission.admit(directory, valid, header, request.claim, retires, is_intact)
             self._replaced = next((c for c in valid if c.step == step and c.header), None)

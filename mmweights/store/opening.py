@@ -10,8 +10,8 @@ from mmweights.errors import (
     ManifestError,
     NoCheckpointError,
     indented,
+    join_first_few,
     roll_back_command,
-    some,
     warn,
 )
 from mmweights.store.listing import (
@@ -23,7 +23,7 @@ from mmweights.store.listing import (
     locate,
 )
 from mmweights.store.reader import Reader
-from mmweights.store.retention import standing
+from mmweights.store.retention import not_rolled_back
 from mmweights.store.run import Run
 from mmweights.store.url import Location, Url
 
@@ -51,7 +51,7 @@ def open_first(
         candidate, *candidates = candidates
         is_named = isinstance(step, int) or path in (candidate.location, candidate.manifest)
         if candidate.header and not (candidate.header.finite or is_named or takes_nan):
-            refuse_if_diverged(candidate, standing(find(path, "all")))
+            refuse_if_diverged(candidate, not_rolled_back(find(path, "all")))
         with ExitStack() as unless_returned:
             try:
                 with around():
@@ -74,7 +74,7 @@ def open_first(
             Run.at(candidate.path.parent).verified.clear()
             tried.append(candidate)
             if step is None and not candidates:  # A long run has more than were looked at.
-                candidates = [c for c in standing(found) if not any(map(c.is_same, tried))]
+                candidates = [c for c in not_rolled_back(found) if not any(map(c.is_same, tried))]
         else:  # Not damage: a writer retired or replaced it meanwhile.
             candidates, problems = _choose(path, found, step), []
     if len(set(problems)) == 1:
@@ -103,20 +103,20 @@ def _choose(path: Location, found: list[Checkpoint], step: int | str | None) -> 
         if isinstance(path, Url):
             raise NoCheckpointError(f"there is no mmweights checkpoint in {path}.")
         others = foreign_files(path)
-        hint = f" To load {some(others)}, pass the file's own path." if others else ""
+        hint = f" To load {join_first_few(others)}, pass the file's own path." if others else ""
         if below := folders_with_checkpoints(path):
-            hint += f" There are some in {some(below)}."
+            hint += f" There are some in {join_first_few(below)}."
         raise NoCheckpointError(f"there is no mmweights checkpoint in {path}.{hint}")
     if step is None:
-        return standing(found)
+        return not_rolled_back(found)
     unreadable = [c for c in found if not c.header]
     if step == "best":
         # One of the unreadable may have been the best: try them, so that they are reported.
-        if chosen := unreadable + best_first(standing(found)):
+        if chosen := unreadable + best_first(not_rolled_back(found)):
             return chosen
-        for checkpoint in standing(found):
+        for checkpoint in not_rolled_back(found):
             if checkpoint.header and checkpoint.header.metric is not None:
-                refuse_if_diverged(checkpoint, standing(found))
+                refuse_if_diverged(checkpoint, not_rolled_back(found))
         raise CheckpointError(
             f"no checkpoint in {path} has a metric, NaN aside; pass metric= to save_flat"
         )
@@ -125,5 +125,5 @@ def _choose(path: Location, found: list[Checkpoint], step: int | str | None) -> 
     if chosen := [c for c in found if c.step == step]:
         return [c for c in chosen if c is chosen[0] or c.mirror]
     raise CheckpointError(
-        f"{path} has no step {step}; it has {some({str(c.step): 0 for c in found})}"
+        f"{path} has no step {step}; it has {join_first_few({str(c.step): 0 for c in found})}"
     )

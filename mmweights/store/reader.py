@@ -8,7 +8,13 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
-from mmweights.errors import CheckpointError, DamageError, ManifestError, UnreadableError, some
+from mmweights.errors import (
+    CheckpointError,
+    DamageError,
+    ManifestError,
+    UnreadableError,
+    join_first_few,
+)
 from mmweights.format import contents, magic, records
 from mmweights.format import manifest as codec
 from mmweights.format.records import (
@@ -138,7 +144,7 @@ class Reader(ExitStack):
         if magic.sniff(head) == "lfs":
             return f"{problem}: {magic.describe(head)}"
         lost = {(index, e.offset) for e in record.extents if e.offset + e.size > size}
-        losing = f": cut short or partly copied, losing {some(self.names(lost))}"
+        losing = f": cut short or partly copied, losing {join_first_few(self.names(lost))}"
         return problem + losing if lost else problem
 
     def names(self, extents: set[tuple[int, int]]) -> list[str]:
@@ -175,7 +181,9 @@ class Reader(ExitStack):
     def damage(self, bad: set[tuple[int, int]]) -> DamageError:
         found = []
         for index in sorted({index for index, _ in bad})[:8]:
-            names = some(self.names({pair for pair in bad if pair[0] == index})) or "its text"
+            names = (
+                join_first_few(self.names({pair for pair in bad if pair[0] == index})) or "its text"
+            )
             found.append(f"{self.file(index).path} is damaged: wrong checksum in {names}")
         return DamageError("; ".join(found))
 

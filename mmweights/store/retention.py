@@ -96,7 +96,7 @@ def reasons_to_keep(
     reasons = {c: "it is a link" for c in found if c.is_link}
     reasons |= {c: "its manifest cannot be read" for c in found if not c.header}
     own = [c for c in found if c not in reasons]
-    valid = standing(own)
+    valid = not_rolled_back(own)
     counted, count = valid, policy.keep or len(valid)
     if policy.rolling:
         counted, count = [c for c in valid if c.header and c.header.rolling], policy.rolling.keep
@@ -165,7 +165,7 @@ def rolled_back(found: list[Checkpoint]) -> list[Checkpoint]:
     return [c for c in found if c.header and any(h.undoes(c.header) for h in marks.values())]
 
 
-def standing(found: list[Checkpoint]) -> list[Checkpoint]:
+def not_rolled_back(found: list[Checkpoint]) -> list[Checkpoint]:
     """Those that no roll-back has dropped."""
     undone = set(rolled_back(found))
     return [c for c in found if c not in undone]

@@ -129,7 +129,7 @@ def give_back_spares() -> None:
         run.give_back_spare()
 
 
-def making_room(directory: Path, call: Callable[[], T]) -> T:
+def retry_if_disk_full(directory: Path, call: Callable[[], T]) -> T:
     """If the disk is full, give back the spares and call again. Not for a sync."""
     try:
         return call()

@@ -128,7 +128,7 @@ class Writer(ExitStack):
         return DataFile(path, fd, reserved and self.io != "plain", reused, direct_fd)
 
     def _with_room(self, call: Callable[..., run.T], *args: Any) -> run.T:
-        return run.making_room(self.draft.parent, partial(call, *args))
+        return run.retry_if_disk_full(self.draft.parent, partial(call, *args))
 
     def sources(self) -> Iterator[Any]:
         """What the next `write` will copy."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mmweights.errors import CheckpointError, some
+from mmweights.errors import CheckpointError, join_first_few
 from mmweights.format import safetensors
 from mmweights.format.records import Contents, TensorInfo
 from mmweights.format.values import tensor_row
@@ -46,12 +46,12 @@ def plan(contents: Contents, table: Table) -> ModelFolder:
         else:
             tensors[row] = table.entries[row].info._replace(name=name)
     if spread := [t.name for row, t in tensors.items() if shards.is_sharded(table.wholes[row])]:
-        raise refusal(f"several ranks hold shards of {some(spread)}")
+        raise refusal(f"several ranks hold shards of {join_first_few(spread)}")
     if unusual := [t.name for t in tensors.values() if t.dtype not in safetensors.CODES]:
-        raise refusal(f"that format lacks the dtype of {some(unusual)}", "FILE.pt")
+        raise refusal(f"that format lacks the dtype of {join_first_few(unusual)}", "FILE.pt")
     for group in layout.overlaps(table.parts):
         if not tensors.keys().isdisjoint(group):
-            raise refusal(f"{some(table.names(row)[0] for row in group)} overlap in part")
+            raise refusal(f"{join_first_few(table.names(row)[0] for row in group)} overlap in part")
     table.row_major.update(tensors)
     if adapter:  # PEFT reads only one file.
         table.late.difference_update(tensors)

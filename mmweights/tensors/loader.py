@@ -207,7 +207,7 @@ class Loader:
     def mapped(self, row: int, lend: bool = False) -> Tensor:
         """A copy-on-write view of the file where there can be one; otherwise as `owned`.
 
-        What is lent is good until `recall`, and has a mapping to itself, to be told apart there.
+        A temporary view has a mapping to itself, so that `detach_kept_views` can tell it apart.
         """
         info = self.info(row)
         if len(info.shards) != 1 or not self.reader.file(info.shards[0].file).mapped:
@@ -230,11 +230,11 @@ class Loader:
         raw = torch.frombuffer(data, dtype=torch.uint8)
         return self._made.setdefault(key, _view(raw, info, extent))
 
-    def lent(self, row: int, device: torch.device, lazily: bool = False) -> Tensor:
+    def temporary_view(self, row: int, device: torch.device, lazily: bool = False) -> Tensor:
         """A tensor for somebody's load_state_dict, which costs no memory unless they keep it.
 
         One that belongs on an accelerator goes there, as they may use it just as it comes.
-        `lazily`, that is put off until it is used, or until `recall`.
+        `lazily`, that is put off until it is used, or until `detach_kept_views`.
         """
         if device == CPU:
             return self.mapped(row, lend=True)
@@ -247,15 +247,15 @@ class Loader:
         """The tensors handed out so far, with their rows."""
         return [(key[1], t) for key, t in self._made.items() if key[0] in ("owned", "mapped")]
 
-    def shed(self, address: int) -> None:
+    def drop_pages(self, address: int) -> None:
         """Give back the pages of a lent storage that has been read, and never written."""
         if address in self._lent and (mapping := self._lent[address]()):
             mapping.advise(_DONTNEED)
 
-    def recall(self) -> None:
+    def detach_kept_views(self) -> None:
         """Move whatever was lent and kept out of the file."""
         self._made, self._mappings = {}, {}
-        self.postponed.move_all(self.shed)
+        self.postponed.move_all(self.drop_pages)
         for reference in self._lent.values():
             if mapping := reference():
                 mapping.detach()
@@ -275,7 +275,7 @@ class Loader:
         lazily = bool(homes) and not contents.tags(node) & {"parameter", *codec.READING}
 
         def make(row: int) -> Tensor:
-            return self.lent(row, homes(row), lazily) if homes else self.owned(row)
+            return self.temporary_view(row, homes(row), lazily) if homes else self.owned(row)
 
         tensor = (lambda row: given[row] if row in given else make(row)) if given else make
         return codec.decode(node, tensor, self.check, more)

@@ -63,8 +63,8 @@ class Postponed:
         empty = args[0].new_empty(0, device=self.device_of(args[0]))
         return func(empty, *args[1:], **kwargs) is empty
 
-    def move(self, values: Iterable[Any], shed: Callable[[int], None]) -> None:
-        """`shed` is given the address of each storage that has been copied to its device."""
+    def move(self, values: Iterable[Any], drop_pages: Callable[[int], None]) -> None:
+        """`drop_pages` is given the address of each storage that has been copied to its device."""
         moving, uploads = [], []
         for tensor in filter(self.__contains__, values):
             storage = tensor.untyped_storage()
@@ -74,13 +74,13 @@ class Postponed:
                 uploads.append((views.storage_bytes(tensor, 0, storage.nbytes()), home.raw))
             moving.append((tensor, home.raw))
         if uploads:
-            copies.upload(uploads, lambda source: shed(source.data_ptr()))
+            copies.upload(uploads, lambda source: drop_pages(source.data_ptr()))
         for tensor, raw in moving:
             place = tensor.storage_offset(), tensor.shape, tensor.stride()
             tensor.data = raw.new_empty(0, dtype=tensor.dtype).set_(raw.untyped_storage(), *place)
 
-    def move_all(self, shed: Callable[[int], None]) -> None:
-        self.move(list(self._tensors.values()), shed)
+    def move_all(self, drop_pages: Callable[[int], None]) -> None:
+        self.move(list(self._tensors.values()), drop_pages)
         if self._homes:  # Parameter(tensor) shares its storage, and no hook of torch's sees it.
-            self.move(gc.get_objects(), shed)
+            self.move(gc.get_objects(), drop_pages)
         self._homes.clear()

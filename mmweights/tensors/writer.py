@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mmweights.errors import ChangedError, some
+from mmweights.errors import ChangedError, join_first_few
 from mmweights.format.outline import Written
 from mmweights.format.records import Contents
 from mmweights.store.windows import Progress
@@ -151,7 +151,8 @@ class TensorWriter(ExitStack):
         late = [block for block in self._waiting if block.late]
         if changed := self._files.changed(late, self._fingerprints):
             raise ChangedError(
-                f"the save to {self._files.writer.draft.parent} was dropped: {some(changed)} "
+                f"the save to {self._files.writer.draft.parent} was dropped: "
+                f"{join_first_few(changed)} "
                 "changed before it was copied. After a save with overlap=True, only an optimizer's "
                 "step may change parameters and optimizer state. Call wait() before any other "
                 "change, or save without overlap."

@@ -16,6 +16,7 @@ from mmweights.format.records import MANIFEST
 from mmweights.loading import load_flat
 from mmweights.loop.signals import Signals
 from mmweights.loop.votes import Votes
+from mmweights.mirror.remote import Mirror
 from mmweights.ranks.channel import connect, everyone, together
 from mmweights.saving import save_step
 from mmweights.state import pretrained
@@ -23,7 +24,6 @@ from mmweights.state.handlers import generators
 from mmweights.state.live import Live
 from mmweights.store import listing
 from mmweights.store.draft import Request
-from mmweights.store.mirror.remote import Mirror
 from mmweights.store.opening import refuse_if_diverged
 from mmweights.store.reader import has_optimizer, read_manifest
 from mmweights.store.run import Run, wait_for_saves
@@ -132,7 +132,7 @@ class Attachment:
             for problem in dict.fromkeys(problems):
                 warn(f"Skipped a damaged checkpoint and used {folder}: {problem}")
             if self.mirror and checkpoint.header:
-                Mirror.at(self.mirror).passed_over(checkpoint.header)
+                Mirror.at(self.mirror).mark_later_as_damaged(checkpoint.header)
                 self._bring_best(folder, found, run)
             return folder
         if problems:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from mmweights.errors import DamageError
 from mmweights.format.records import MANIFEST
+from mmweights.mirror import fetch
+from mmweights.mirror.download import download
 from mmweights.store import fs, listing, retention
 from mmweights.store.listing import Checkpoint
-from mmweights.store.mirror import fetch
-from mmweights.store.mirror.download import download
 from mmweights.store.reader import Reader
 from mmweights.store.retention import Policy
 from mmweights.store.url import Location
@@ -57,7 +57,7 @@ def candidates(run: Path, mirror: Location | None) -> list[Checkpoint]:
         for step, folder in by_step(run).items()
         if folder not in local
     ]
-    found = retention.standing(ours) + stock
+    found = retention.not_rolled_back(ours) + stock
     return sorted(found, key=lambda checkpoint: -checkpoint.step)
 
 

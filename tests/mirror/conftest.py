@@ -2,9 +2,9 @@ import threading
 
 import pytest
 
-from mmweights.store.mirror import place
-from mmweights.store.mirror.bucket import Bucket
-from mmweights.store.mirror.folder import Folder
+from mmweights.mirror import backend
+from mmweights.mirror.bucket import Bucket
+from mmweights.mirror.folder import Folder
 
 
 @pytest.fixture(params=["directory", "bucket"])
@@ -14,7 +14,7 @@ def mirror(request, tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(place, "PATIENCE", 0.0)
+    monkeypatch.setattr(backend, "PATIENCE", 0.0)
 
 
 @pytest.fixture

@@ -23,10 +23,10 @@ from mmweights import (
 )
 from mmweights.arguments import to_location
 from mmweights.cli.main import main
+from mmweights.mirror import remote
+from mmweights.mirror.backend import TransientError
+from mmweights.mirror.bucket import Bucket
 from mmweights.store import fs
-from mmweights.store.mirror import remote
-from mmweights.store.mirror.bucket import Bucket
-from mmweights.store.mirror.place import PassingError
 from tests.mounts import wait_until
 from tests.support import flip, python, state_of, steps_in, tiny_run
 
@@ -54,7 +54,7 @@ def steps(mirror):
 
 
 def place_of(mirror):
-    return remote.Mirror.at(to_location(mirror)).place
+    return remote.Mirror.at(to_location(mirror)).backend
 
 
 def keys(mirror):
@@ -201,7 +201,7 @@ def test_a_load_fetches_only_what_it_needs(run, bucket, spy):
 
 
 def test_a_passing_failure_is_retried(run, mirror, spy):
-    failures = [PassingError("busy")]
+    failures = [TransientError("busy")]
 
     def fail(*_):
         if failures:
@@ -217,7 +217,7 @@ def test_a_lasting_failure_is_raised_and_costs_no_checkpoint(run, mirror, spy, i
 
     def fail(*_):
         if broken:
-            raise PassingError("down")
+            raise TransientError("down")
 
     spy("send", fail)
     with pytest.raises(CheckpointError, match="down"):
@@ -232,7 +232,7 @@ def test_a_lasting_failure_is_raised_and_costs_no_checkpoint(run, mirror, spy, i
 
 
 def test_a_failure_that_has_been_made_good_is_not_raised(run, tmp_path, gate, spy, impatient):
-    failures = [PassingError("down")]
+    failures = [TransientError("down")]
 
     def fail(*_):
         if gate.reached.is_set() and failures:

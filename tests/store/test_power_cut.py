@@ -11,13 +11,13 @@ from functools import cache, partial
 import pytest
 
 from mmweights import CheckpointError
+from mmweights.mirror import remote
+from mmweights.mirror.download import download
+from mmweights.mirror.remote import Mirror
 from mmweights.saving import save_step
 from mmweights.state.live import Live
 from mmweights.store import fs, listing
 from mmweights.store.draft import Request
-from mmweights.store.mirror import remote
-from mmweights.store.mirror.download import download
-from mmweights.store.mirror.remote import Mirror
 from mmweights.store.reader import Reader
 from mmweights.store.retention import Policy
 from mmweights.store.run import give_back_spares

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmweights.errors import some
+from mmweights.errors import join_first_few
 from mmweights.format.records import Node
 from mmweights.state import private
 from mmweights.state.names import Tree, under
@@ -49,7 +49,9 @@ def warn_of_unplaced(metadata: dict[str, Any], tree: Tree, prefix: str, load: Lo
         return  # It may be another stage's.
     gone = (name for name, own in metadata.items() if METRIC in own and name not in tree.places)
     if labels := [(prefix + name)[:-1] for name in gone]:
-        load.report.warnings.append(f"Not restored, as there is no such metric: {some(labels)}.")
+        load.report.warnings.append(
+            f"Not restored, as there is no such metric: {join_first_few(labels)}."
+        )
 
 
 def _set_metric(module: Any, saved: dict[str, Any]) -> None:

@@ -132,7 +132,7 @@ def plan_globals(states: dict[str, Any], problems: list[str]) -> Callable[[], No
 
 
 @contextmanager
-def left_alone(others: list[Any]) -> Iterator[None]:
+def preserve_rng_state(others: list[Any]) -> Iterator[None]:
     """Undo what is drawn in this block from the host's global generators, and from some others."""
     states = [(generator, get_state(generator)) for generator in (*_globals().values(), *others)]
     try:

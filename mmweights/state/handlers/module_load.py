@@ -277,7 +277,7 @@ class ModuleLoad:
         homes = tensors.homes(node, shown if is_extra else dict, self._load)
 
         def lend(row: int) -> Tensor:
-            return loader.lent(row, CPU if copied else homes(row))
+            return loader.temporary_view(row, CPU if copied else homes(row))
 
         originals = Originals(shown, self._prefix + name, self._load)
         self._values[name] = codec.decode(node, lend, loader.check, originals.builders)

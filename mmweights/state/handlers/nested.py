@@ -1,6 +1,6 @@
 """Optimizers inside optimizers: find them, and load a wrapper's state_dict of any shape.
 
-The inner ones are known by their number among `cores`, and are matched by parameter name.
+The inner ones are known by their number among `leaf_optimizers`, and are matched by parameter name.
 """
 
 from collections import OrderedDict
@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from mmweights.errors import some
+from mmweights.errors import join_first_few
 from mmweights.format import contents, values
 from mmweights.format.records import Node
 from mmweights.state.handlers import positions, tensors
@@ -18,7 +18,7 @@ from mmweights.state.handlers.originals import Originals
 from mmweights.state.hooks import uncast
 from mmweights.state.hooks.deferred import DeferredCopies
 from mmweights.state.plan import Load
-from mmweights.state.wrappers import cores
+from mmweights.state.wrappers import leaf_optimizers
 from mmweights.tensors.layout import tensors_in
 
 # An inner optimizer's number, itself, and its groups as saved.
@@ -27,7 +27,7 @@ Sources = list[tuple[int, Any, Any]]
 
 def state_and_sources(optimizer: Any) -> tuple[Any, Sources]:
     """A state_dict, and the optimizers that were asked for theirs in making it."""
-    inside, shown = cores(optimizer), Sources()
+    inside, shown = leaf_optimizers(optimizer), Sources()
     numbers = {id(core): number for number, core in enumerate(inside)}
 
     def note(core: Any, whole: Any) -> None:
@@ -57,7 +57,7 @@ def replace_sources(value: Any, path: str, shown: Sources, by: Callable[..., Any
 def left_out(optimizer: Any, whole: Any, shown: Sources) -> Iterator[tuple[int, Any]]:
     """The inner optimizers whose state is not in their owner's state_dict, as under SAM."""
     covered = {id(core.state) for _, core, _ in shown} | {id(getattr(optimizer, "state", None))}
-    for number, core in enumerate(cores(optimizer)):
+    for number, core in enumerate(leaf_optimizers(optimizer)):
         if hasattr(core, "state") and id(core.state) not in covered and core is not optimizer:
             covered.add(id(core.state))
             own = set(map(id, tensors_in(core.state)))
@@ -71,7 +71,8 @@ def warn_of_left_out(owner: Any, label: str, load: Load, passed: Container[int])
     absent = (core for _, core in left_out(owner, *state_and_sources(owner)))
     if kinds := [type(core).__name__ for core in absent if id(core) not in passed]:
         load.report.warnings.append(
-            f"The {some(kinds)} inside {label} starts afresh, as its owner's state_dict leaves it "
+            f"The {join_first_few(kinds)} inside {label} starts afresh, as its owner's "
+            "state_dict leaves it "
             "out, and so did whatever wrote this checkpoint. Later checkpoints will have it."
         )
 
@@ -83,7 +84,7 @@ def class_of(optimizer: Any) -> str:
 
 def has_own_shape(optimizer: Any) -> bool:
     """Whether this is a wrapper whose state_dict is not laid out as torch's are."""
-    whole = cores(optimizer) != [optimizer] and present_state(optimizer)
+    whole = leaf_optimizers(optimizer) != [optimizer] and present_state(optimizer)
     return bool(whole) and not is_standard(whole, optimizer)
 
 
@@ -101,7 +102,7 @@ class NestedLoad:
         self._outer: OptimizerLoad | None = None
         self._inner: dict[str, OptimizerLoad] = {}
         self._passed: list[OptimizerLoad] = []  # Those that get their state through the wrapper.
-        inside = {str(number): core for number, core in enumerate(cores(optimizer))}
+        inside = {str(number): core for number, core in enumerate(leaf_optimizers(optimizer))}
         if problem := _other_kind(optimizer, record, inside):
             load.report.conflicts.append(f"{label}: {problem}; pass opt=None for weights alone")
             return
@@ -117,7 +118,7 @@ class NestedLoad:
 
     def _plan_beside(self, outer: OptimizerLoad, record: dict[str, Node]) -> None:
         """A wrapper may keep tensors by position beside a standard state, as Lookaheads do."""
-        optimizer, inside = self._optimizer, cores(self._optimizer)
+        optimizer, inside = self._optimizer, leaf_optimizers(self._optimizer)
         beside = map(self._load.loader.info, contents.rows(record.get("other")))
         if not outer.moved or inside == [optimizer] or not any(info.shape for info in beside):
             return
@@ -148,7 +149,7 @@ class NestedLoad:
         self._state = load.loader.value(node, homes, {**more, "optimizer": state_of}, self._sharded)
 
     def apply(self) -> None:
-        optimizer, inside = self._optimizer, cores(self._optimizer)
+        optimizer, inside = self._optimizer, leaf_optimizers(self._optimizer)
         linked = _linked(optimizer)
         for inner in self._inner.values():
             inner.apply()
@@ -179,7 +180,7 @@ class NestedLoad:
 def _linked(optimizer: Any) -> list[Any]:
     """Those inside an optimizer that have its very groups."""
     groups = [*map(id, getattr(optimizer, "param_groups", ()))]
-    return [core for core in cores(optimizer) if [*map(id, core.param_groups)] == groups]
+    return [core for core in leaf_optimizers(optimizer) if [*map(id, core.param_groups)] == groups]
 
 
 def _other_kind(optimizer: Any, record: dict[str, Node], inside: dict[str, Any]) -> str | None:

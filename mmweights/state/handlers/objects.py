@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from mmweights.errors import some
+from mmweights.errors import join_first_few
 from mmweights.format import contents
 from mmweights.format.records import Node
 from mmweights.state import private
@@ -18,7 +18,7 @@ from mmweights.state.handlers.originals import Originals, inner_object, is_state
 from mmweights.state.hooks.deferred import DeferredCopies
 from mmweights.state.names import Names
 from mmweights.state.plan import Load, Phase, Step
-from mmweights.state.wrappers import cores, inner_loader, wraps_scheduler
+from mmweights.state.wrappers import inner_loader, leaf_optimizers, wraps_scheduler
 from mmweights.tensors import codec
 from mmweights.tensors.table import Table
 
@@ -32,7 +32,7 @@ def holds_optimizers(value: Any) -> bool:
     """Return whether an object has optimizers inside, and is not one or their scheduler."""
     if isinstance(value, LRScheduler | Optimizer | nn.Module) or wraps_scheduler(value):
         return False
-    return bool(cores(value))
+    return bool(leaf_optimizers(value))
 
 
 def export(record: dict[str, Node], label: str, decode: Callable[[Node], Any]) -> Any:
@@ -97,9 +97,11 @@ def start_unnoticed(value: Any, load: Load) -> None:
     loaders = [item for item in held if isinstance(item, DataLoader)]
     for loader in loaders:
         if private.unstarted_state(loader):
-            private.around_next_start(loader, partial(generators.left_alone, load.generators))
+            private.around_next_start(
+                loader, partial(generators.preserve_rng_state, load.generators)
+            )
     if not any(hasattr(loader, "next_iter_state") for loader in loaders):
-        with generators.left_alone(load.generators):
+        with generators.preserve_rng_state(load.generators):
             value.state_dict()  # Starts any loader that is out of sight.
 
 
@@ -129,7 +131,7 @@ def _other_schedule(value: Any, record: dict[str, Node], state: Any) -> str | No
         for keys in (state, value.state_dict())
     )
     if theirs - ours and ours - theirs:
-        return f"saved with {some(sorted(theirs - ours))}, unknown to {given}"
+        return f"saved with {join_first_few(sorted(theirs - ours))}, unknown to {given}"
     return None
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS
 
-from mmweights.errors import some
+from mmweights.errors import join_first_few
 from mmweights.format import plain, values
 from mmweights.format.records import Node
 from mmweights.ranks import shards
@@ -90,7 +90,8 @@ class OptimizerLoad:
         if unrestored:
             load.report.unrestored += unrestored
             load.report.inexact.append(
-                f"Not restored: {some(unrestored)}. The optimizer trains these, they are in no "
+                f"Not restored: {join_first_few(unrestored)}. The optimizer trains these, they "
+                "are in no "
                 "model, and the file does not say where they are. Pass them in extra by their keys."
             )
 
@@ -104,7 +105,8 @@ class OptimizerLoad:
             self._load.report.unrestored += [f"{self._label}.{name}" for name in lacking]
             self._load.report.inexact.append(
                 f"Rank {whole.ranks[0].rank} saved alone, and its {saved.kind} had no state for "
-                f"{some(lacking)}. Other ranks may have held that. To keep every rank's, call "
+                f"{join_first_few(lacking)}. Other ranks may have held that. To keep every "
+                "rank's, call "
                 "save_flat on all of them with group=."
             )
 
@@ -121,7 +123,8 @@ class OptimizerLoad:
             defaults = set(getattr(optimizer, "defaults", ()))
             if (extra := theirs - ours - {"param_names"}) and defaults - theirs:
                 load.report.conflicts.append(
-                    f"{label}: saved with {some(sorted(map(str, extra)))}, unknown to {kind}"
+                    f"{label}: saved with {join_first_few(sorted(map(str, extra)))}, unknown to "
+                    f"{kind}"
                 )
         if len(saved.groups) != len(live):
             problem = f"saved {len(saved.groups)} parameter groups, given {len(live)}"

@@ -109,3 +109,8 @@ def names_of(optimizer: Any, known: dict[int, list[str]]) -> list[list[str]]:
     """The names of each parameter. Those outside the models are numbered in their order."""
     outside = (f"#{n}" for n in range(len(parameters(optimizer))))
     return [known.get(id(p)) or [next(outside)] for p in parameters(optimizer)]
+
+
+def whole_optimizer(state_dict: Node) -> dict[str, Any]:
+    """The record for an optimizer that is to be handed its state_dict as it was saved."""
+    return {"class": "", "kind": "optimizer", "state": ("wrapped", state_dict)}

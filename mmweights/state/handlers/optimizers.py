@@ -22,7 +22,7 @@ from mmweights.state.handlers.optimizer_record import (
 from mmweights.state.handlers.originals import function
 from mmweights.state.names import Names
 from mmweights.state.plan import Load, Phase, Step
-from mmweights.state.wrappers import cores, inner_optimizer
+from mmweights.state.wrappers import inner_optimizer, leaf_optimizers
 from mmweights.tensors import classes, codec, layout
 from mmweights.tensors.layout import tensors_in
 from mmweights.tensors.table import Table
@@ -44,14 +44,14 @@ def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Nod
 
     def stays_live(item: Any, path: str) -> tuple[Any, ...] | None:
         """A wrapper may show the inner optimizer itself. It is saved below, as one left out."""
-        if any(item is core for core in cores(value)):
+        if any(item is core for core in leaf_optimizers(value)):
             return "placeholder", path, classes.name_of(type(item))
         return function(item, path)
 
     if is_standard(whole, value):
         record = capture_standard(value, whole, label, names, table)
         rest = {key: item for key, item in whole.items() if key not in ("state", "param_groups")}
-        if cores(value) != [value] and tensors_in(rest):
+        if leaf_optimizers(value) != [value] and tensors_in(rest):
             record |= positions.capture(value, rest, {}, names)
     else:
         rest = nested.replace_sources(whole, label, shown, set_aside)

@@ -26,7 +26,9 @@ MOVED = "this wrapper keeps state by position, so it needs the same parameters i
 def holders(wrapper: Any) -> dict[str, Any]:
     """Whatever has the parameters, by number."""
     own = [wrapper] if hasattr(wrapper, "param_groups") else []
-    return {str(number): core for number, core in enumerate(wrappers.cores(wrapper) or own)}
+    return {
+        str(number): core for number, core in enumerate(wrappers.leaf_optimizers(wrapper) or own)
+    }
 
 
 def capture(wrapper: Any, own: Any, held: dict[str, Any], names: Names) -> dict[str, Node]:

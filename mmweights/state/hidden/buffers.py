@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from mmweights.errors import some
+from mmweights.errors import join_first_few
 from mmweights.format.records import Node
 from mmweights.format.values import tensor_row
 from mmweights.state import private
@@ -103,7 +103,8 @@ def plan(saved: dict[str, Node], load: Load) -> list[Step]:
     if kept:
         load.report.warnings.append(
             f"These buffers keep the values that they have, as their modules have other settings "
-            f"than when they were saved: {some(kept)}. After to_empty(), give them values yourself."
+            f"than when they were saved: {join_first_few(kept)}. After to_empty(), give them "
+            "values yourself."
         )
     steps.append(partial(load.loader.copy, [*copies.values()]))
     return [Step(Phase.WEIGHTS, step) for step in steps]

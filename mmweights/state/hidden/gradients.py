@@ -82,7 +82,9 @@ def _is_used(gradient: Tensor) -> bool:
 
 
 def _cores(live: Live) -> list[Any]:
-    return [core for optimizer in live.stepping.values() for core in wrappers.cores(optimizer)]
+    return [
+        core for optimizer in live.stepping.values() for core in wrappers.leaf_optimizers(optimizer)
+    ]
 
 
 def watch(live: Live) -> list[_Watch]:

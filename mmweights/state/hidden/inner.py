@@ -9,7 +9,7 @@ from mmweights.state.handlers.optimizer_load import OptimizerLoad
 from mmweights.state.handlers.optimizer_record import inner_records
 from mmweights.state.live import Live
 from mmweights.state.plan import Load, Phase, Step
-from mmweights.state.wrappers import cores
+from mmweights.state.wrappers import leaf_optimizers
 from mmweights.tensors.table import Table
 
 
@@ -19,7 +19,7 @@ def _saved_elsewhere(holder: Any, live: Live) -> set[int]:
     for other in live.stepping.values():
         if other is holder:
             break
-        found.update(map(id, cores(other)))
+        found.update(map(id, leaf_optimizers(other)))
     return found
 
 
@@ -35,7 +35,7 @@ def capture(holder: Any, label: str, live: Live, table: Table) -> dict[str, Node
 
 
 def plan(holder: Any, label: str, record: dict[str, Node], live: Live, load: Load) -> list[Step]:
-    inside = {str(number): core for number, core in enumerate(cores(holder))}
+    inside = {str(number): core for number, core in enumerate(leaf_optimizers(holder))}
     saved = inner_records(record)
     if not saved.keys() <= inside.keys():
         kind = type(holder).__name__

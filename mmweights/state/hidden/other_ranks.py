@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from mmweights.errors import some
+from mmweights.errors import join_first_few
 from mmweights.format import contents
 from mmweights.format.contents import OtherRanks
 from mmweights.format.records import Contents, Node
@@ -27,9 +27,9 @@ def report(live: Live, saved: Contents, others: OtherRanks, load: Load, with_rng
             unasked.append("rng")
     load.report.unrestored += [*needed, *unasked]
     if needed:
-        load.report.inexact.append(f"Not restored: {some(needed)}. {others.reason}")
+        load.report.inexact.append(f"Not restored: {join_first_few(needed)}. {others.reason}")
     if unasked:
-        load.report.warnings.append(f"Not restored: {some(unasked)}. {others.reason}")
+        load.report.warnings.append(f"Not restored: {join_first_few(unasked)}. {others.reason}")
     borrowed = [
         f"extra.{key}"
         for key, record in saved.objects.items()
@@ -38,11 +38,11 @@ def report(live: Live, saved: Contents, others: OtherRanks, load: Load, with_rng
     ]
     if borrowed:
         load.report.inexact.append(
-            f"Restored as another rank had it: {some(borrowed)}. {others.reason}"
+            f"Restored as another rank had it: {join_first_few(borrowed)}. {others.reason}"
         )
     if others.differed and load.resuming:
         load.report.warnings.append(
-            f"The ranks had different values for {some(others.differed)}; "
+            f"The ranks had different values for {join_first_few(others.differed)}; "
             f"the first rank's were loaded. {others.reason}"
         )
 

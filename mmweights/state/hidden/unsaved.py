@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mmweights.errors import some
+from mmweights.errors import join_first_few
 from mmweights.format import contents
 from mmweights.format.records import Contents
 from mmweights.state import wrappers
@@ -16,14 +16,16 @@ from mmweights.state.live import Live, optimizer_label
 def warnings(live: Live, saved: Contents, with_rng: bool) -> Iterator[str]:
     if orphans := [n for n, opt in live.optimizers.items() if _lacks_scheduler(opt, live, saved)]:
         yield (
-            f"A scheduler drives {some(map(optimizer_label, orphans))}, but was passed neither to "
+            f"A scheduler drives {join_first_few(map(optimizer_label, orphans))}, but was passed "
+            "neither to "
             "the save nor to this load, so it starts afresh. Pass it to both in extra."
         )
     modules = live.names.modules() if with_rng and saved.rng else ()
     dropping = [(prefix, m) for prefix, m in modules if generators.uses_cudnn_dropout(m)]
     if layers := [prefix.rstrip(".") or type(m).__name__ for prefix, m in dropping]:
         yield (
-            f"The resume is not exact: cuDNN keeps the dropout state of {some(layers)} to "
+            f"The resume is not exact: cuDNN keeps the dropout state of {join_first_few(layers)} "
+            "to "
             "itself. Stack single layers with nn.Dropout between them instead."
         )
 

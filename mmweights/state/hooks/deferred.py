@@ -62,7 +62,7 @@ class DeferredCopies(TorchFunctionMode):
     ) -> Any:
         kwargs, postponed = kwargs or {}, self._loader.postponed
         if func in _PLACE:
-            postponed.move(args, self._loader.shed)
+            postponed.move(args, self._loader.drop_pages)
         if func in _BLIND:
             return func(*args, **kwargs)
         if func is Tensor.copy_ and len(args) > 1 and self._absorb(*args[:2]):
@@ -72,7 +72,7 @@ class DeferredCopies(TorchFunctionMode):
         stays = func in (Tensor.__deepcopy__, Tensor.clone) and args[0] in postponed
         # A deep copy's other argument holds all that has been copied so far, and uses none of it.
         used = [args[0]] if func is Tensor.__deepcopy__ else tensors_in((args, kwargs))
-        postponed.move(() if stays else used, self._loader.shed)
+        postponed.move(() if stays else used, self._loader.drop_pages)
         storages = set(map(storage_of, used))
         for storage in storages:
             self._touching(storage)
@@ -90,7 +90,7 @@ class DeferredCopies(TorchFunctionMode):
             if escaped or any(was is None or was != now for was, now in versions):
                 del self._saved[storage]
             else:
-                self._loader.shed(storage)
+                self._loader.drop_pages(storage)
         return result
 
     def _absorb(self, target: Any, source: Any) -> bool:

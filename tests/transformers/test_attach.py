@@ -20,7 +20,7 @@ from mmweights.store import fs
 from mmweights.store.run import wait_for_saves
 from mmweights.transformers import attach
 from tests.support import flip, frozen
-from tests.trainer.jobs import SignalAt, digest, model_of, trained, trainer_of
+from tests.transformers.jobs import SignalAt, digest, model_of, trained, trainer_of
 
 
 def folders(run):

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from mmweights.format import values
-from mmweights.format.records import Contents, Node
+from mmweights.format.records import Contents
 from mmweights.state.handlers import nested
-from mmweights.state.handlers.optimizer_record import as_state_dict
+from mmweights.state.handlers.optimizer_record import as_state_dict, whole_optimizer
 from mmweights.state.live import Live
 from mmweights.state.names import Rename
 from mmweights.state.wrappers import DDP_PREFIX
@@ -62,8 +62,3 @@ def keys_like(optimizer: Any, tree: Mapping[Any, Any], live: Live) -> list[str]:
     alike = (k for k, v in tree.items() if isinstance(v, Mapping) and v.keys() == own.keys())
     found = [key for key in alike if key not in live.objects]
     return found if len(found) == 1 else []
-
-
-def whole_optimizer(state_dict: Node) -> dict[str, Any]:
-    """The record for an optimizer that is to be handed its state_dict as it was saved."""
-    return {"class": "", "kind": "optimizer", "state": ("wrapped", state_dict)}

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from mmweights.errors import DamageError, UnreadableError
 from mmweights.format.records import MANIFEST
+from mmweights.mirror.backend import with_retries
+from mmweights.mirror.remote import THREADS, Mirror, key_of
 from mmweights.store import fs, listing, retention, windows
 from mmweights.store.listing import Checkpoint
-from mmweights.store.mirror.place import patiently
-from mmweights.store.mirror.remote import THREADS, Mirror, key_of
 from mmweights.store.reader import Reader, read_header
 from mmweights.store.url import Location, Url
 from mmweights.store.windows import DataFile, Progress, Task
@@ -26,7 +26,7 @@ def locate(
     """Like listing.locate. One that is in both places comes with local files, and then without."""
     most = None if step is not None else listing.RECENT
     if isinstance(where, Url):
-        return retention.standing(Mirror.at(where).scan(most))
+        return retention.not_rolled_back(Mirror.at(where).scan(most))
     local = listing.locate(where, step)
     if not mirror or listing.is_checkpoint(where) or fs.is_file(where):
         return local
@@ -38,7 +38,7 @@ def locate(
         else c
         for c in local
     ]
-    return listing.newest_first(retention.standing(found + remote))
+    return listing.newest_first(retention.not_rolled_back(found + remote))
 
 
 def open_checkpoint(checkpoint: Checkpoint, io: str = "auto", run: Path | None = None) -> Reader:
@@ -115,7 +115,7 @@ class _Fetching(Reader):
     def fetch(
         self, checks: Iterable[Task], progress: Progress | None, keep: bool = True
     ) -> list[Task]:
-        tasks, place = list(checks), self._mirror.place
+        tasks, backend = list(checks), self._mirror.backend
         requests = _requests([task for task in tasks if task.file in self._keys])
         total, done, counting = (
             sum(stop - start for start, stop, _ in requests),
@@ -128,7 +128,7 @@ class _Fetching(Reader):
             start, stop, request = job
             file = request[0].file
             try:
-                data = patiently(place.read, self._keys[file], start, stop)
+                data = with_retries(backend.read, self._keys[file], start, stop)
             except FileNotFoundError:
                 raise DamageError(f"{file.path} was removed while it was being read") from None
             for _, first, last, action, args, _ in request:

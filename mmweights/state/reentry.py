@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from mmweights.errors import CheckpointError
 from mmweights.state.handlers.optimizer_record import parameters
 from mmweights.state.live import Live
-from mmweights.state.wrappers import cores, inner_optimizer
+from mmweights.state.wrappers import inner_optimizer, leaf_optimizers
 
 _ADVICE = "In a signal handler, set a flag and save from the training loop."
 _loading: dict[object, list[nn.Module]] = {}
@@ -28,13 +28,13 @@ def loading(models: list[nn.Module]) -> Iterator[None]:
         del _loading[call]
 
 
-def require_rest(live: Live) -> None:
+def check_not_in_load_or_step(live: Live) -> None:
     changing = {id(m) for models in [*_loading.values()] for top in models for m in top.modules()}
     if changing and any(id(module) in changing for _, module in live.names.modules()):
         raise CheckpointError(f"cannot save a model in the middle of its load. {_ADVICE}")
     for optimizer, frame, callee in _stepping():
         if any(id(parameter) in live.names.parameters for parameter in parameters(optimizer)):
-            if cores(optimizer) == [optimizer] and _is_in_first_closure(frame, callee):
+            if leaf_optimizers(optimizer) == [optimizer] and _is_in_first_closure(frame, callee):
                 return
             raise CheckpointError(
                 f"cannot save in the middle of {type(optimizer).__name__}.step(), where only some "

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mmweights.errors import MirrorError
+from mmweights.mirror.backend import Item, TransientError
 from mmweights.store import fs, listing
-from mmweights.store.mirror.place import Item, PassingError
 
 PARTIAL = ".partial"  # What a manifest is called until it is whole.
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EAGAIN, errno.EHOSTDOWN}
@@ -27,7 +27,7 @@ class Folder:
         except FileNotFoundError:
             raise
         except OSError as error:
-            kind = PassingError if error.errno in _PASSING else MirrorError
+            kind = TransientError if error.errno in _PASSING else MirrorError
             raise kind(f"the mirror {self._path} failed: {error}") from error
 
     def items(self, folder: str = "") -> dict[str, Item]:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from mmweights.errors import UnreadableError
 from mmweights.format.records import MANIFEST, WINDOW
+from mmweights.mirror import fetch
 from mmweights.store import fs, windows
 from mmweights.store.commit import Packed
 from mmweights.store.draft import Request, StepDraft
 from mmweights.store.listing import Checkpoint
-from mmweights.store.mirror import fetch
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Progress, Task
 

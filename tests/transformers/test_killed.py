@@ -13,7 +13,7 @@ from mmweights.cli.main import main
 from mmweights.store.reader import read_manifest
 from tests.ranks.launch import launch
 from tests.support import pretrained
-from tests.trainer.jobs import SignalAt, digest, trained
+from tests.transformers.jobs import SignalAt, digest, trained
 
 
 def _killed(rank, run, options):

@@ -16,11 +16,11 @@ class Item(NamedTuple):
     version: object  # Changes when the bytes do.
 
 
-class PassingError(MirrorError):
+class TransientError(MirrorError):
     """A failure that may not last."""
 
 
-class Destination(Protocol):
+class Backend(Protocol):
     """Keys are relative, with slashes. A key that is not there raises FileNotFoundError."""
 
     def items(self, folder: str = "") -> dict[str, Item]:
@@ -39,12 +39,12 @@ class Destination(Protocol):
     def delete(self, key: str) -> None: ...
 
 
-def patiently(call: Callable[..., T], *args: object) -> T:
+def with_retries(call: Callable[..., T], *args: object) -> T:
     began, pause = None, 0.25
     while True:
         try:
             return call(*args)
-        except PassingError as error:
+        except TransientError as error:
             began = began or time.monotonic()
             if (left := began + PATIENCE - time.monotonic()) <= 0:
                 raise MirrorError(str(error)) from None

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mmweights.errors import MirrorError, printable
-from mmweights.store.mirror.place import Item, PassingError, T
+from mmweights.mirror.backend import Item, T, TransientError
 from mmweights.store.url import Url
 
 _PART, _MOST_PARTS, _IN_FLIGHT = 8 << 20, 9000, 96 << 20
@@ -48,7 +48,9 @@ class Bucket:
             raise FileNotFoundError(reason)
         refused = re.search(r"\b40[0134] [A-Z]", reason) and "RequestTimeout" not in reason
         lasting = refused or kind.__name__ != "GenericError"
-        raise (MirrorError if lasting else PassingError)(f"the mirror {self._url} failed: {reason}")
+        raise (MirrorError if lasting else TransientError)(
+            f"the mirror {self._url} failed: {reason}"
+        )
 
     def items(self, folder: str = "") -> dict[str, Item]:
         try:

@@ -14,13 +14,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from mmweights.errors import CheckpointError, MirrorError, UnreadableError, log_done, some, warn
+from mmweights.errors import (
+    CheckpointError,
+    MirrorError,
+    UnreadableError,
+    join_first_few,
+    log_done,
+    warn,
+)
 from mmweights.format import manifest
 from mmweights.format.records import MANIFEST, SHAREABLE, File, Header
+from mmweights.mirror.backend import with_retries
+from mmweights.mirror.remote import Mirror, key_of
 from mmweights.store import commit, fs, listing, retention
 from mmweights.store.listing import RETIRED, Checkpoint
-from mmweights.store.mirror.place import patiently
-from mmweights.store.mirror.remote import Mirror, key_of
 from mmweights.store.reader import read_header
 from mmweights.store.retention import Policy
 from mmweights.store.run import Run
@@ -213,12 +220,12 @@ class Uploads:
 
     def _send(self, upload: Upload, folder: str, copies: dict[str, str]) -> int | None:
         """Return the bytes sent, or None if the checkpoint was replaced or dropped meanwhile."""
-        place, sent = self._mirror.place, 0
+        backend, sent = self._mirror.backend, 0
         for file in upload.files:
             key = key_of(folder, file.stored)
-            if file.name not in copies or not place.copy(copies[file.name], key):
+            if file.name not in copies or not backend.copy(copies[file.name], key):
                 try:
-                    patiently(place.send, key, upload.path / file.stored)
+                    with_retries(backend.send, key, upload.path / file.stored)
                 except (FileNotFoundError, MirrorError):
                     if fs.stat(upload.path / file.stored):
                         raise
@@ -231,8 +238,10 @@ class Uploads:
         held = mirror.contents(folder).get(folder, {})
         sizes = {name: item.size for name, item in held.items()}
         if lost := [f.stored for f in self._manifest.files if sizes.get(f.stored) != f.size]:
-            raise MirrorError(f"{mirror.location / folder} lacks {some(lost)}, which were sent")
-        patiently(mirror.place.write, key_of(folder, MANIFEST), self._data)
+            raise MirrorError(
+                f"{mirror.location / folder} lacks {join_first_few(lost)}, which were sent"
+            )
+        with_retries(mirror.backend.write, key_of(folder, MANIFEST), self._data)
         log_done("Mirrored", header.step, mirror.location / folder, sent, began)
         # Ranks that save each by itself may be sending the same step.
         strays = set() if header.writer else held.keys() - {f.stored for f in self._manifest.files}

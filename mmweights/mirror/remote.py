@@ -16,11 +16,11 @@ from pathlib import Path
 from mmweights.errors import CheckpointError, DamageError, UnreadableError, log_done
 from mmweights.format import manifest
 from mmweights.format.records import DATA_FILE, MANIFEST, MAX_MANIFEST_BYTES, Header, Manifest
+from mmweights.mirror.backend import Backend, Item, with_retries
+from mmweights.mirror.bucket import Bucket
+from mmweights.mirror.folder import PARTIAL, Folder
 from mmweights.store import admission, listing, retention, windows
 from mmweights.store.listing import RETIRED, Checkpoint
-from mmweights.store.mirror.bucket import Bucket
-from mmweights.store.mirror.folder import PARTIAL, Folder
-from mmweights.store.mirror.place import Destination, Item, patiently
 from mmweights.store.url import Location, Url
 
 THREADS = 8
@@ -34,27 +34,27 @@ class Mirror:
         self.damaged: set[str] = set()  # The ids of checkpoints that a load could not use.
         self._headers: dict[tuple[str, Item], Header | None] = {}
         self._found: list[Checkpoint] | None = None
-        self._place: tuple[object, Destination] | None = None
+        self._backend: tuple[object, Backend] | None = None
 
     @staticmethod
     def at(location: Location) -> Mirror:
         return _mirrors.setdefault((os.getpid(), location), Mirror(location))
 
     @property
-    def place(self) -> Destination:
+    def backend(self) -> Backend:
         if not isinstance(self.location, Url):
             return Folder(self.location)
         # A client keeps the keys that it was made with.
         settings = {
             k: v for k, v in os.environ.items() if k.startswith(("AWS_", "GOOGLE_", "AZURE_"))
         }
-        if not self._place or self._place[0] != settings:
-            self._place = settings, Bucket(self.location)
-        return self._place[1]
+        if not self._backend or self._backend[0] != settings:
+            self._backend = settings, Bucket(self.location)
+        return self._backend[1]
 
     def contents(self, folder: str = "", patient: bool = True) -> dict[str, dict[str, Item]]:
         folders: dict[str, dict[str, Item]] = defaultdict(dict)
-        items = patiently(self.place.items, folder) if patient else self.place.items(folder)
+        items = with_retries(self.backend.items, folder) if patient else self.backend.items(folder)
         for key, item in items.items():
             first, slash, rest = key.partition("/")
             is_step = slash and listing.STEP_NAME.fullmatch(first)
@@ -81,7 +81,7 @@ class Mirror:
         name, size = key_of(key[0], MANIFEST), min(key[1].size, manifest.HEAD_BYTES)
         with suppress(FileNotFoundError):  # It has just been retired.
             try:
-                head = bytes(patiently(self.place.read, name, 0, size))
+                head = bytes(with_retries(self.backend.read, name, 0, size))
                 self._headers[key] = manifest.decode_header(head, str(self.location / name))
             except DamageError:
                 self._headers[key] = None
@@ -97,7 +97,7 @@ class Mirror:
         self.folders[folder] = held = self.contents(folder).get(folder, {})
         with suppress(FileNotFoundError, KeyError):
             size = min(held[name].size, MAX_MANIFEST_BYTES)
-            return bytes(patiently(self.place.read, key_of(folder, name), 0, size))
+            return bytes(with_retries(self.backend.read, key_of(folder, name), 0, size))
         return b""
 
     def known(self) -> list[Checkpoint]:
@@ -121,7 +121,7 @@ class Mirror:
         found = [c for c in found if c not in undone]
         admission.guard(self.location, found, new, self.is_intact, self.is_intact)
 
-    def passed_over(self, loaded: Header) -> None:
+    def mark_later_as_damaged(self, loaded: Header) -> None:
         """A load wanted the newest and took this one. What is later must not block its saves."""
         later = retention.after(self._found or [], loaded.step or 0)
         self.damaged.update(c.header.id for c in later if c.header and not loaded.undoes(c.header))
@@ -135,7 +135,7 @@ class Mirror:
         held = self.folders.get(folder, {})
         is_plain = all(listing.is_ours(name) or name == RETIRED for name in held)
         self.mark(folder, b"" if is_plain else self._read(folder, MANIFEST))
-        patiently(self.place.delete, key_of(folder, MANIFEST))
+        with_retries(self.backend.delete, key_of(folder, MANIFEST))
         self.clear(folder, held)
         self.folders.pop(folder, None)
         self._found = [c for c in self._found or () if not c.is_same(checkpoint)]
@@ -144,7 +144,7 @@ class Mirror:
 
     def mark(self, folder: str, manifest: bytes) -> None:
         """If there are files with aliases, the mark holds the manifest that lists them."""
-        patiently(self.place.write, key_of(folder, RETIRED), manifest)
+        with_retries(self.backend.write, key_of(folder, RETIRED), manifest)
 
     def clear(self, folder: str, names: Collection[str]) -> None:
         """Delete those of a folder's files that mmweights wrote, and then the mark."""
@@ -153,8 +153,8 @@ class Mirror:
             with suppress(UnreadableError):
                 own |= manifest.decode(self._read(folder, RETIRED), "").aliases.keys() & names
         keys = [key_of(folder, name) for name in own]
-        windows.in_parallel(lambda key: patiently(self.place.delete, key), keys, THREADS)
-        patiently(self.place.delete, key_of(folder, RETIRED))
+        windows.in_parallel(lambda key: with_retries(self.backend.delete, key), keys, THREADS)
+        with_retries(self.backend.delete, key_of(folder, RETIRED))
 
     def clear_leftovers(self, before: int) -> None:
         """Delete what killed uploads and retirements left. A later step may be on its way."""
