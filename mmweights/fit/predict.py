@@ -13,7 +13,7 @@ from mmweights.arguments import StrPath
 from mmweights.fit import trial
 from mmweights.fit.ledger import Kind
 from mmweights.fit.report import Fit
-from mmweights.state.handlers import generators
+from mmweights.state import generators
 from mmweights.store import fs
 
 _MOST_BATCH = 1 << 24

@@ -15,8 +15,8 @@ from mmweights.fit.ledger import Kind, Ledger
 from mmweights.fit.simulation import Simulation
 from mmweights.format.records import ALIGNMENT
 from mmweights.state import names, wrappers
-from mmweights.state.handlers.optimizer_record import parameters
 from mmweights.state.hidden import buffers
+from mmweights.state.optimizers.record import parameters
 from mmweights.tensors import classes
 from mmweights.tensors.layout import tensors_in
 from mmweights.transfer.views import byte_range

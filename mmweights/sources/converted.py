@@ -6,10 +6,10 @@ from typing import Any
 
 from mmweights.format import values
 from mmweights.format.records import Contents
-from mmweights.state.handlers import nested
-from mmweights.state.handlers.optimizer_record import as_state_dict, whole_optimizer
 from mmweights.state.live import Live
 from mmweights.state.names import Rename
+from mmweights.state.optimizers import nested
+from mmweights.state.optimizers.record import as_state_dict, whole_optimizer
 from mmweights.state.wrappers import DDP_PREFIX
 
 OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_state", "optim", "opt")

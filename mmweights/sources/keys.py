@@ -14,9 +14,9 @@ from mmweights.errors import CheckpointError, join_first_few
 from mmweights.format.plain import Placeholder
 from mmweights.format.records import MAX_STEP, Contents
 from mmweights.state.converted import OPTIMIZER_KEYS, keys_like
-from mmweights.state.handlers.nested import has_own_shape, present_state
-from mmweights.state.handlers.optimizer_record import is_standard
 from mmweights.state.live import Live
+from mmweights.state.optimizers.nested import has_own_shape, present_state
+from mmweights.state.optimizers.record import is_standard
 from mmweights.state.wrappers import DDP_PREFIX, bare_name
 
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module", "net", "weights")

@@ -13,13 +13,14 @@ from mmweights.format import containers, contents, values
 from mmweights.format.manifest import checksum, pack
 from mmweights.format.records import Contents, Header, Node, Pretrained
 from mmweights.format.values import tensor_row
-from mmweights.state import handlers, pretrained, wrappers
-from mmweights.state.handlers import generators, loaders, modules, objects, optimizers
-from mmweights.state.handlers.optimizer_record import parameters
+from mmweights.state import generators, handlers, pretrained, wrappers
+from mmweights.state.handlers import loaders, modules, objects, optimizers
 from mmweights.state.hidden import buffers, gradients, inner, modes
 from mmweights.state.hidden.lineage import Lineage
 from mmweights.state.live import Live, optimizer_label
+from mmweights.state.modules.capture import capture_weights
 from mmweights.state.names import prefix_of
+from mmweights.state.optimizers.record import parameters
 from mmweights.store.admission import Claim
 from mmweights.tensors import classes, codec
 from mmweights.tensors.table import ROLES, Table
@@ -143,7 +144,7 @@ def _of_models(live: Live, table: Table) -> Contents:
         whole = lone if lone and left_out.isdisjoint((lone.adapter or {}).values()) else None
         found = replace(found, pretrained=(whole or Pretrained({}))._replace(base_left_out=True))
     for part, tree in live.models.items():
-        weights, metadata = modules.capture_weights(
+        weights, metadata = capture_weights(
             tree, prefix_of(part), table, "model", trained or None, left_out
         )
         found.weights.update(weights)

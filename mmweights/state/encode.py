@@ -8,8 +8,8 @@ from mmweights.errors import CheckpointError
 from mmweights.format.records import Contents, Node
 from mmweights.state import wrappers
 from mmweights.state.capture import Snapshot
-from mmweights.state.handlers import optimizers
 from mmweights.state.live import optimizer_label
+from mmweights.state.optimizers import capture as optimizers
 from mmweights.tensors import codec
 from mmweights.tensors.table import Table
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mmweights.errors import CheckpointError
-from mmweights.state.handlers.optimizer_record import parameters
 from mmweights.state.live import Live
+from mmweights.state.optimizers.record import parameters
 from mmweights.state.wrappers import inner_optimizer, leaf_optimizers
 
 _ADVICE = "In a signal handler, set a flag and save from the training loop."

@@ -8,16 +8,16 @@ from mmweights.errors import CheckpointError, indented, join_first_few
 from mmweights.format import contents, values
 from mmweights.format.contents import OtherRanks
 from mmweights.format.records import Contents, Node
-from mmweights.state import casts, handlers, pretrained, published, ties
+from mmweights.state import casts, generators, handlers, pretrained, published, ties
 from mmweights.state.extra import fill
-from mmweights.state.handlers import generators, modules, objects, optimizers
-from mmweights.state.handlers.module_load import ModuleLoad
-from mmweights.state.handlers.optimizer_record import whole_optimizer
+from mmweights.state.handlers import modules, objects, optimizers
 from mmweights.state.hidden import buffers, gradients, inner, modes, other_ranks, unsaved
 from mmweights.state.hidden.lineage import Lineage
 from mmweights.state.hooks.undo import Undo
 from mmweights.state.live import Live, optimizer_label
+from mmweights.state.modules.load import ModuleLoad
 from mmweights.state.names import ByPrefix, prefix_of, under
+from mmweights.state.optimizers.record import whole_optimizer
 from mmweights.state.plan import Load, Phase, Step
 
 _HOOKS_RAN = "found by its load hooks, so the load was partial: they have run"

@@ -6,9 +6,9 @@ from mmweights.format.contents import OtherRanks
 from mmweights.format.records import Contents, Node
 from mmweights.format.values import children
 from mmweights.state import private
-from mmweights.state.handlers.optimizer_record import OptimizerRecord, is_wrapped, names_of
 from mmweights.state.live import Live
 from mmweights.state.names import Rename, prefix_of
+from mmweights.state.optimizers.record import OptimizerRecord, is_wrapped, names_of
 
 
 def recut(

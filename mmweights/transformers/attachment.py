@@ -19,8 +19,7 @@ from mmweights.loop.votes import Votes
 from mmweights.mirror.remote import Mirror
 from mmweights.ranks.channel import connect, everyone, together
 from mmweights.saving import save_step
-from mmweights.state import pretrained
-from mmweights.state.handlers import generators
+from mmweights.state import generators, pretrained
 from mmweights.state.live import Live
 from mmweights.store import listing
 from mmweights.store.draft import Request

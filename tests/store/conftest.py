@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from mmweights.state.handlers import generators
+from mmweights.state import generators
 from mmweights.store.run import give_back_spares
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from mmweights import CheckpointError, CheckpointWarning, load, load_flat, save, save_flat
 from mmweights.format import values
-from mmweights.state.handlers import generators
+from mmweights.state import generators
 from mmweights.tensors.loader import Loader
 from tests.store.scenarios import contents, get, put, state
 from tests.support import flip, frozen, state_of, steps_in

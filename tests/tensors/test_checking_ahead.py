@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mmweights import CheckpointError, load_flat, save_flat
-from mmweights.state.handlers.moments import Moments
+from mmweights.state.optimizers.moments import Moments
 from mmweights.tensors import loader
 from tests.state.resuming import held_from, refused
 from tests.support import flip, state_of, tiny_run

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from mmweights import load, load_flat, open_flat, save, save_flat
-from mmweights.state.handlers import generators
+from mmweights.state import generators
 from mmweights.tensors import table
 from mmweights.transfer import devices
 from tests.support import frozen, python, state_of, tiny_model, tiny_run, train

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from mmweights.format import containers, contents, values
 from mmweights.format.records import Node
-from mmweights.state.handlers import tensors
+from mmweights.state import pairing
 from mmweights.state.plan import Load, Phase, Step
 from mmweights.tensors import classes, codec, layout
 from mmweights.tensors.table import Table
@@ -24,11 +24,11 @@ def plan(
     nodes: dict[str, Node], live: dict[str, Any], load: Load, more: codec.Builders
 ) -> tuple[dict[str, Any], list[Step]]:
     """Return the saved values, and the steps that fill the live ones."""
-    given = tensors.sharded_targets(nodes, live, load) if load.is_sharded else {}
+    given = pairing.sharded_targets(nodes, live, load) if load.is_sharded else {}
     load.filled.update(map(id, given.values()))
     copies = list(given.items())
-    passed = list(tensors.beside(nodes, live, Tensor | np.ndarray))
-    weights = tensors.weight_storages(load) if passed else set()
+    passed = list(pairing.beside(nodes, live, Tensor | np.ndarray))
+    weights = pairing.weight_storages(load) if passed else set()
     out_of_reach = _rows_that_are_read(nodes, live) if passed else set()
     for node, value in passed:
         if id(value) in load.filled or not (found := _memory_for(node, value, load)):

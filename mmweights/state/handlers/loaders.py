@@ -11,8 +11,8 @@ from mmweights.errors import warn
 from mmweights.format import contents
 from mmweights.format.records import Node
 from mmweights.format.values import refuse
-from mmweights.state import private
-from mmweights.state.handlers import generators, objects
+from mmweights.state import generators, private
+from mmweights.state.handlers import objects
 from mmweights.state.names import Names
 from mmweights.state.plan import Load, Phase, Step
 from mmweights.state.wrappers import inner_loader

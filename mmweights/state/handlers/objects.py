@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader
 from mmweights.errors import join_first_few
 from mmweights.format import contents
 from mmweights.format.records import Node
-from mmweights.state import private
-from mmweights.state.handlers import generators, nested, positions, tensors
-from mmweights.state.handlers.originals import Originals, inner_object, is_stateful
+from mmweights.state import generators, pairing, private
 from mmweights.state.hooks.deferred import DeferredCopies
 from mmweights.state.names import Names
+from mmweights.state.optimizers import nested, positions
+from mmweights.state.originals import Originals, inner_object, is_stateful
 from mmweights.state.plan import Load, Phase, Step
 from mmweights.state.wrappers import inner_loader, leaf_optimizers, wraps_scheduler
 from mmweights.tensors import codec
@@ -64,9 +64,9 @@ def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[St
     # Asking a loader for its state would start it.
     shown = dict if hasattr(value, "__iter__") else value.state_dict
     node = record["state"]
-    sharded = tensors.sharded_targets(node, shown(), load) if load.is_sharded else {}
-    state = load.loader.value(node, tensors.homes(node, shown, load), originals.builders, sharded)
-    problems = [generators.rejects(*p) for p in originals.inner if generators.matches(p[0])]
+    sharded = pairing.sharded_targets(node, shown(), load) if load.is_sharded else {}
+    state = load.loader.value(node, pairing.homes(node, shown, load), originals.builders, sharded)
+    problems = [generators.rejects(*p) for p in originals.inner if generators.is_generator(p[0])]
     problems.append(_other_schedule(value, record, state))
     orders = positions.plan(value, record, load)
     problems.append(positions.MOVED if orders is None else None)
@@ -79,7 +79,7 @@ def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[St
     steps = [Step(Phase.STATE, partial(load.loader.copy, [*sharded.items()]))] if sharded else []
     steps += [
         Step(Phase.CLOSED, partial(generators.set_state, item, own))
-        if generators.matches(item)
+        if generators.is_generator(item)
         else Step(Phase.STATE, partial(_load, item, own, load, orders or []))
         for item, own in (*originals.inner, (value, state))
     ]

@@ -10,7 +10,7 @@ from mmweights.errors import join_first_few
 from mmweights.format.records import Node
 from mmweights.format.values import tensor_row
 from mmweights.state import private
-from mmweights.state.handlers.module_load import difference
+from mmweights.state.modules.load import difference
 from mmweights.state.names import Names
 from mmweights.state.plan import Load, Phase, Step
 from mmweights.tensors import layout

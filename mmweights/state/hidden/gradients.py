@@ -24,8 +24,8 @@ from mmweights.format import values
 from mmweights.format.records import Node
 from mmweights.ranks import shards
 from mmweights.state import private, wrappers
-from mmweights.state.handlers.optimizer_record import names_of, parameters
 from mmweights.state.live import Live
+from mmweights.state.optimizers.record import names_of, parameters
 from mmweights.state.plan import Load, Phase, Step
 from mmweights.tensors import codec, layout
 from mmweights.tensors.table import Table

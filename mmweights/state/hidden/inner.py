@@ -4,10 +4,11 @@ from functools import partial
 from typing import Any
 
 from mmweights.format.records import Node
-from mmweights.state.handlers import nested, optimizers
-from mmweights.state.handlers.optimizer_load import OptimizerLoad
-from mmweights.state.handlers.optimizer_record import inner_records
 from mmweights.state.live import Live
+from mmweights.state.optimizers import nested
+from mmweights.state.optimizers.capture import capture_standard
+from mmweights.state.optimizers.load import OptimizerLoad
+from mmweights.state.optimizers.record import inner_records
 from mmweights.state.plan import Load, Phase, Step
 from mmweights.state.wrappers import leaf_optimizers
 from mmweights.tensors.table import Table
@@ -29,7 +30,7 @@ def capture(holder: Any, label: str, live: Live, table: Table) -> dict[str, Node
     for number, core in nested.left_out(holder, *nested.state_and_sources(holder)):
         if id(core) not in elsewhere:
             path = f"{label}.inner{number}"
-            record = optimizers.capture_standard(core, core.state_dict(), path, live.names, table)
+            record = capture_standard(core, core.state_dict(), path, live.names, table)
             inner[str(number)] = record
     return {"inner": inner} if inner else {}
 

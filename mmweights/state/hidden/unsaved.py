@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from mmweights.errors import join_first_few
 from mmweights.format import contents
 from mmweights.format.records import Contents
-from mmweights.state import wrappers
-from mmweights.state.handlers import generators
+from mmweights.state import generators, wrappers
 from mmweights.state.live import Live, optimizer_label
 
 

@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import StepLR
 
 from mmweights import CheckpointWarning, load_flat, save_flat
 from mmweights.format import values
-from mmweights.state.handlers import generators
+from mmweights.state import generators
 from tests.support import tiny_run
 
 

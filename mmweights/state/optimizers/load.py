@@ -15,12 +15,13 @@ from mmweights.errors import join_first_few
 from mmweights.format import plain, values
 from mmweights.format.records import Node
 from mmweights.ranks import shards
-from mmweights.state.handlers import positions, tensors
-from mmweights.state.handlers.module_load import difference
-from mmweights.state.handlers.moments import Moments, Owner
-from mmweights.state.handlers.optimizer_record import OptimizerRecord, names_of, parameters
-from mmweights.state.handlers.originals import Originals
+from mmweights.state import pairing
 from mmweights.state.hooks import uncast
+from mmweights.state.modules.load import difference
+from mmweights.state.optimizers import positions
+from mmweights.state.optimizers.moments import Moments, Owner
+from mmweights.state.optimizers.record import OptimizerRecord, names_of, parameters
+from mmweights.state.originals import Originals
 from mmweights.state.plan import Load
 from mmweights.state.wrappers import inner_optimizer
 from mmweights.tensors import layout
@@ -43,7 +44,7 @@ class OptimizerLoad:
         more = Originals(optimizer.state_dict, label, load).builders
         # A wrapper may keep an inner optimizer's state beside its own.
         beside = {key: record.get(key) for key in ("other", "other_state")}
-        sharded = tensors.sharded_targets(beside, None, load) if load.is_sharded else {}
+        sharded = pairing.sharded_targets(beside, None, load) if load.is_sharded else {}
         self._copies += sharded.items()
         decode = partial(load.loader.value, more=more, given=sharded)
         self._saved = saved = OptimizerRecord.read(record, decode)

@@ -11,12 +11,13 @@ from typing import Any
 from mmweights.errors import join_first_few
 from mmweights.format import contents, values
 from mmweights.format.records import Node
-from mmweights.state.handlers import positions, tensors
-from mmweights.state.handlers.optimizer_load import OptimizerLoad
-from mmweights.state.handlers.optimizer_record import inner_records, is_standard, is_wrapped
-from mmweights.state.handlers.originals import Originals
+from mmweights.state import pairing
 from mmweights.state.hooks import uncast
 from mmweights.state.hooks.deferred import DeferredCopies
+from mmweights.state.optimizers import positions
+from mmweights.state.optimizers.load import OptimizerLoad
+from mmweights.state.optimizers.record import inner_records, is_standard, is_wrapped
+from mmweights.state.originals import Originals
 from mmweights.state.plan import Load
 from mmweights.state.wrappers import leaf_optimizers
 from mmweights.tensors.layout import tensors_in
@@ -144,8 +145,8 @@ class NestedLoad:
         more = Originals(self._optimizer.state_dict, label, load).builders
         self._sharded = {}
         if load.is_sharded:
-            self._sharded = tensors.sharded_targets(node, present_state(self._optimizer), load)
-        homes = tensors.homes(node, self._optimizer.state_dict, load)
+            self._sharded = pairing.sharded_targets(node, present_state(self._optimizer), load)
+        homes = pairing.homes(node, self._optimizer.state_dict, load)
         self._state = load.loader.value(node, homes, {**more, "optimizer": state_of}, self._sharded)
 
     def apply(self) -> None:

@@ -17,13 +17,13 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from mmweights.format import plain, values
-from mmweights.state.handlers import generators
+from mmweights.state import generators
 from mmweights.state.plan import Load
 from mmweights.tensors import classes
 
 
 def is_stateful(value: Any) -> bool:
-    if generators.matches(value):
+    if generators.is_generator(value):
         return True
     if isinstance(value, type) or not hasattr(value, "load_state_dict"):
         return False
@@ -31,7 +31,7 @@ def is_stateful(value: Any) -> bool:
 
 
 def state_of(value: Any) -> Any:
-    return generators.get_state(value) if generators.matches(value) else value.state_dict()
+    return generators.get_state(value) if generators.is_generator(value) else value.state_dict()
 
 
 def function(value: Any, path: str) -> tuple[Any, ...] | None:

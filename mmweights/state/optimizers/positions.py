@@ -14,8 +14,8 @@ from torch import Tensor
 from mmweights.format import values
 from mmweights.format.records import Node
 from mmweights.state import wrappers
-from mmweights.state.handlers.optimizer_record import names_of, parameters
 from mmweights.state.names import Names
+from mmweights.state.optimizers.record import names_of, parameters
 from mmweights.state.plan import Load
 from mmweights.tensors.layout import tensors_in
 

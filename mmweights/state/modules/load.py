@@ -15,13 +15,13 @@ from mmweights.format import contents
 from mmweights.format.records import Node, TensorInfo
 from mmweights.format.values import renumber, tensor_row
 from mmweights.ranks import shards
-from mmweights.state import private
-from mmweights.state.handlers import attached, tensors
-from mmweights.state.handlers.originals import Originals
+from mmweights.state import pairing, private
 from mmweights.state.hooks import keys
 from mmweights.state.hooks.deferred import DeferredCopies
 from mmweights.state.hooks.undo import Undo
+from mmweights.state.modules import attached
 from mmweights.state.names import Place, Tree
+from mmweights.state.originals import Originals
 from mmweights.state.plan import Load, Phase, Step
 from mmweights.tensors import classes, codec, layout
 from mmweights.tensors.layout import is_copyable
@@ -274,7 +274,7 @@ class ModuleLoad:
         self._open, loader = True, self._load.loader
         module, is_extra = self._tree.owner(name)[0].module, name.endswith(private.EXTRA_STATE)
         shown = module.get_extra_state if is_extra else module.state_dict
-        homes = tensors.homes(node, shown if is_extra else dict, self._load)
+        homes = pairing.homes(node, shown if is_extra else dict, self._load)
 
         def lend(row: int) -> Tensor:
             return loader.temporary_view(row, CPU if copied else homes(row))

@@ -1,0 +1,1 @@
+"""Modules: capture their weights, match saved weights by name, and load them."""

@@ -1,0 +1,1 @@
+"""Optimizers: capture their state, match it by parameter name, and load it."""
