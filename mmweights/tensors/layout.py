@@ -2,13 +2,14 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mmweights.errors import CheckpointError
+from mmweights.format import containers
 from mmweights.format.records import ITEM_SIZES, Shape, TensorInfo
 from mmweights.ranks import shards
 from mmweights.tensors import private
@@ -62,13 +63,22 @@ def storage_of(tensor: Tensor) -> int:
 
 
 def tensors_in(value: Any, expand: Callable[[Any], Any] | None = None) -> list[Tensor]:
-    """The tensors in nested lists and dicts, and in whatever `expand` makes of other values."""
+    """Return the tensors within a value, in order, through containers of any kind.
+
+    `expand` may list what some other value holds, such as an object with a state_dict. A container
+    that is referred to several times is searched once.
+    """
     if isinstance(value, Tensor):
         return [value]
-    if not isinstance(value, list | tuple | Mapping):
-        value = expand(value) if expand else ()
-    items = value.values() if isinstance(value, Mapping) else value
-    return [tensor for item in items for tensor in tensors_in(item, expand)]
+
+    def parts_of(part: Any) -> Iterable[Any]:
+        if isinstance(part, Tensor):
+            return ()
+        if expand and not containers.is_standard(part):
+            return list(expand(part)) or containers.children(part).values()
+        return containers.children(part).values()
+
+    return [part for part in containers.walk(value, parts_of) if isinstance(part, Tensor)]
 
 
 def identity(tensor: Tensor) -> Hashable:
