@@ -13,7 +13,7 @@ from torch import Tensor
 from mmweights.errors import CheckpointError, join_first_few
 from mmweights.format.plain import Placeholder
 from mmweights.format.records import MAX_STEP, Contents
-from mmweights.state.converted import OPTIMIZER_KEYS, keys_like
+from mmweights.sources.converted import OPTIMIZER_KEYS, keys_like
 from mmweights.state.live import Live
 from mmweights.state.optimizers.nested import has_own_shape, present_state
 from mmweights.state.optimizers.record import is_standard
