@@ -1,4 +1,4 @@
-"""One writer at a time, by a lock that dies with its holder."""
+"""Keep to one writer at a time, and tell whether the writer of a hidden directory is gone."""
 
 import errno
 import os
@@ -15,80 +15,99 @@ _ABANDONED_SECONDS = 24 * 3600
 
 
 class Lock:
-    """A lock file that exists only while it is held. `held` is False where there are no locks."""
+    """A lock that dies with its holder, on a file that exists only while the lock is held.
+
+    Making one takes it. Afterwards `held` is False if the filesystem has no locks, or if the lock
+    was busy and `wait` was False.
+    """
 
     fd: int | None = None
 
     def __init__(self, path: Path, wait: bool = True) -> None:
         self.path = path
+        self.held = False
+        self.is_local = False  # If not, the lock may hold on this host only.
         try:
-            while not self._take(wait):
+            while not self._try_current_file(wait):
                 self._close()
         except BaseException:
             self._close()
             raise
 
-    def _take(self, wait: bool) -> bool:
-        """False if the holder before us removed the file that we opened: then take the new one."""
+    def _try_current_file(self, wait: bool) -> bool:
+        """Open the lock file and lock it. Return False if that has to be done again.
+
+        That is when the holder before us has removed the file that we opened.
+        """
         try:
-            self.fd = _open(self.path)
+            self.fd = _open_lock_file(self.path)
             self.held = fs.lock(self.fd) if wait else fs.try_lock(self.fd)
-            self.is_local = fs.is_local(self.fd)  # Elsewhere it may hold on this host only.
-            if not (self.held or wait):
+            self.is_local = fs.is_local(self.fd)
+            if self.held:
+                return fs.is_same_file(self.fd, self.path)
+            if not wait:
                 self._close()
-            return self.fd is None or not self.held or fs.is_same_file(self.fd, self.path)
+            return True
         except OSError as error:
-            if error.errno != errno.ESTALE or self.fd is None:  # That is how NFS tells of it.
+            # ESTALE is how NFS tells that an open file has been removed.
+            if error.errno != errno.ESTALE or self.fd is None:
                 raise
             return False
 
     def rules_out(self, work: Path) -> bool:
-        """Whether holding this lock shows that nobody is working in a hidden directory."""
+        """Return whether holding this lock shows that nobody is working in a hidden directory."""
         return self.held and (self.is_local or work.name.endswith(f"-{signature()}"))
 
     def _close(self) -> None:
-        fd, self.fd = self.fd, None
+        fd = self.fd
+        self.fd = None
         if fd is not None:
             fs.close(fd)
 
-    __del__ = _close  # Ctrl-C can land before anyone has taken charge of releasing it.
+    __del__ = _close  # Ctrl-C can land before anyone has taken charge of releasing the lock.
 
     def release(self) -> None:
-        if self.fd is not None:
-            try:
-                with suppress(OSError):  # A file left behind locks nothing.
-                    fs.unlink(self.path)
-            finally:
-                self._close()
+        """Remove the lock file and give up the lock."""
+        if self.fd is None:
+            return
+        try:
+            with suppress(OSError):  # A file left behind locks nothing.
+                fs.unlink(self.path)
+        finally:
+            self._close()
 
 
-def _open(path: Path) -> int:
+def _open_lock_file(path: Path) -> int:
     try:
         return fs.open_file(path, os.O_RDWR | os.O_CREAT)
     except PermissionError:
-        with suppress(FileNotFoundError):  # Another user's, perhaps left by a kill.
+        # It may be another user's, left by a kill. A file that is open for reading can be locked.
+        with suppress(FileNotFoundError):
             return fs.open_file(path)
         raise
 
 
-def _host() -> str:
+def _host_id() -> str:
     return f"{checksum(socket.gethostname().encode()) >> 32:08x}"
 
 
 def signature() -> str:
-    """Names this process, so that its leftovers can be told from live work without a lock."""
-    return f"{_host()}-{os.getpid()}"
+    """Return a name for this process, by which its leftovers can be told without a lock."""
+    return f"{_host_id()}-{os.getpid()}"
 
 
 def is_abandoned(directory: Path) -> bool:
-    """Whether the process whose signature ends a directory's name is surely gone."""
-    host, pid = directory.name.split("-")[-2:]
-    if host == _host() and sys.platform != "win32":
+    """Return whether the process whose signature ends a directory's name is surely gone.
+
+    Only a process on this host can be asked. Any counts as gone once the directory is a day old.
+    """
+    host_id, pid = directory.name.split("-")[-2:]
+    if host_id == _host_id() and sys.platform != "win32":
         try:
-            os.kill(int(pid), 0)
+            os.kill(int(pid), 0)  # Signal 0 only asks whether the process exists.
         except ProcessLookupError:
             return True
         except PermissionError:
-            pass
-    found = fs.stat(directory)
-    return found is not None and time.time() - found.st_mtime > _ABANDONED_SECONDS
+            pass  # It exists, and is another user's.
+    status = fs.stat(directory)
+    return status is not None and time.time() - status.st_mtime > _ABANDONED_SECONDS

@@ -16,11 +16,23 @@ from pathlib import Path
 from mmweights.store import fs
 
 HUGE_PAGE = 2 << 20
-_SMALL = 1 << 16  # Below this, letting go of the GIL costs more than the copy.
-_DONTFORK, _HUGEPAGE, _POPULATE_READ, _POPULATE_WRITE, _COLLAPSE = 10, 14, 22, 23, 25
-_FIXED, _NORESERVE = 0x10, 0x4000 if fs.LINUX else 0
-_FAILED = c_void_p(-1).value
-_READ, _READ_WRITE = 1, 3
+_SMALL_COPY = 1 << 16  # Below this, letting go of the GIL costs more than the copy.
+_WORTH_HUGE_PAGES = 1 << 17
+
+# From Linux's <sys/mman.h>. Python's mmap module lacks most of these.
+_MADV_DONTNEED = 4
+_MADV_DONTFORK = 10
+_MADV_HUGEPAGE = 14
+_MADV_POPULATE_READ = 22
+_MADV_POPULATE_WRITE = 23
+_MADV_COLLAPSE = 25
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000 if fs.LINUX else 0
+_MAP_FAILED = c_void_p(-1).value
+_PROT_READ = 1
+_PROT_READ_WRITE = 3
+
+_PYBUF_WRITE = 0x200  # From Python's C API.
 
 POSIX = sys.platform != "win32" and sys.maxsize > 2**32
 if POSIX:
@@ -32,16 +44,16 @@ if POSIX:
     libc.mincore.argtypes = [c_void_p, c_size_t, c_void_p]
     libc.memcmp.argtypes = [c_void_p, c_void_p, c_size_t]
 
-_view = ctypes.pythonapi["PyMemoryView_FromMemory"]
-_view.restype = ctypes.py_object
-_view.argtypes = [c_void_p, ctypes.c_ssize_t, c_int]
+_memoryview_at = ctypes.pythonapi["PyMemoryView_FromMemory"]
+_memoryview_at.restype = ctypes.py_object
+_memoryview_at.argtypes = [c_void_p, ctypes.c_ssize_t, c_int]
 # Every address from 1 on. Slicing this is several times quicker than a call for each tensor.
-_ADDRESSES: memoryview = _view(1, sys.maxsize, 0x200)  # PyBUF_WRITE
+_ADDRESS_SPACE: memoryview = _memoryview_at(1, sys.maxsize, _PYBUF_WRITE)
 
 
 def view(address: int, size: int) -> memoryview:
-    """Bytes at an address, which the caller keeps valid for as long as it uses them."""
-    return _ADDRESSES[address - 1 : address - 1 + size]
+    """Return the bytes at an address. The caller keeps them valid for as long as it uses them."""
+    return _ADDRESS_SPACE[address - 1 : address - 1 + size]
 
 
 def address_of(buffer: memoryview) -> int:
@@ -49,16 +61,17 @@ def address_of(buffer: memoryview) -> int:
 
 
 def put(address: int, data: memoryview) -> None:
-    """Copy bytes to an address."""
+    """Copy bytes to an address. Other threads run during a large copy."""
     size = len(data)
-    if size < _SMALL:
-        _ADDRESSES[address - 1 : address - 1 + size] = data
+    if size < _SMALL_COPY:
+        _ADDRESS_SPACE[address - 1 : address - 1 + size] = data
     else:
         ctypes.memmove(address, address_of(data), size)
 
 
 def copy(target: memoryview, source: memoryview) -> None:
-    if len(source) < _SMALL:
+    """Copy bytes into a buffer of the same size. Other threads run during a large copy."""
+    if len(source) < _SMALL_COPY:
         target[:] = source
     else:
         put(address_of(target), source)
@@ -72,15 +85,16 @@ def new_buffer(size: int) -> memoryview:
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
-    """Fresh memory then takes one fault for each 2 MiB instead of 512."""
-    if fs.LINUX and size >= 1 << 17:
-        # Rounded outwards, so that neighbouring tensors merge and a huge page can span them.
-        skip = address % mmap.PAGESIZE
-        libc.madvise(address - skip, size + skip, _HUGEPAGE)
-        # The allocator's header has put a small page before it, so the 2 MiB around its start
-        # would be faulted in small pages all the same.
-        if skip and size >= HUGE_PAGE and _has_huge_pages():
-            libc.madvise(address - address % HUGE_PAGE, HUGE_PAGE, _COLLAPSE)
+    """Ask for huge pages in fresh memory, which then takes one fault for each 2 MiB, not 512."""
+    if not fs.LINUX or size < _WORTH_HUGE_PAGES:
+        return
+    # Rounded outwards, so that neighbouring tensors merge and a huge page can span them.
+    into_page = address % mmap.PAGESIZE
+    libc.madvise(address - into_page, size + into_page, _MADV_HUGEPAGE)
+    # The allocator's header has put a small page before it, so the 2 MiB around its start
+    # would be faulted in small pages all the same.
+    if into_page and size >= HUGE_PAGE and _has_huge_pages():
+        libc.madvise(address - address % HUGE_PAGE, HUGE_PAGE, _MADV_COLLAPSE)
 
 
 @cache
@@ -93,50 +107,72 @@ def _has_huge_pages() -> bool:
 
 
 class Mapping:
-    """A range of a file in memory, unmapped when the last user of `.bytes()` is gone."""
+    """A range of a file in memory, as `map_window` and `map_private` return it.
+
+    It is unmapped by `release()`, or else when the last user of its `bytes()` is gone.
+    """
 
     def __init__(self, fd: int, offset: int, size: int, protection: int, flags: int) -> None:
-        self.skip = offset % mmap.PAGESIZE
-        self.length = self.skip + size
-        self.start: int = libc.mmap(None, self.length, protection, flags, fd, offset - self.skip)
-        if self.start == _FAILED:
+        padding = offset % mmap.PAGESIZE  # A mapping has to start on a page.
+        self._length = padding + size
+        self._start: int = libc.mmap(None, self._length, protection, flags, fd, offset - padding)
+        if self._start == _MAP_FAILED:
             code = ctypes.get_errno()
             raise OSError(code, os.strerror(code))
-        self.owner = os.getpid()
-        self.release = weakref.finalize(self, _unmap, self.start, self.length, self.owner)
+        self.address = self._start + padding
+        self.size = size
+        self.release = weakref.finalize(self, _unmap, self._start, self._length, os.getpid())
         self.release.atexit = False
 
     def bytes(self) -> memoryview:
+        """Return the range's bytes. They keep this object alive, through a NumPy array."""
         import numpy  # Not at the top, where `mmweights inspect` would pay for it.
 
         return numpy.asarray(self).data
 
     @property
     def __array_interface__(self) -> dict[str, object]:
-        data, shape = (self.start + self.skip, False), (self.length - self.skip,)
-        return {"data": data, "shape": shape, "typestr": "|u1", "version": 3}
+        is_read_only = False
+        data = (self.address, is_read_only)
+        return {"data": data, "shape": (self.size,), "typestr": "|u1", "version": 3}
 
     def advise(self, advice: int) -> bool:
-        return fs.LINUX and libc.madvise(self.start, self.length, advice) == 0
+        """Call madvise(2) on the whole mapping, and return whether that succeeded."""
+        return fs.LINUX and libc.madvise(self._start, self._length, advice) == 0
 
     def is_cached(self) -> bool:
-        pages = ctypes.create_string_buffer(-(-self.length // mmap.PAGESIZE))
-        return libc.mincore(self.start, self.length, pages) == 0 and 0 not in pages.raw
+        """Return whether the page cache has every page of the range."""
+        page_count = (self._length + mmap.PAGESIZE - 1) // mmap.PAGESIZE
+        is_present = ctypes.create_string_buffer(page_count)
+        return libc.mincore(self._start, self._length, is_present) == 0 and 0 not in is_present.raw
+
+    def drop_pages(self) -> None:
+        """Give back the pages of a private mapping. Anything that was written to them is lost."""
+        self.advise(_MADV_DONTNEED)
 
     def detach(self) -> None:
         """Put ordinary memory with the same contents in the place of a private mapping."""
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _FIXED
-        for at in range(self.start, self.start + self.length, HUGE_PAGE):
-            size = min(HUGE_PAGE, self.start + self.length - at)
-            kept = ctypes.string_at(at, size)
-            if libc.mmap(at, size, _READ_WRITE, flags, -1, 0) == _FAILED:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        end = self._start + self._length
+        for address in range(self._start, end, HUGE_PAGE):
+            size = min(HUGE_PAGE, end - address)
+            contents = ctypes.string_at(address, size)
+            if libc.mmap(address, size, _PROT_READ_WRITE, flags, -1, 0) == _MAP_FAILED:
                 raise MemoryError("no memory to hold a loaded tensor")
-            ctypes.memmove(at, kept, size)
+            ctypes.memmove(address, contents, size)
 
 
-def _unmap(start: int, length: int, owner: int) -> None:
+def _map(fd: int, offset: int, size: int, protection: int, flags: int) -> Mapping | None:
+    """Map a range of a file, or return None if the system refuses."""
+    try:
+        return Mapping(fd, offset, size, protection, flags)
+    except OSError:
+        return None
+
+
+def _unmap(start: int, length: int, owner_pid: int) -> None:
     # A forked child may not have inherited the range, and may have put something else there.
-    if os.getpid() == owner:
+    if os.getpid() == owner_pid:
         libc.munmap(start, length)
 
 
@@ -145,27 +181,24 @@ def map_window(fd: int, offset: int, size: int, write: bool, only_cached: bool) 
 
     Populating reports as an error what an access would report as SIGBUS: a full disk, a bad
     sector, a file cut short. The caller then uses plain I/O, which raises with the true errno.
+    With `only_cached`, also return None if any page would have to be read from the disk.
     """
     if not fs.LINUX:
         return None
-    try:
-        mapping = Mapping(fd, offset, size, _READ_WRITE if write else _READ, mmap.MAP_SHARED)
-    except OSError:
+    mapping = _map(fd, offset, size, _PROT_READ_WRITE if write else _PROT_READ, mmap.MAP_SHARED)
+    if mapping is None:
         return None
-    mapping.advise(_DONTFORK)
-    mapping.advise(_HUGEPAGE)
-    wanted = not only_cached or mapping.is_cached()
-    if wanted and mapping.advise(_POPULATE_WRITE if write else _POPULATE_READ):
+    mapping.advise(_MADV_DONTFORK)
+    mapping.advise(_MADV_HUGEPAGE)
+    is_wanted = not only_cached or mapping.is_cached()
+    if is_wanted and mapping.advise(_MADV_POPULATE_WRITE if write else _MADV_POPULATE_READ):
         return mapping
     mapping.release()
     return None
 
 
 def map_private(fd: int, offset: int, size: int) -> Mapping | None:
-    """Map a range copy-on-write, reading nothing yet. None where mapping is refused."""
+    """Map a range copy-on-write, reading nothing yet. Return None where mapping is refused."""
     if not POSIX:
         return None
-    try:
-        return Mapping(fd, offset, size, _READ_WRITE, mmap.MAP_PRIVATE | _NORESERVE)
-    except OSError:
-        return None
+    return _map(fd, offset, size, _PROT_READ_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE)

@@ -16,11 +16,16 @@ NAME = ".spare"
 
 
 def remove(directory: Path) -> bool:
-    """Delete what mmweights wrote in a directory, and the directory if that was all it held."""
+    """Delete what mmweights wrote in a directory, and the directory if that was all it held.
+
+    Return whether the directory is gone.
+    """
     if not fs.is_directory(directory, follow=False):
         return True
-    for name in filter(is_ours, _under_our_names(directory)):
-        fs.unlink(directory / name)
+    _undo_aliases(directory)
+    for name in fs.list_directory(directory):
+        if is_ours(name):
+            fs.unlink(directory / name)
     try:
         fs.remove_directory(directory)
     except OSError as error:
@@ -30,111 +35,175 @@ def remove(directory: Path) -> bool:
     return True
 
 
-def _under_our_names(directory: Path) -> list[str]:
-    """Rename what other programs were to find, while the manifest is there to list it."""
-    renamed = {alias: name for alias, name in own_files(directory).items() if alias != name}
-    for alias, name in renamed.items():
+def _undo_aliases(directory: Path) -> None:
+    """Rename each file that is stored under an alias to its name as a data file.
+
+    Only the manifest shows that such a file is ours, so this is done while that is still there.
+    """
+    for alias, name in own_files(directory).items():
+        if alias == name:
+            continue
         fs.rename(directory / alias, directory / name)
         for folder in Path(alias).parents[:-1]:
             with suppress(OSError):  # It is not empty yet.
                 fs.remove_directory(directory / folder)
-    return fs.list_directory(directory)
 
 
 def adopt(retired: Path) -> None:
     """Make a retired checkpoint the spare, if its files can be reused and the disk has room."""
     spare = retired.parent / NAME
-    names = _under_our_names(retired)
-    if not names or not all(map(is_ours, names)):
+    _undo_aliases(retired)
+    names = fs.list_directory(retired)
+    if not all(map(is_ours, names)):
         return
-    files = [s for name in names if (s := fs.stat(retired / name, follow=False))]
-    size = sum(s.st_size for s in files if s.st_nlink == 1)
-    if not (names := [n for n in names if (s := fs.stat(retired / n)) and s.st_nlink == 1]):
+    size = sum(_unshared_files(retired, names, follow=False).values())
+    candidates = list(_unshared_files(retired, names, follow=True))
+    if not candidates:
         return
-    fd = fs.open_file(retired / names[0])
-    try:
-        useful = fs.writes_in_place(fd) and fs.free_space(retired) >= 2 * size
-        useful = useful and _lease_sees_mapping(fd, retired / names[0])
-    finally:
-        fs.close(fd)
+    is_useful = _is_worth_keeping(retired / candidates[0], size)
     if fs.is_directory(spare, follow=False) and not fs.may_change(spare):
         return  # Another user's.
-    if remove(spare) and useful and not fs.stat(spare, follow=False):
+    is_old_spare_gone = remove(spare)
+    if is_old_spare_gone and is_useful and not fs.stat(spare, follow=False):
         fs.unlink(retired / MANIFEST)
         fs.rename(retired, spare)
 
 
+def _unshared_files(directory: Path, names: list[str], follow: bool) -> dict[str, int]:
+    """Return the size of each file that no other checkpoint has a hard link to."""
+    sizes = {}
+    for name in names:
+        status = fs.stat(directory / name, follow=follow)
+        if status and status.st_nlink == 1:
+            sizes[name] = status.st_size
+    return sizes
+
+
+def _is_worth_keeping(sample: Path, spare_size: int) -> bool:
+    """Return whether the filesystem of a file allows reuse, and has room beside such a spare."""
+    fd = fs.open_file(sample)
+    try:
+        return (
+            fs.writes_in_place(fd)
+            and fs.free_space(sample.parent) >= 2 * spare_size
+            and _lease_sees_mapping(fd, sample)
+        )
+    finally:
+        fs.close(fd)
+
+
 def make_like(checkpoint: Path) -> None:
-    """Where nothing was retired, get blocks and pages ready for a next save of the same sizes."""
-    spare, own = checkpoint.parent / NAME, own_files(checkpoint)
-    sizes = {
-        own[n]: s.st_size for n in own if (s := fs.stat(checkpoint / n)) and s.st_size > WINDOW
-    }
+    """Make a spare with the sizes of a checkpoint's large files, unless there is one already.
+
+    This gets blocks and pages ready for the next save where nothing has been retired.
+    """
+    spare = checkpoint.parent / NAME
+    sizes = {}
+    for stored_name, name in own_files(checkpoint).items():
+        status = fs.stat(checkpoint / stored_name)
+        if status and status.st_size > WINDOW:
+            sizes[name] = status.st_size
     if not sizes or fs.list_directory(spare) or fs.free_space(checkpoint) < 2 * sum(sizes.values()):
         return
     spare.mkdir(exist_ok=True)
     for name, size in sizes.items():
-        fd = fs.open_file(spare / name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
-        try:
-            is_useful = fs.writes_in_place(fd) and not fs.is_in_memory(fd) and fs.reserve(fd, size)
-            if not (is_useful and _lease_sees_mapping(fd, spare / name)):
-                fs.unlink(spare / name)
-                return
-            for start, stop in pieces(0, size, WINDOW):  # Zeros, with nothing read or written.
-                if mapping := memory.map_window(fd, start, stop - start, False, False):
-                    mapping.release()
-        finally:
-            fs.close(fd)
+        if not _make_cached_file(spare / name, size):
+            return
+
+
+def _make_cached_file(path: Path, size: int) -> bool:
+    """Make a file of zeros with its blocks and pages ready. Return False if that is of no use."""
+    fd = fs.open_file(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+    try:
+        is_reserved = fs.writes_in_place(fd) and not fs.is_in_memory(fd) and fs.reserve(fd, size)
+        if not (is_reserved and _lease_sees_mapping(fd, path)):
+            fs.unlink(path)
+            return False
+        # Mapping a window fills the cache with zeros, with nothing read or written.
+        for start, stop in pieces(0, size, WINDOW):
+            if mapping := memory.map_window(fd, start, stop - start, False, False):
+                mapping.release()
+        return True
+    finally:
+        fs.close(fd)
 
 
 def _lease_sees_mapping(fd: int, path: Path) -> bool:
-    """Try it: on overlayfs a lease is granted over a mapping whose descriptor has been closed."""
-    other = fs.open_file(path)
+    """Return whether `fs.is_sole_user` notices a program that has only mapped the file.
+
+    This has to be tried: on overlayfs a lease is granted over a mapping whose descriptor has
+    been closed.
+    """
+    other_fd = fs.open_file(path)
     try:
-        mapping = memory.map_private(other, 0, 1)
+        mapping = memory.map_private(other_fd, 0, 1)
     finally:
-        fs.close(other)
+        fs.close(other_fd)
+    if mapping is None:
+        return False
     try:
-        return mapping is not None and not fs.is_sole_user(fd)
+        return not fs.is_sole_user(fd)
     finally:
-        if mapping:
-            mapping.release()
+        mapping.release()
 
 
 def take(target: Path) -> int | None:
-    """Move the spare file that played the same part to `target`, and return it open."""
+    """Move the spare file that played the same part to `target`, a new file's path in a draft.
+
+    Return it open, or None if there is no such file that can be written over.
+    """
     spare = target.parent.parent / NAME
-    role, _, part = target.name.split("-")
     if not fs.is_directory(spare, follow=False) or not fs.may_change(spare):
         return None
     for name in fs.list_directory(spare):
-        if DATA_FILE.fullmatch(name) and name.split("-")[::2] == [role, part]:
-            try:
-                # First out of every other process's reach, then see whether any got there before.
-                fs.rename(spare / name, target)
-                flags = os.O_RDWR | getattr(os, "O_NOFOLLOW", 0)
-                fd = fs.open_file(target, flags)
-            except OSError as error:
-                if error.errno not in (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP):
-                    raise
-            else:
-                is_taken = False
-                try:
-                    is_sole = fs.is_sole_user(fd) and _lease_sees_mapping(fd, target)
-                    is_taken = is_sole and _make_as_new(fd, target.parent)
-                finally:
-                    if not is_taken:
-                        fs.close(fd)
-                if is_taken:
-                    return fd
-            fs.unlink(target)
+        if not DATA_FILE.fullmatch(name) or _without_id(name) != _without_id(target.name):
+            continue
+        # First out of every other process's reach, then see whether any got there before.
+        fd = _move_and_open(spare / name, target)
+        if fd is not None and _keep_open_if_reusable(fd, target):
+            return fd
+        fs.unlink(target)
     return None
 
 
-def _make_as_new(fd: int, draft: Path) -> bool:
-    """Give a file the permissions of a new one, if that can be done. The draft shows the umask."""
-    file, folder = fs.stat(fd), fs.stat(draft)
+def _without_id(name: str) -> tuple[str, str]:
+    """Return what a data file's name has in common with its like in other checkpoints."""
+    role, _checkpoint_id, part = name.split("-")
+    return role, part
+
+
+def _move_and_open(source: Path, target: Path) -> int | None:
+    """Rename a file and open it. Return None if it is gone, not ours, or a symbolic link."""
+    try:
+        fs.rename(source, target)
+        return fs.open_file(target, os.O_RDWR | getattr(os, "O_NOFOLLOW", 0))
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP):
+            raise
+        return None
+
+
+def _keep_open_if_reusable(fd: int, path: Path) -> bool:
+    """Return whether nobody else uses a file and it can pass for a new one. If not, close it."""
+    is_reusable = False
+    try:
+        is_unused = fs.is_sole_user(fd) and _lease_sees_mapping(fd, path)
+        is_reusable = is_unused and _give_new_permissions(fd, path.parent)
+    finally:
+        if not is_reusable:
+            fs.close(fd)
+    return is_reusable
+
+
+def _give_new_permissions(fd: int, draft: Path) -> bool:
+    """Give a file the permissions of a new one, and return whether that could be done.
+
+    The draft has just been made, so it shows the owner and the umask.
+    """
+    file = fs.stat(fd)
+    folder = fs.stat(draft)
     if not (file and folder) or (file.st_uid, file.st_gid) != (folder.st_uid, folder.st_gid):
         return False
-    fs.set_mode(fd, mode := folder.st_mode & 0o666)
+    mode = folder.st_mode & 0o666
+    fs.set_mode(fd, mode)
     return fs.mode_of(fd) == mode

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from mmweights.errors import DamageError
 from mmweights.format.records import WINDOW
@@ -22,34 +22,60 @@ from mmweights.store.url import Location
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 THREADS = min(6, (_CORES or 1) + 2)
 
-Progress = Callable[[int, int], object]
+_LEAST_BYTES_PER_STEP = 8192  # For threads to be of use.
+
+Progress = Callable[[int, int], object]  # Takes the bytes done, and the bytes in all.
+Job = TypeVar("Job")
 
 
 @dataclass(frozen=True, eq=False)
 class DataFile:
+    """An open file of tensors' bytes, and how it is to be read or written."""
+
     path: Location
     fd: int
-    mapped: bool
-    reused: bool = False
-    direct_fd: int | None = None  # For writes that go around the page cache.
+    mapped: bool  # Whether to try mapping its windows before plain reads and writes.
+    reused: bool = False  # It came from the spare, and holds old bytes.
+    direct_fd: int | None = None  # For writes that bypass the page cache.
 
 
 class Task(NamedTuple):
-    """Something to do with at most a window of bytes: `action(bytes, *args)`."""
+    """A call of `action(data, *args)` on a range of a file, which is at most a window long."""
 
     file: DataFile
     start: int
     stop: int
     action: Callable[..., object]
     args: tuple[Any, ...] = ()
-    steps: int = 1  # How many pieces it works through.
+    steps: int = 1  # How many pieces the action works through.
 
 
 class Staging(NamedTuple):
     """Memory that tasks work on in place of the file's own, such as memory that a GPU can reach."""
 
     size: int
-    lend: Callable[[int], AbstractContextManager[memoryview]]  # Takes at most `size`.
+    borrow: Callable[[int], AbstractContextManager[memoryview]]  # Takes at most `size`.
+
+
+class _Batch(NamedTuple):
+    """Tasks that one thread runs together, and the range of their file that they span."""
+
+    file: DataFile
+    start: int
+    size: int
+    tasks: list[Task]
+
+    @classmethod
+    def of(cls, tasks: list[Task]) -> "_Batch":
+        start = min(task.start for task in tasks)
+        stop = max(task.stop for task in tasks)
+        return cls(tasks[0].file, start, stop - start, tasks)
+
+    def run_on(self, data: memoryview) -> None:
+        """Run each task on its part of `data`, which stands for the batch's range."""
+        base = self.start
+        for _, start, stop, action, args, _ in self.tasks:
+            action(data[start - base : stop - base], *args)
 
 
 def run(
@@ -62,57 +88,127 @@ def run(
     threads: int = THREADS,
     staging: Staging | None = None,
 ) -> None:
-    """Run tasks, a window's at a time. To write, they must fill their windows."""
-    batches = _to_fit(tasks, staging.size) if staging else _by_window(tasks, window)
-    ranges = [(min(t.start for t in b), max(t.stop for t in b), b) for b in batches]
-    total, done, counting = sum(stop - start for start, stop, _ in ranges), 0, threading.Lock()
-    scratch = threading.local()
+    """Run tasks in batches, one batch for each window.
 
-    def work(job: tuple[int, int, list[Task]]) -> None:
-        nonlocal done
-        start, stop, batch = job
-        file = batch[0].file
+    With `write`, the tasks must fill their windows, which then go to the files. With `writeback`,
+    the disk is set to work on each window as soon as it is done.
+    """
+    groups = _group_to_fit(tasks, staging.size) if staging else _group_by_window(tasks, window)
+    batches = [_Batch.of(group) for group in groups]
+    total = sum(batch.size for batch in batches)
+    counter = _ByteCounter(total, progress)
+    buffers = _ThreadBuffers()
+
+    def run_batch(batch: _Batch) -> None:
         try:
             if staging:
-                with staging.lend(stop - start) as data:
-                    _visit_in(data, file, start, batch, write, may_map=file.mapped)
+                with staging.borrow(batch.size) as buffer:
+                    _run_in_buffer(batch, buffer, write, may_map=True)
             else:
-                _visit(file, start, stop, batch, write, scratch)
+                _run_in_file(batch, write, buffers)
         except OSError as error:
-            error.filename = error.filename or str(file.path)
+            error.filename = error.filename or str(batch.file.path)
             raise
         if writeback:
-            fs.start_writeback(file.fd, start, stop - start)
-        if progress:
-            with counting:
-                done += stop - start
-                progress(done, total)
+            fs.start_writeback(batch.file.fd, batch.start, batch.size)
+        counter.add(batch.size)
 
-    steps = sum(task.steps for batch in batches for task in batch)
-    in_parallel(work, ranges, threads if threads_for(total, steps) > 1 else 1)
+    steps = sum(task.steps for group in groups for task in group)
+    in_parallel(run_batch, batches, threads if threads_for(total, steps) > 1 else 1)
 
 
-def _by_window(tasks: Iterable[Task], window: int) -> list[list[Task]]:
-    batches: dict[tuple[DataFile, int], list[Task]] = defaultdict(list)
+def _group_by_window(tasks: Iterable[Task], window: int) -> list[list[Task]]:
+    """Group the tasks that start in the same window of the same file."""
+    groups: dict[tuple[DataFile, int], list[Task]] = defaultdict(list)
     for task in tasks:
-        batches[task.file, task.start // window].append(task)
-    return list(batches.values())
+        groups[task.file, task.start // window].append(task)
+    return list(groups.values())
 
 
-def _to_fit(tasks: Iterable[Task], size: int) -> list[list[Task]]:
+def _group_to_fit(tasks: Iterable[Task], size: int) -> list[list[Task]]:
     """Group neighbouring tasks so that no group spans more than `size` bytes of its file."""
-    batches: list[list[Task]] = []
+    groups: list[list[Task]] = []
     for task in sorted(tasks, key=lambda task: (task.file.fd, task.start)):
-        first = batches[-1][0] if batches else None
+        first = groups[-1][0] if groups else None
         if first and first.file is task.file and task.stop - first.start <= size:
-            batches[-1].append(task)
+            groups[-1].append(task)
         else:
-            batches.append([task])
-    return batches
+            groups.append([task])
+    return groups
+
+
+class _ByteCounter:
+    """The bytes that several threads have done, which it reports one thread at a time."""
+
+    def __init__(self, total: int, progress: Progress | None) -> None:
+        self._total = total
+        self._progress = progress
+        self._done = 0
+        self._lock = threading.Lock()
+
+    def add(self, size: int) -> None:
+        if self._progress:
+            with self._lock:
+                self._done += size
+                self._progress(self._done, self._total)
+
+
+class _ThreadBuffers(threading.local):
+    """A buffer for each thread, which is made when it is first needed and then reused."""
+
+    _buffer = memoryview(b"")
+
+    def get(self, size: int) -> memoryview:
+        if len(self._buffer) < size:
+            self._buffer = memory.new_buffer(size)
+        return self._buffer[:size]
+
+
+def _run_in_file(batch: _Batch, write: bool, buffers: _ThreadBuffers) -> None:
+    """Run a batch on a mapping of its range, or failing that on this thread's buffer."""
+    if mapping := _map(batch, write):
+        batch.run_on(mapping.bytes())
+        mapping.release()  # Not left to its finalizer, where a Ctrl-C would be dropped.
+    else:
+        _run_in_buffer(batch, buffers.get(batch.size), write, may_map=False)
+
+
+def _run_in_buffer(batch: _Batch, buffer: memoryview, write: bool, may_map: bool) -> None:
+    """Run a batch on a buffer, which is read from the file before or written to it afterwards."""
+    if write:
+        batch.run_on(buffer)
+        _write_buffer(batch, buffer, may_map)
+        return
+    if fs.read(batch.file.fd, buffer, batch.start) < len(buffer):
+        raise DamageError(f"{batch.file.path} was cut short while it was being read")
+    batch.run_on(buffer)
+
+
+def _write_buffer(batch: _Batch, buffer: memoryview, may_map: bool) -> None:
+    """Write a batch's bytes in the first way that works: mapped, direct or plain."""
+    mapping = _map(batch, write=True) if may_map else None
+    if mapping:
+        memory.copy(mapping.bytes(), buffer)
+        mapping.release()
+        return
+    file = batch.file
+    if file.direct_fd is not None and fs.write_direct(file.direct_fd, buffer, batch.start):
+        return
+    fs.write(file.fd, buffer, batch.start)
+
+
+def _map(batch: _Batch, write: bool) -> memory.Mapping | None:
+    """Map a batch's range, or return None if it is to be read or written in another way."""
+    file = batch.file
+    if not file.mapped or file.direct_fd is not None:
+        return None
+    # A mapping would read a reused file's old bytes back from the disk. A plain write does not.
+    only_cached = write and file.reused
+    return memory.map_window(file.fd, batch.start, batch.size, write, only_cached)
 
 
 def counted(sizes: list[int], progress: Progress | None) -> Iterator[None]:
-    """For work that is done item by item: reports each item's bytes as it is begun."""
+    """Yield once for each size, after reporting its bytes. Zip this with the items of a loop."""
     total = sum(sizes)
     for done in accumulate(sizes):
         if progress:
@@ -121,133 +217,57 @@ def counted(sizes: list[int], progress: Progress | None) -> Iterator[None]:
 
 
 def threads_for(size: int, steps: int) -> int:
-    """Tiny steps are bound by the interpreter, where threads only fight over the GIL."""
-    return THREADS if size >= WINDOW and size > 8192 * steps else 1
+    """Return how many threads suit work on `size` bytes in this many steps.
 
-
-def _visit(
-    file: DataFile, start: int, stop: int, batch: list[Task], write: bool, scratch: Any
-) -> None:
-    """Run tasks on a mapping of their range, or else on this thread's own buffer."""
-    size = stop - start
-    if mapping := _map(file, start, size, write):
-        _act(mapping.bytes(), start, batch)
-        mapping.release()  # Not left to its finalizer, where a Ctrl-C would be dropped.
-        return
-    if len(getattr(scratch, "buffer", b"")) < size:
-        scratch.buffer = memory.new_buffer(size)
-    _visit_in(scratch.buffer[:size], file, start, batch, write, may_map=False)
-
-
-def _visit_in(
-    data: memoryview, file: DataFile, start: int, batch: list[Task], write: bool, may_map: bool
-) -> None:
-    """Run tasks on a buffer, which is read from the file before or written to it afterwards."""
-    if not write and fs.read(file.fd, data, start) < len(data):
-        raise DamageError(f"{file.path} was cut short while it was being read")
-    _act(data, start, batch)
-    if not write:
-        return
-    if may_map and (mapping := _map(file, start, len(data), write)):
-        memory.copy(mapping.bytes(), data)
-        mapping.release()
-    elif file.direct_fd is None or not fs.write_direct(file.direct_fd, data, start):
-        fs.write(file.fd, data, start)
-
-
-def _map(file: DataFile, start: int, size: int, write: bool) -> memory.Mapping | None:
-    if not file.mapped or file.direct_fd is not None:
-        return None
-    # A mapping would read a reused file's old bytes back from the disk. A plain write does not.
-    return memory.map_window(file.fd, start, size, write, write and file.reused)
-
-
-def _act(data: memoryview, start: int, batch: list[Task]) -> None:
-    for _, first, last, action, args, _ in batch:
-        action(data[first - start : last - start], *args)
-
-
-def in_parallel(work: Callable[[Any], None], jobs: list[Any], threads: int) -> None:
-    """Do all jobs, or stop at the first error. No thread outlives the call.
-
-    Not an Executor: those refuse work once the interpreter begins to exit, which is when a
-    background save has to finish, and a lasting one would be dead in a forked child.
+    Tiny steps are bound by the interpreter, where threads only fight over the GIL.
     """
-    queue, errors = iter(jobs), list[BaseException]()
+    return THREADS if size >= WINDOW and size > _LEAST_BYTES_PER_STEP * steps else 1
 
-    def drain() -> None:
+
+def in_parallel(work: Callable[[Job], None], jobs: list[Job], threads: int) -> None:
+    """Do all jobs on this thread and some new ones, or stop at the first error and raise it.
+
+    No thread outlives the call. This is not an Executor: those refuse work once the interpreter
+    begins to exit, which is when a background save has to finish, and a lasting one would be dead
+    in a forked child.
+    """
+    remaining = iter(jobs)
+    errors: list[BaseException] = []
+
+    def do_jobs() -> None:
         try:
-            while not errors and (job := next(queue, None)) is not None:
+            for job in remaining:
+                if errors:
+                    break
                 work(job)
         except BaseException as error:
             errors.append(error)
 
-    def assist(busy: threading.Lock) -> None:
+    def do_jobs_holding(busy: threading.Lock) -> None:
         with busy:
-            drain()
+            do_jobs()
 
-    locks = [threading.Lock() for _ in range(min(threads, len(jobs)) - 1)]
+    busy_locks = [threading.Lock() for _ in range(min(threads, len(jobs)) - 1)]
     try:
-        for busy in locks:
+        for busy in busy_locks:
             with suppress(RuntimeError):  # No more threads to be had: do with fewer.
-                threading.Thread(target=assist, args=(busy,), name="mmweights").start()
-        drain()
+                threading.Thread(target=do_jobs_holding, args=(busy,), name="mmweights").start()
+        do_jobs()
     except BaseException as error:
         errors.append(error)
-    # Ctrl-C must not let the caller close files, or go on training, under a running thread.
+    _wait_until_free(busy_locks, errors)
+    if errors:
+        raise errors[0]
+
+
+def _wait_until_free(locks: list[threading.Lock], errors: list[BaseException]) -> None:
+    """Wait for each lock in turn. Add any interruption to `errors`, and go on waiting.
+
+    Ctrl-C must not let the caller close files, or go on training, under a running thread.
+    """
     while locks:
         try:
             with locks[-1]:
                 locks.pop()
         except BaseException as error:
             errors.append(error)
-    if errors:
-        raise errors[0]
-
-
-class _CancelledError(Exception):
-    """Ends a pass whose result nobody wants."""
-
-
-class Helper:
-    """Runs one pass over some files on a thread, while the caller goes on."""
-
-    def __init__(self, work: Callable[[Progress], None], progress: Progress | None) -> None:
-        self._progress, self._is_cancelled = progress, False
-        self._error: BaseException | None = None
-        self._done = threading.Event()
-        try:
-            threading.Thread(target=self._run, args=(work,), name="mmweights").start()
-        except RuntimeError:  # No more threads to be had.
-            self._run(work)
-
-    def _run(self, work: Callable[[Progress], None]) -> None:
-        try:
-            work(self._report)
-        except BaseException as error:
-            self._error = error
-        finally:
-            self._done.set()
-
-    def _report(self, done: int, total: int) -> None:
-        if self._is_cancelled:
-            raise _CancelledError
-        if self._progress:
-            self._progress(done, total)
-
-    @property
-    def busy(self) -> bool:
-        return not self._done.is_set()
-
-    def wait(self) -> None:
-        """Wait for the pass, and raise its error."""
-        self._done.wait()
-        error, self._error = self._error, None
-        if error:
-            raise error
-
-    def cancel(self) -> None:
-        """Stop the pass at its next window, and wait for that."""
-        self._is_cancelled = True
-        self._done.wait()
-        self._error = None

@@ -1,1 +1,4 @@
-"""Tensors to bytes and back, window by window."""
+"""Turn tensors into the bytes of a checkpoint, and back.
+
+A save goes from table.py through plan.py to writer.py and files.py. A load starts at loader.py.
+"""

@@ -1,4 +1,8 @@
-"""Deal blocks into a draft's files, and hard-link the files that have not changed."""
+"""Decide which file of a draft each block goes in, and hard-link the files that have not changed.
+
+A file can be linked only whole. So blocks that may be the same at the next save are kept apart
+from those that training changes, in files that are called shareable.
+"""
 
 import errno
 from collections import defaultdict
@@ -6,15 +10,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mmweights.errors import UnreadableError
-from mmweights.format import records, safetensors
+from mmweights.format import records
 from mmweights.format.manifest import checksum
 from mmweights.format.outline import Written
-from mmweights.format.records import ITEM_SIZES, WINDOW, File, Shard
+from mmweights.format.records import ITEM_SIZES, WINDOW, Extent, File, Shard
 from mmweights.store import fs, windows
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Task
@@ -26,14 +31,24 @@ from mmweights.tensors.plan import Block
 from mmweights.transfer import fingerprints
 from mmweights.transfer.fingerprints import Fingerprint
 
-_WORTH_A_FILE = 4096
-_WEIGHTS = "safetensors"  # In place of a role.
-_MOST_SHARED = 4 << 30  # In one file. S3 copies at most 5 GiB from one checkpoint to the next.
-_NO_LINKS = fs.UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK, errno.ENOENT}
+_WORTH_A_FILE = 4096  # The fewest bytes that get a shareable file.
+_MAX_SHAREABLE_SIZE = 4 << 30  # S3 copies at most 5 GiB from one checkpoint to the next.
+_CANNOT_LINK = fs.UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK, errno.ENOENT}
+_SAFETENSORS = "safetensors"  # In place of a role, for the weights of a model folder.
+
+
+class _Category(NamedTuple):
+    """What the blocks of one file have in common."""
+
+    role: str
+    steady: str | None  # Why they may stay the same, or None if their file is not shareable.
 
 
 class Files:
-    """One rank's files in a draft, and where each of its shards went."""
+    """One rank's files in a draft, and where each of its shards went.
+
+    Call `lay_out` one or more times, then `add_the_rest`, and `finish` once all has been written.
+    """
 
     def __init__(
         self,
@@ -44,17 +59,21 @@ class Files:
         previous: Path | None,
         folder: ModelFolder,
     ) -> None:
+        """With `share`, files may be linked from the checkpoint whose manifest is `previous`."""
+        self.writer = writer
+        self._checkpoint_id = checkpoint_id
+        self._rank = rank
+        self._share = share
+        self._previous = previous
         self._folder = folder
-        self._weights: dict[str, list[int]] = {}  # The rows of each safetensors file.
-        self._aliases: dict[str, str] = {}
-        self.writer, self._share, self._previous = writer, share, previous
-        self._id, self._rank = checkpoint_id, rank
-        self._names: list[str] = []
-        self._linked: list[File] = []
+        self._names: list[str] = []  # Of all files, new or linked, in the manifest's order.
+        self._aliases: dict[str, str] = {}  # By name.
+        self._shards: list[tuple[int, Shard]] = []  # Each with its row.
+        self._safetensors_rows: dict[str, list[int]] = {}  # By the name of each such file.
+        self._finite_checks: list[FileCheck] = []
+        self._linked_files: list[File] = []
         self._linked_rows: set[int] = set()
         self.rows_of_linked_files: list[list[int]] = []
-        self._shards: list[tuple[int, Shard]] = []
-        self._checks: list[FileCheck] = []
 
     def lay_out(
         self,
@@ -63,105 +82,135 @@ class Files:
         taken: Mapping[int, Fingerprint],
         mark: str = "",
     ) -> None:
-        """Blocks that may stay the same get files apart from those that training changes.
+        """Link the files whose blocks have not changed, and add new files for the other blocks.
 
-        `sources` and the fingerprints are by row. Each call for one draft needs a `mark` of its
-        own, which goes into the files' names.
+        `sources` and the fingerprints `taken` are by row. Each call for one draft needs a `mark`
+        of its own, which goes into the files' names.
         """
-        steady = [block for block in blocks if self._share and block.steady]
-        kinds = {block.row: block.steady for block in steady}
-        if steady and self._previous:
-            kinds.update(self._link_unchanged(self._previous, steady, sources, taken))
-        groups: dict[tuple[str, str | None], list[Block]] = defaultdict(list)
-        for block in blocks:
-            if block.row not in self._linked_rows:
-                role = _WEIGHTS if self._is_weight(block) else block.role
-                groups[role, kinds.get(block.row)].append(block)
-        for role, kind in list(groups):
-            if kind and sum(block.size for block in groups[role, kind]) < _WORTH_A_FILE:
-                groups[role, None] += groups.pop((role, kind))
-        for (role, kind), whole in groups.items():
-            for group in _in_parts(whole) if kind else [whole]:
-                if role == _WEIGHTS:
-                    name = self._name("model", None if kind else f"{mark}w")
-                    self._add_weights(name, group, sources)
-                    continue
-                name = self._name(role, None if kind else mark)
-                own = [sources[block.row] for block in group]
-                self._fill(name, group, self.writer.add(name, own, [b.size for b in group]))
-
-    def _is_weight(self, block: Block) -> bool:
-        return block.row in self._folder.tensors
-
-    def _add_weights(
-        self,
-        name: str,
-        blocks: list[Block],
-        sources: Mapping[int, Tensor],
-        empty: Sequence[int] = (),
-    ) -> None:
-        # The widest elements first, which keeps all aligned with no padding.
-        blocks = sorted(blocks, key=lambda b: -ITEM_SIZES[self._folder.tensors[b.row].dtype])
-        self._weights[name] = [*(block.row for block in blocks), *empty]
-        own = [_source(self._folder.header(self._weights[name])), *(sources[b.row] for b in blocks)]
-        self._fill(name, blocks, self.writer.add(name, own, [s.nbytes for s in own], 1)[1:])
-
-    def _fill(self, name: str, blocks: list[Block], offsets: list[int]) -> None:
-        """Note the blocks of a new file, and have their parameters checked as it is written."""
-        self._place(name, blocks, offsets)
-        self._checks.append(check := FileCheck(zip(blocks, offsets)))
-        self.writer.watch(name, check.see)
+        steady_blocks = [block for block in blocks if self._share and block.steady]
+        steadiness = {block.row: block.steady for block in steady_blocks}
+        if steady_blocks and self._previous:
+            steadiness.update(self._link_unchanged(self._previous, steady_blocks, sources, taken))
+        for category, group in self._group_unlinked(blocks, steadiness).items():
+            if category.steady:
+                for part in _split_by_size(group):
+                    self._add_file(category.role, part, sources, mark=None)
+            else:
+                self._add_file(category.role, group, sources, mark)
 
     def add_the_rest(self) -> None:
-        """Name the safetensors files, now that they can be counted, and add the others."""
-        folder, added = self._folder, dict(self._folder.added)
-        if empty := [row for row, info in folder.tensors.items() if not info.nbytes]:
-            self._add_weights(self._name("model", "z"), [], {}, empty)
-        for number, name in enumerate(self._weights, 1):
-            self._aliases[name] = safetensors.shard_name(folder.stem, number, len(self._weights))
-        if len(self._weights) == 1:
-            self._aliases[name] = f"{folder.stem}.safetensors"
-        elif self._weights:
-            held = ((row, name) for name, rows in self._weights.items() for row in rows)
-            files = {folder.tensors[row].name: self._aliases[name] for row, name in held}
-            size = sum(info.nbytes for info in folder.tensors.values())
-            added[f"{folder.stem}.safetensors.index.json"] = safetensors.index(files, size)
-        for number, (alias, data) in enumerate(added.items()):
-            self._aliases[name := self._name("extra", f"a{number}")] = alias
-            self.writer.add(name, [source := _source(data)], [len(source)])
+        """Name the safetensors files, now that they can be counted, and add the folder's others."""
+        empty_rows = [row for row, info in self._folder.tensors.items() if not info.nbytes]
+        if empty_rows:  # These have no block, and so no file yet.
+            self._add_safetensors(self._new_name("model", "z"), [], {}, empty_rows)
+        aliases = self._folder.file_names(len(self._safetensors_rows))
+        self._aliases.update(zip(self._safetensors_rows, aliases))
+        rows_by_alias = dict(zip(aliases, self._safetensors_rows.values()))
+        for number, (alias, data) in enumerate(self._folder.other_files(rows_by_alias).items()):
+            name = self._new_name("extra", f"a{number}")
+            source = _as_tensor(data)
+            self.writer.add(name, [source], [len(source)])
+            self._aliases[name] = alias
             self._names.append(name)
 
     def changed(self, blocks: list[Block], taken: Mapping[int, Fingerprint]) -> list[str]:
         """Return the names of the blocks that were copied, and do not match their fingerprints."""
-        shards, opened = dict(self._shards), cache(self.writer.read_back)
-        changed: set[int] = set()
+        shard_of_row = dict(self._shards)
+        open_once = cache(self.writer.read_back)
+        changed_rows: set[int] = set()
         tasks: list[Task] = []
         for block in blocks:
-            if block.row not in self._linked_rows:
-                shard = shards[block.row]
-                file, offset = opened(self._names[shard.file]), shard.offset - block.members[0].skip
-                note = partial(changed.add, block.row)
-                matches = partial(fingerprints.matches, taken[block.row])
-                tasks += fingerprints.comparisons(matches, file, offset, block.size, note)
+            if block.row in self._linked_rows:
+                continue
+            shard = shard_of_row[block.row]
+            file = open_once(self._names[shard.file])
+            offset = shard.offset - block.members[0].skip
+            matches = partial(fingerprints.matches, taken[block.row])
+            on_difference = partial(changed_rows.add, block.row)
+            tasks += fingerprints.comparisons(matches, file, offset, block.size, on_difference)
         windows.run(tasks, WINDOW)
-        return [block.name for block in blocks if block.row in changed]
+        return [block.name for block in blocks if block.row in changed_rows]
 
     def finish(self) -> Written:
-        by_name = {file.name: file for file in (*self._linked, *self.writer.finish())}
+        """Finish the new files, and return what the manifest needs to know of this rank."""
+        by_name = {file.name: file for file in (*self._linked_files, *self.writer.finish())}
         files = [replace(by_name[name], alias=self._aliases.get(name, "")) for name in self._names]
-        finite = all(check.is_finite for check in self._checks)
-        return Written(files, self._shards, finite, any(check.has_nan for check in self._checks))
+        is_finite = all(check.is_finite for check in self._finite_checks)
+        has_nan = any(check.has_nan for check in self._finite_checks)
+        return Written(files, self._shards, is_finite, has_nan)
 
-    def _name(self, role: str, mark: str | None = None) -> str:
-        """With no mark, the name is that of a file which later checkpoints may link."""
-        part = f"s{len(self._names)}" if mark is None else mark
-        return f"{role}-{self._id}-{self._rank}{part}.bin"
+    # New files.
 
-    def _place(self, name: str, blocks: list[Block], offsets: list[int]) -> None:
+    def _group_unlinked(
+        self, blocks: list[Block], steadiness: Mapping[int, str | None]
+    ) -> dict[_Category, list[Block]]:
+        """Group the blocks that have to be written, by the kind of file that they go in."""
+        groups: dict[tuple[str, str | None], list[Block]] = defaultdict(list)
+        for block in blocks:
+            if block.row not in self._linked_rows:
+                role = _SAFETENSORS if self._is_in_folder(block) else block.role
+                groups[role, steadiness.get(block.row)].append(block)
+        for role, steady in list(groups):
+            if steady and sum(block.size for block in groups[role, steady]) < _WORTH_A_FILE:
+                groups[role, None] += groups.pop((role, steady))
+        return {_Category(*key): group for key, group in groups.items()}
+
+    def _is_in_folder(self, block: Block) -> bool:
+        return block.row in self._folder.tensors
+
+    def _new_name(self, role: str, mark: str | None) -> str:
+        """Return a name for the next file. With no mark, it is the name of a shareable file."""
+        suffix = f"s{len(self._names)}" if mark is None else mark
+        return f"{role}-{self._checkpoint_id}-{self._rank}{suffix}.bin"
+
+    def _add_file(
+        self, role: str, blocks: list[Block], sources: Mapping[int, Tensor], mark: str | None
+    ) -> None:
+        """Add one file for some blocks. With no mark, it is shareable."""
+        if role == _SAFETENSORS:
+            name = self._new_name("model", None if mark is None else f"{mark}w")
+            self._add_safetensors(name, blocks, sources)
+            return
+        name = self._new_name(role, mark)
+        tensors = [sources[block.row] for block in blocks]
+        offsets = self.writer.add(name, tensors, [block.size for block in blocks])
+        self._record_new_file(name, blocks, offsets)
+
+    def _add_safetensors(
+        self,
+        name: str,
+        blocks: list[Block],
+        sources: Mapping[int, Tensor],
+        empty_rows: Sequence[int] = (),
+    ) -> None:
+        """Add a file that begins with a safetensors header, and has no padding."""
+        infos = self._folder.tensors
+        # The widest elements come first, which keeps all of them aligned.
+        blocks = sorted(blocks, key=lambda block: -ITEM_SIZES[infos[block.row].dtype])
+        rows = [block.row for block in blocks]
+        self._safetensors_rows[name] = [*rows, *empty_rows]
+        header = _as_tensor(self._folder.header(self._safetensors_rows[name]))
+        tensors = [header, *(sources[row] for row in rows)]
+        sizes = [tensor.nbytes for tensor in tensors]
+        _header_offset, *offsets = self.writer.add(name, tensors, sizes, alignment=1)
+        self._record_new_file(name, blocks, offsets)
+
+    def _record_new_file(self, name: str, blocks: list[Block], offsets: list[int]) -> None:
+        """Record a new file, and have its parameters checked for NaN as it is hashed."""
+        self._record_file(name, blocks, offsets)
+        check = FileCheck(zip(blocks, offsets))
+        self._finite_checks.append(check)
+        self.writer.watch(name, check.see)
+
+    def _record_file(self, name: str, blocks: list[Block], offsets: list[int]) -> None:
+        """Give a file the next number, and record a shard for each tensor of its blocks."""
+        number = len(self._names)
         for block, offset in zip(blocks, offsets):
-            for row, skip, *box in block.members:
-                self._shards.append((row, Shard(len(self._names), offset + skip, *box)))
+            for row, skip, start, shape, strides in block.members:
+                self._shards.append((row, Shard(number, offset + skip, start, shape, strides)))
         self._names.append(name)
+
+    # Files that are linked from the previous checkpoint.
 
     def _link_unchanged(
         self,
@@ -170,73 +219,89 @@ class Files:
         sources: Mapping[int, Tensor],
         taken: Mapping[int, Fingerprint],
     ) -> dict[int, str | None]:
-        """Link the files that need no change. Return the kind of file for each block compared."""
+        """Link the files that need no change. Return by row how steady the blocks proved to be."""
         try:
             with Reader(manifest, self.writer.io) as reader:
                 unchanged, changed = previous.compare(reader, blocks, sources, taken)
         except (UnreadableError, PermissionError):
             return {}
-        by_file: dict[int, dict[int, Block]] = defaultdict(dict)
+        by_old_file: dict[int, dict[int, Block]] = defaultdict(dict)
         for block in blocks:
-            if place := unchanged.get(block.row):
-                by_file[place.file][place.extent.offset] = block
-        for position, held in by_file.items():
-            old, placed = reader.manifest.files[position], dict(sorted(held.items()))
-            name = self._link(manifest.parent, old, placed)
+            if old_block := unchanged.get(block.row):
+                by_old_file[old_block.file][old_block.extent.offset] = block
+        for number, unsorted in by_old_file.items():
+            old_file = reader.manifest.files[number]
+            by_offset = dict(sorted(unsorted.items()))
+            if not self._is_linkable(old_file, list(by_offset.values())):
+                continue
+            name = self._link(manifest.parent, old_file, by_offset)
             if name and not reader.manifest.header.finite:
-                self._check_linked(name, old.size, placed)
-        return dict.fromkeys(unchanged, "unchanged") | dict.fromkeys(changed)
+                self._check_linked_file(name, old_file.size, by_offset)
+        return dict.fromkeys(unchanged, "unchanged") | dict.fromkeys(changed, None)
 
-    def _link(self, directory: Path, old: File, placed: dict[int, Block]) -> str | None:
-        """Link a file that has these blocks at these offsets, if it can be, and return its name."""
-        blocks = list(placed.values())
-        rows = [block.row for block in blocks]
-        if not (self._would_write(old, blocks, rows) and records.SHAREABLE.fullmatch(old.name)):
-            return None
-        name = self._name(old.role)
+    def _is_linkable(self, old_file: File, blocks: list[Block]) -> bool:
+        """Return whether a file that has these blocks has nothing else, and is the kind needed."""
+        if not records.SHAREABLE.fullmatch(old_file.name):
+            return False
+        is_safetensors = bool(old_file.alias)
+        for block in blocks:
+            if block.role != old_file.role or self._is_in_folder(block) != is_safetensors:
+                return False
+        if not is_safetensors:
+            return len(old_file.extents) == len(blocks)
+        header_extent = _extent_of_header(self._folder.header(block.row for block in blocks))
+        return len(old_file.extents) == 1 + len(blocks) and old_file.extents[0] == header_extent
+
+    def _link(self, directory: Path, old_file: File, by_offset: dict[int, Block]) -> str | None:
+        """Link a file into the draft and record it. Return its name, or None if that is refused."""
+        name = self._new_name(old_file.role, mark=None)
         try:
-            fs.link(directory / old.stored, self.writer.draft / name)
+            fs.link(directory / old_file.stored, self.writer.draft / name)
         except OSError as error:
-            if error.errno not in _NO_LINKS:
+            if error.errno not in _CANNOT_LINK:
                 raise
             return None
-        if old.alias:
-            self._weights[name] = rows
-        self._linked.append(replace(old, name=name))
-        self._place(name, blocks, list(placed))
+        blocks = list(by_offset.values())
+        rows = [block.row for block in blocks]
+        if old_file.alias:
+            self._safetensors_rows[name] = rows
+        self._record_file(name, blocks, list(by_offset))
+        self._linked_files.append(replace(old_file, name=name))
         self._linked_rows.update(rows)
         self.rows_of_linked_files.append(rows)
         return name
 
-    def _check_linked(self, name: str, size: int, placed: dict[int, Block]) -> None:
+    def _check_linked_file(self, name: str, size: int, by_offset: dict[int, Block]) -> None:
         """Check a linked file's parameters, as they may be why its checkpoint was not finite."""
-        self._checks.append(check := FileCheck((block, at) for at, block in placed.items()))
-        file, cuts = self.writer.read_back(name), records.pieces(0, size, WINDOW)
-        windows.run((Task(file, start, stop, check.see, (start,)) for start, stop in cuts), WINDOW)
-
-    def _would_write(self, old: File, group: list[Block], rows: list[int]) -> bool:
-        """Whether a file that has these blocks has nothing else, and is of the kind they need."""
-        if any(b.role != old.role or self._is_weight(b) != bool(old.alias) for b in group):
-            return False
-        if not old.alias:
-            return len(group) == len(old.extents)
-        header = self._folder.header(rows)
-        sums = tuple(checksum(header[a:b]) for a, b in records.pieces(0, len(header), WINDOW))
-        return len(group) + 1 == len(old.extents) and old.extents[0] == (0, len(header), sums)
+        check = FileCheck((block, offset) for offset, block in by_offset.items())
+        self._finite_checks.append(check)
+        file = self.writer.read_back(name)
+        ranges = records.pieces(0, size, WINDOW)
+        tasks = [Task(file, start, stop, check.see, (start,)) for start, stop in ranges]
+        windows.run(tasks, WINDOW)
 
 
-def _source(data: bytes | Path) -> Tensor:
+def _as_tensor(data: bytes | Path) -> Tensor:
+    """Return some bytes, or those of a file, as a tensor that the writer can copy."""
     if isinstance(data, Path):  # Mapped, as it may be a whole model.
         return torch.from_file(str(data), size=data.stat().st_size, dtype=torch.uint8, device="cpu")
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def _in_parts(blocks: list[Block]) -> list[list[Block]]:
+def _extent_of_header(header: bytes) -> Extent:
+    """Return the first extent that a manifest has for a file that begins with this header."""
+    ranges = records.pieces(0, len(header), WINDOW)
+    return Extent(0, len(header), tuple(checksum(header[start:stop]) for start, stop in ranges))
+
+
+def _split_by_size(blocks: list[Block]) -> list[list[Block]]:
+    """Split blocks into parts that are each small enough for a shareable file."""
     parts: list[list[Block]] = []
-    size = 0
+    part_size = 0
     for block in blocks:
-        if not parts or (size := size + block.size) > _MOST_SHARED:
+        if not parts or part_size + block.size > _MAX_SHAREABLE_SIZE:
             parts.append([])
-            size = block.size
+            part_size = 0
         parts[-1].append(block)
+        part_size += block.size
     return parts

@@ -1,265 +1,297 @@
-"""Read a checkpoint's tensors: into new memory, into live tensors, or as mappings."""
+"""Read a checkpoint's tensors: into live tensors, into new memory, or as mappings.
 
-import weakref
+A load goes in three steps, so that nothing live changes before every checksum has passed:
+
+1. Ask for rows. `need` names one that is to go into a live tensor. `new`, `owned`, `mapped`,
+   `temporary_view` and `value` return tensors that must not be read yet.
+2. `check` reads all those rows in one pass. It checks them, and fills the new tensors.
+3. `copy` overwrites the live tensors.
+"""
+
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from functools import cached_property, partial
-from operator import add, sub
+from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from mmweights.format import contents
-from mmweights.format.records import ITEM_SIZES, Extent, Node, Shape, Shard, TensorInfo
+from mmweights.format.records import ITEM_SIZES, Extent, Node, Shape, TensorInfo
 from mmweights.ranks import shards
-from mmweights.store import memory, windows
+from mmweights.store import memory
 from mmweights.store.reader import Reader
-from mmweights.store.windows import DataFile, Progress
-from mmweights.tensors import codec, layout, overflow
+from mmweights.store.windows import Progress
+from mmweights.tensors import boxes, codec, layout, overflow
+from mmweights.tensors.checks import BackgroundPass, PendingChecks
+from mmweights.tensors.mappings import Mappings
 from mmweights.tensors.postponed import Postponed, can_move_to
 from mmweights.transfer import copies, pieces, views
 from mmweights.transfer.copies import Read
 
-_WORTH_MAPPING = 1 << 14
-_WORTH_CHECKING_AHEAD = 256 << 20
-_WHOLE = (Tensor, torch.nn.Parameter)  # These are never a shard.
-_DONTNEED = 4
 CPU = torch.device("cpu")
+
+_WORTH_MAPPING = 1 << 14  # In bytes, as is the next.
+_WORTH_CHECKING_AHEAD = 256 << 20
+_NEVER_SHARDED = (Tensor, torch.nn.Parameter)
 
 
 class Loader:
-    """Gathers reads, so that all checksums are checked, in one pass, before anything live changes.
-
-    New tensors have their values once `check` has run. Live ones change only in `copy`.
-    """
+    """The tensors of one open checkpoint, by row."""
 
     def __init__(self, reader: Reader, verify: bool = True, progress: Progress | None = None):
-        self.reader, self.verify, self.progress = reader, verify or reader.must_check, progress
+        self.reader = reader
         self.info = reader.info
-        self._window = reader.manifest.window
-        self._files: dict[int, DataFile] = {}
-        self._seen: set[int] = set()  # The ids of extents, which the manifest keeps alive.
-        self._unchecked: list[tuple[int, Extent]] = []
-        self._unchecked_bytes = 0
-        self._ahead: windows.Helper | None = None
-        self._fills: list[Read] = []
-        self._made: MutableMapping[tuple[Any, ...], Tensor] = {}
-        self._mappings: dict[tuple[int, int, bool], memory.Mapping | None] = {}
-        self._lent: dict[int, weakref.ref[memory.Mapping]] = {}  # By address.
         self.postponed = Postponed()
         self.narrowed: dict[int, torch.dtype] = {}  # Rows that go into a dtype of a smaller range.
+        self._progress = progress
+        self._window = reader.manifest.window
+        self._pending = PendingChecks(reader, verify or reader.must_check)
+        self._ahead: BackgroundPass | None = None
+        self._mappings = Mappings(reader)
+        # What has been handed out, so that rows which were tied or overlapped are so again.
+        # By row and device:
+        self._owned: MutableMapping[tuple[int, torch.device], Tensor] = {}
+        # By row, and whether the mapping is temporary:
+        self._mapped: MutableMapping[tuple[int, bool], Tensor] = {}
+        # The bytes of whole extents, by file number, offset and device:
+        self._extent_copies: MutableMapping[tuple[int, int, torch.device], Tensor] = {}
 
     def hold_weakly(self) -> None:
-        """For a loader that lasts: what it had to read into memory goes when its user lets go."""
-        self._made = weakref.WeakValueDictionary()
+        """Keep no tensor alive, for a loader that lasts. Call this before asking for any."""
+        self._owned = WeakValueDictionary()
+        self._mapped = WeakValueDictionary()
+        self._extent_copies = WeakValueDictionary()
 
-    def _extent(self, shard: Shard) -> Extent:
-        """Open a shard's file, and put its extent down to be checked."""
-        index, offset, _, _, _ = shard
-        if index not in self._files:
-            self._files[index] = self.reader.file(index)
-        extent = self.reader.manifest.files[index].extent_at(offset)
-        if self.verify and id(extent) not in self._seen:
-            self._seen.add(id(extent))
-            self._unchecked.append((index, extent))
-            self._unchecked_bytes += extent.size
-        return extent
+    # Rows that go into live tensors.
 
     def need(self, row: int, target: Tensor | None = None) -> None:
-        """Have `check` cover a tensor, or as much of it as goes into `target`."""
+        """Have `check` cover a row, or as much of it as goes into this rank's part of `target`."""
         info = self.info(row)
         dtype = layout.dtype_of(info.dtype)
-        if (
-            target is not None
-            and dtype != target.dtype
-            and overflow.is_possible(dtype, target.dtype)
-        ):
-            self.narrowed[row] = target.dtype
-        wanted: Iterable[Shard] = info.shards
-        if target is not None and (len(info.shards) > 1 or shards.is_sharded(target)):
-            local, start = shards.local_part(target)
-            wanted = [shard for shard, *_ in _crossings(info, start, tuple(local.shape))]
-        for shard in wanted:
-            self._extent(shard)
+        needed = info.shards
+        if target is not None:
+            if dtype != target.dtype and overflow.is_possible(dtype, target.dtype):
+                self.narrowed[row] = target.dtype
+            if len(info.shards) > 1 or shards.is_sharded(target):
+                local, start = shards.local_part(target)
+                in_common = boxes.intersections(info, start, tuple(local.shape))
+                needed = tuple(common.shard for common in in_common)
+        for shard in needed:
+            self._pending.add(shard)
 
     def need_those_alike(self, pairs: Mapping[str, tuple[int, Tensor]]) -> list[str]:
-        """Return the names of the plain tensors that are just like their rows, and `need` those."""
-        alike, infos, dtypes = [], self.reader.manifest.tensors, layout.DTYPES
+        """Call `need` for each plain tensor that is just like its row, and return their names.
+
+        This is the quick way for the thousands of ordinary tensors that a model may have.
+        """
+        infos = self.reader.manifest.tensors
+        alike = []
         for name, (row, tensor) in pairs.items():
-            _, dtype, shape, found, _, _ = infos[row] if 0 <= row < len(infos) else self.info(row)
+            # For a row that is not listed, `self.info` raises the proper error.
+            info = infos[row] if 0 <= row < len(infos) else self.info(row)
             if (
-                len(found) == 1
-                and tensor.dtype is dtypes.get(dtype)
+                len(info.shards) == 1
+                and tensor.dtype is layout.DTYPES.get(info.dtype)
                 and tensor.layout is torch.strided
                 and not (tensor.is_meta or tensor.is_nested)
-                and tensor.shape == shape
+                and tensor.shape == info.shape
                 and tensor.is_contiguous()
             ):
-                self._extent(found[0])
+                self._pending.add(info.shards[0])
                 alike.append(name)
         return alike
 
     def check(self) -> None:
         """Check what is needed and fill what is new, in one pass."""
-        self._finish_ahead()
-        self._next_pass()(self.progress)
+        self._wait_for_pass_ahead()
+        next_pass = self._pending.take_pass()
+        next_pass(self._progress)
 
     def check_ahead(self) -> None:
-        """Begin `check` on another thread, if there is much to do and it has nothing going."""
-        if self._unchecked_bytes < _WORTH_CHECKING_AHEAD or (self._ahead and self._ahead.busy):
+        """Begin `check` on another thread, if there is much to do and no such thread is running."""
+        if self._pending.size < _WORTH_CHECKING_AHEAD or (self._ahead and self._ahead.is_running):
             return
         # Another accelerator may not take copies while this thread allocates on it.
-        if all(target.is_cpu or target.is_cuda for *_, target in self._fills):
-            self._finish_ahead()
-            self._ahead = windows.Helper(self._next_pass(), self.progress)
-            self.reader.callback(self._ahead.cancel)  # Before the files are closed under it.
+        if not all(target.is_cpu or target.is_cuda for *_, target in self._pending.fills):
+            return
+        self._wait_for_pass_ahead()
+        ahead = BackgroundPass(self._progress)
+        ahead.start(self._pending.take_pass())
+        self._ahead = ahead
+        self.reader.callback(ahead.cancel)  # Before the files are closed under it.
 
-    def _finish_ahead(self) -> None:
-        ahead, self._ahead = self._ahead, None
+    def _wait_for_pass_ahead(self) -> None:
+        ahead = self._ahead
+        self._ahead = None
         if ahead:
             ahead.wait()
 
-    def _next_pass(self) -> Callable[[Progress | None], None]:
-        extents, fills = self._unchecked, self._fills
-        self._unchecked, self._fills, self._unchecked_bytes = [], [], 0
-        return partial(_check_and_fill, self.reader, extents, fills)
-
     def copy(self, pairs: list[tuple[int, Tensor]]) -> None:
         """Overwrite live tensors with rows that have been checked."""
-        reads = self._reads_into(pairs)
-        copies.read(reads, self._window, progress=self.progress)
+        copies.read(self._reads_into(pairs), self._window, progress=self._progress)
         # As copy_ would: autograd must notice if a pending backward pass saved the old values.
-        torch.autograd.graph.increment_version([t for _, t in pairs if not t.is_inference()])
+        versioned = [tensor for _, tensor in pairs if not tensor.is_inference()]
+        torch.autograd.graph.increment_version(versioned)
 
     def _reads_into(self, pairs: Iterable[tuple[int, Tensor]]) -> list[Read]:
-        """Read as much of each row as this rank's part of its tensor holds. It is `need`ed."""
+        """Return the reads that fill this rank's part of each tensor from a row that is needed."""
+        infos = self.reader.manifest.tensors
+        files = self._pending.files
         reads: list[Read] = []
-        infos, files, dtypes = self.reader.manifest.tensors, self._files, layout.DTYPES
         for row, tensor in pairs:
-            _, dtype, _, found, _, _ = infos[row]
-            if len(found) == 1 and type(tensor) in _WHOLE and 0 not in tensor.stride():
-                index, offset, _, _, strides = found[0]
-                reads.append((files[index], offset, strides, dtypes[dtype], tensor))
+            _, dtype, _, saved, _, _ = infos[row]
+            if len(saved) == 1 and type(tensor) in _NEVER_SHARDED and 0 not in tensor.stride():
+                file_number, offset, _, _, strides = saved[0]
+                reads.append((files[file_number], offset, strides, layout.DTYPES[dtype], tensor))
             else:
-                reads += self._reads(row, *shards.local_part(tensor))
+                local, start = shards.local_part(tensor)
+                reads += self._reads_of_box(row, local, start)
         return reads
 
-    def _reads(self, row: int, target: Tensor, start: Shape) -> Iterator[Read]:
-        """Read the box of a row that begins at `start` and has the shape of `target`."""
+    def _reads_of_box(self, row: int, target: Tensor, start: Shape) -> list[Read]:
+        """Return the reads that fill `target` with the box of a row that begins at `start`."""
         info = self.info(row)
         dtype = layout.dtype_of(info.dtype)
         if 0 in target.stride():  # An expanded tensor has one element for the whole dimension.
             target = views.narrow(target.detach(), [0] * target.ndim, views.unexpanded(target))
-        for shard, inside, at, shape in _crossings(info, start, tuple(target.shape)):
-            self._extent(shard)
-            offset = shard.offset + views.distance(inside, shard.strides) * dtype.itemsize
-            part = target if shape == target.shape else views.narrow(target.detach(), at, shape)
-            yield self._files[shard.file], offset, shard.strides, dtype, part
+        reads: list[Read] = []
+        for common in boxes.intersections(info, start, tuple(target.shape)):
+            shard = common.shard
+            self._pending.add(shard)
+            elements_before = views.distance(common.start_in_shard, shard.strides)
+            offset = shard.offset + elements_before * dtype.itemsize
+            part = target
+            if common.shape != target.shape:
+                part = views.narrow(target.detach(), common.start_in_box, common.shape)
+            reads.append((self._pending.files[shard.file], offset, shard.strides, dtype, part))
+        return reads
+
+    # Rows that go into new memory.
 
     def fill(self, row: int, tensor: Tensor) -> Tensor:
-        """Have `check` fill a tensor that nothing live refers to yet."""
+        """Have `check` fill a tensor that nothing live refers to yet, and return the tensor."""
         self.need(row, tensor)
-        _prepared(shards.local_part(tensor)[0])
-        self._fills += self._reads_into([(row, tensor)])
+        local, _ = shards.local_part(tensor)
+        _prefer_huge_pages(local)
+        self._pending.fills += self._reads_into([(row, tensor)])
         return tensor
 
     def new(self, row: int, device: torch.device = CPU) -> Tensor:
-        """A tensor of its own, in the saved layout."""
+        """Return a new tensor for a row, in the saved layout. It shares memory with no other."""
         info = self.info(row)
         self.need(row)  # The files must have their sizes before those sizes are allocated.
-        strides, dtype = layout.saved_strides(info), layout.dtype_of(info.dtype)
+        strides = layout.saved_strides(info)
+        dtype = layout.dtype_of(info.dtype)
         return self.fill(row, torch.empty_strided(info.shape, strides, dtype=dtype, device=device))
 
     def owned(self, row: int, device: torch.device = CPU) -> Tensor:
-        """Like `new`, except that tensors which shared memory share it again."""
+        """Return a tensor in new memory. Unlike with `new`, those that shared memory do again."""
         info = self.info(row)
-        if (tensor := self._made.get(key := ("owned", row, device))) is None:
+        tensor = self._owned.get((row, device))
+        if tensor is None:
             if self.overlaps(row):
-                extent = self._extent(info.shards[0])
-                tensor = _view(self._raw(info.shards[0], extent, device), info, extent)
+                extent = self._pending.add(info.shards[0])
+                data = self._copy_of_extent(info.shards[0].file, extent, device)
+                tensor = _view_in_extent(data, extent, info)
             else:
                 tensor = self.new(row, device)
-        return self._made.setdefault(key, tensor)
+            self._owned[row, device] = tensor
+        return tensor
 
     def overlaps(self, row: int) -> bool:
-        """Whether a tensor shared memory with another."""
-        found = self.info(row).shards
-        return len(found) == 1 and found[0][:2] in self._overlapping
+        """Return whether a row's tensor shared memory with another."""
+        saved = self.info(row).shards
+        return len(saved) == 1 and (saved[0].file, saved[0].offset) in self._overlapping_shards
 
     @cached_property
-    def _overlapping(self) -> set[tuple[int, int]]:
-        """The (file, offset) of each shard that is not alone in its extent."""
-        manifest, users = self.reader.manifest, defaultdict(list)
+    def _overlapping_shards(self) -> set[tuple[int, int]]:
+        """Return the file number and offset of each shard that is not alone in its extent."""
+        manifest = self.reader.manifest
+        by_extent = defaultdict(list)
         for info in manifest.tensors:
-            for file, offset, *_ in info.shards:
-                users[file, manifest.files[file].extent_at(offset).offset].append((file, offset))
-        return {place for places in users.values() if len(places) > 1 for place in places}
+            for shard in info.shards:
+                extent = manifest.files[shard.file].extent_at(shard.offset)
+                by_extent[shard.file, extent.offset].append((shard.file, shard.offset))
+        overlapping = set()
+        for places in by_extent.values():
+            if len(places) > 1:
+                overlapping.update(places)
+        return overlapping
 
-    def _raw(self, shard: Shard, extent: Extent, device: torch.device) -> Tensor:
-        if (key := ("raw", shard.file, extent.offset, device)) not in self._made:
-            raw = _prepared(torch.empty(extent.size, dtype=torch.uint8, device=device))
-            file = self.reader.file(shard.file)
-            self._fills.append((file, extent.offset, (1,), torch.uint8, raw))
-            self._made[key] = raw
-        return self._made[key]
+    def _copy_of_extent(self, file_number: int, extent: Extent, device: torch.device) -> Tensor:
+        """Return the one vector of bytes on a device that `check` fills with a whole extent."""
+        key = (file_number, extent.offset, device)
+        data = self._extent_copies.get(key)
+        if data is None:
+            data = torch.empty(extent.size, dtype=torch.uint8, device=device)
+            _prefer_huge_pages(data)
+            file = self.reader.file(file_number)
+            self._pending.fills.append((file, extent.offset, (1,), torch.uint8, data))
+            self._extent_copies[key] = data
+        return data
 
-    def mapped(self, row: int, lend: bool = False) -> Tensor:
-        """A copy-on-write view of the file where there can be one; otherwise as `owned`.
+    # Rows that stay in their files.
 
-        A temporary view has a mapping to itself, so that `detach_kept_views` can tell it apart.
+    def mapped(self, row: int, temporary: bool = False) -> Tensor:
+        """Return a copy-on-write view of a row's file, or as `owned` where there can be none.
+
+        A `temporary` view refers to the file only until `detach_kept_views`.
         """
         info = self.info(row)
         if len(info.shards) != 1 or not self.reader.file(info.shards[0].file).mapped:
             return self.owned(row)
-        if (key := ("mapped", row, lend)) in self._made:
-            return self._made[key]
+        tensor = self._mapped.get((row, temporary))
+        if tensor is not None:
+            return tensor
         shard = info.shards[0]
-        extent = self._extent(shard)
-        if (lend and extent.size < _WORTH_MAPPING) or shard.offset % ITEM_SIZES[info.dtype]:
+        extent = self._pending.add(shard)
+        is_aligned = shard.offset % ITEM_SIZES[info.dtype] == 0
+        if not is_aligned or (temporary and extent.size < _WORTH_MAPPING):
             return self.owned(row)
-        last = self.reader.manifest.files[shard.file].extents[-1]
-        first, size = extent[:2] if lend else (0, last.offset + last.size)
-        if (place := (shard.file, first, lend)) not in self._mappings:
-            self._mappings[place] = memory.map_private(self.reader.file(shard.file).fd, first, size)
-        if not (mapping := self._mappings[place]):
+        map_extent = self._mappings.temporary if temporary else self._mappings.lasting
+        data = map_extent(shard.file, extent)
+        if data is None:
             return self.owned(row)
-        if lend:
-            self._lent[mapping.start + mapping.skip] = weakref.ref(mapping)
-        data = mapping.bytes()[extent.offset - first :][: extent.size]
-        raw = torch.frombuffer(data, dtype=torch.uint8)
-        return self._made.setdefault(key, _view(raw, info, extent))
+        tensor = _view_in_extent(torch.frombuffer(data, dtype=torch.uint8), extent, info)
+        self._mapped[row, temporary] = tensor
+        return tensor
 
     def temporary_view(self, row: int, device: torch.device, lazily: bool = False) -> Tensor:
-        """A tensor for somebody's load_state_dict, which costs no memory unless they keep it.
+        """Return a tensor for somebody's load_state_dict. It costs no memory unless they keep it.
 
         One that belongs on an accelerator goes there, as they may use it just as it comes.
-        `lazily`, that is put off until it is used, or until `detach_kept_views`.
+        With `lazily`, that is put off until it is used, or until `detach_kept_views`.
         """
         if device == CPU:
-            return self.mapped(row, lend=True)
+            return self.mapped(row, temporary=True)
         is_small = self.info(row).nbytes < _WORTH_MAPPING
         if not lazily or is_small or self.overlaps(row) or not can_move_to(device):
             return self.owned(row, device)
-        return self.postponed.add(self.mapped(row, lend=True), device)
-
-    def sources(self) -> list[tuple[int, Tensor]]:
-        """The tensors handed out so far, with their rows."""
-        return [(key[1], t) for key, t in self._made.items() if key[0] in ("owned", "mapped")]
+        return self.postponed.add(self.mapped(row, temporary=True), device)
 
     def drop_pages(self, address: int) -> None:
-        """Give back the pages of a lent storage that has been read, and never written."""
-        if address in self._lent and (mapping := self._lent[address]()):
-            mapping.advise(_DONTNEED)
+        """Give back the pages of a temporary view's storage that was read and never written."""
+        self._mappings.drop_pages(address)
 
     def detach_kept_views(self) -> None:
-        """Move whatever was lent and kept out of the file."""
-        self._made, self._mappings = {}, {}
+        """Give memory of its own to each temporary view that somebody has kept."""
+        # Once the loader has let go of them, the views that are still alive are those kept.
+        self._owned = {}
+        self._mapped = {}
+        self._extent_copies = {}
+        self._mappings.release_unused()
         self.postponed.move_all(self.drop_pages)
-        for reference in self._lent.values():
-            if mapping := reference():
-                mapping.detach()
-        self._lent.clear()
+        self._mappings.detach_temporary()
+
+    def sources(self) -> list[tuple[int, Tensor]]:
+        """Return each owned or mapped tensor that has been handed out so far, after its row."""
+        owned = [(row, tensor) for (row, _), tensor in self._owned.items()]
+        mapped = [(row, tensor) for (row, _), tensor in self._mapped.items()]
+        return owned + mapped
+
+    # Whole values, and comparisons.
 
     def value(
         self,
@@ -268,86 +300,72 @@ class Loader:
         more: codec.Builders | None = None,
         given: Mapping[int, Tensor] | None = None,
     ) -> Any:
-        """Build a node's value. With `homes`, which gives each row's device, its tensors are lent.
+        """Build a node's value. Its tensors are `owned`, unless the arguments say otherwise.
 
-        `given` has the tensors that are to stand for some rows.
+        Args:
+            homes: Returns the device of each row. The tensors are then temporary views.
+            more: Builders for other kinds of node.
+            given: The tensors that are to stand for some rows.
         """
+        # A tensor must be on its device before it is made a parameter, or is read to build another.
         lazily = bool(homes) and not contents.tags(node) & {"parameter", *codec.READING}
 
-        def make(row: int) -> Tensor:
-            return self.temporary_view(row, homes(row), lazily) if homes else self.owned(row)
+        def tensor_for(row: int) -> Tensor:
+            if given and row in given:
+                return given[row]
+            if homes:
+                return self.temporary_view(row, homes(row), lazily)
+            return self.owned(row)
 
-        tensor = (lambda row: given[row] if row in given else make(row)) if given else make
-        return codec.decode(node, tensor, self.check, more)
+        return codec.decode(node, tensor_for, self.check, more)
 
     def parts(self, row: int) -> Iterator[Tensor]:
-        """A row's values a few MiB at a time, in boxes that depend on its shape alone."""
+        """Yield a row's checked values a few MiB at a time, in boxes that its shape decides."""
         info = self.info(row)
-        if info.shards:
-            self.need(row)
-            for start, shape in _part_boxes(info):
-                part = torch.empty(shape, dtype=layout.dtype_of(info.dtype), device=CPU)
-                self.check()
-                copies.read([*self._reads(row, part, start)], self._window)
-                yield part
+        if not info.shards:
+            return
+        self.need(row)
+        for start, shape in boxes.small_parts(info.shape):
+            part = torch.empty(shape, dtype=layout.dtype_of(info.dtype), device=CPU)
+            self.check()
+            copies.read(self._reads_of_box(row, part, start), self._window)
+            yield part
 
     def same_values(self, first: int, second: int) -> bool:
-        if self.info(first)[1:3] != self.info(second)[1:3]:
+        """Return whether two rows have the same dtype, shape and bits."""
+        first_info = self.info(first)
+        second_info = self.info(second)
+        if first_info.dtype != second_info.dtype or first_info.shape != second_info.shape:
             return False
-        pairs = zip(self.parts(first), self.parts(second))
-        return all(pieces.digest(a) == pieces.digest(b) for a, b in pairs)
+        return all(map(_same_bits, self.parts(first), self.parts(second)))
 
     def repeats_like(self, row: int, expanded: Tensor) -> bool:
-        """Whether a row's values repeat along each dimension that a tensor is expanded in."""
+        """Return whether a row repeats along each dimension that a tensor is expanded in."""
         info = self.info(row)
         self.need(row)
         self.check()
         dtype = layout.dtype_of(info.dtype)
-        once = torch.empty(views.unexpanded(expanded), dtype=dtype, device=CPU)
-        copies.read([*self._reads(row, once, (0,) * once.ndim)], self._window)
-        return all(
-            pieces.digest(part) == pieces.digest(views.narrow(once.expand(info.shape), *box))
-            for part, box in zip(self.parts(row), _part_boxes(info))
-        )
+        corner = torch.empty(views.unexpanded(expanded), dtype=dtype, device=CPU)
+        copies.read(self._reads_of_box(row, corner, (0,) * corner.ndim), self._window)
+        for part, (start, shape) in zip(self.parts(row), boxes.small_parts(info.shape)):
+            if not _same_bits(part, views.narrow(corner.expand(info.shape), start, shape)):
+                return False
+        return True
 
 
-def _check_and_fill(
-    reader: Reader, extents: list[tuple[int, Extent]], fills: list[Read], progress: Progress | None
-) -> None:
-    bad: set[tuple[int, int]] = set()
-    checks = reader.fetch(reader.checks(extents, bad), progress)
-    if checks or fills:
-        copies.read(fills, reader.manifest.window, checks, progress)
-    if bad:
-        raise reader.damage(bad)
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    return pieces.digest(first) == pieces.digest(second)
 
 
-def _prepared(tensor: Tensor) -> Tensor:
+def _prefer_huge_pages(tensor: Tensor) -> None:
     if tensor.is_cpu:
         memory.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return tensor
 
 
-def _part_boxes(info: TensorInfo) -> Iterator[tuple[Shape, Shape]]:
-    return views.boxes(info.shape, views.dense_strides(info.shape), 1 << 19)
-
-
-def _view(raw: Tensor, info: TensorInfo, extent: Extent) -> Tensor:
-    shard, dtype = info.shards[0], layout.dtype_of(info.dtype)
-    skip = (shard.offset - extent.offset) // dtype.itemsize
-    view = torch.empty(0, dtype=dtype, device=raw.device)
-    return view.set_(raw.untyped_storage(), skip, info.shape, shard.strides)
-
-
-def _crossings(
-    info: TensorInfo, start: Shape, shape: Shape
-) -> Iterator[tuple[Shard, Shape, Shape, Shape]]:
-    """Where a box meets the saved shards: (shard, start in the shard, start in the box, shape)."""
-    if len(info.shards) == 1 and 0 not in shape:
-        yield info.shards[0], start, (0,) * len(shape), shape
-        return
-    for shard in info.shards:
-        low = tuple(map(max, start, shard.start))
-        high = map(min, map(add, start, shape), map(add, shard.start, shard.shape))
-        if min(box := tuple(map(sub, high, low))) > 0:
-            yield shard, tuple(map(sub, low, shard.start)), tuple(map(sub, low, start)), box
+def _view_in_extent(data: Tensor, extent: Extent, info: TensorInfo) -> Tensor:
+    """Return a tensor of one shard as a view of `data`, which holds the bytes of its extent."""
+    shard = info.shards[0]
+    dtype = layout.dtype_of(info.dtype)
+    elements_before = (shard.offset - extent.offset) // dtype.itemsize
+    view = torch.empty(0, dtype=dtype, device=data.device)
+    return view.set_(data.untyped_storage(), elements_before, info.shape, shard.strides)

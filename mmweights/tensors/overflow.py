@@ -1,26 +1,40 @@
 """Find values that a cast to another dtype would turn into infinity, or wrap around."""
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+_TOLERANCE = 1.01  # With this, the range of bfloat16 is as good as that of float32.
+
+
+class _Range(NamedTuple):
+    """The least and the greatest finite value of a dtype."""
+
+    low: float
+    high: float
+
 
 @cache
-def _limits(dtype: torch.dtype) -> tuple[float, float] | None:
+def _range_of(dtype: torch.dtype) -> _Range | None:
+    """Return the range of a dtype, if torch knows it."""
     try:
         info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-        return info.min, info.max
+        return _Range(info.min, info.max)
     except (TypeError, RuntimeError):  # Booleans, complex numbers, and packed bits.
         return None
 
 
 def is_possible(source: torch.dtype, target: torch.dtype) -> bool:
-    """Return whether the target's range is narrower. That of bfloat16 is as good as float32's."""
-    wide, narrow = _limits(source), _limits(target)
-    if not (wide and narrow):
+    """Return whether the target's range is narrower than the source's."""
+    source_range = _range_of(source)
+    target_range = _range_of(target)
+    if source_range is None or target_range is None:
         return False
-    return wide[0] < 1.01 * narrow[0] or wide[1] > 1.01 * narrow[1]
+    reaches_lower = source_range.low < _TOLERANCE * target_range.low
+    reaches_higher = source_range.high > _TOLERANCE * target_range.high
+    return reaches_lower or reaches_higher
 
 
 def first_misfit(values: Tensor, target: torch.dtype) -> float | None:
@@ -28,14 +42,17 @@ def first_misfit(values: Tensor, target: torch.dtype) -> float | None:
 
     The very ends of a float's range do not count, as masks use them to stand for infinity.
     """
-    source, narrow = _limits(values.dtype), _limits(target)
-    if not (source and narrow and values.numel() and is_possible(values.dtype, target)):
+    source_range = _range_of(values.dtype)
+    target_range = _range_of(target)
+    if source_range is None or target_range is None:
         return None
-    wide = values if values.dtype is torch.float32 else values.double()
-    low, high = wide.aminmax()
-    if narrow[0] <= float(low) and float(high) <= narrow[1]:
+    if not values.numel() or not is_possible(values.dtype, target):
         return None
-    is_outside = (wide < narrow[0]) | (wide > narrow[1])
+    floats = values if values.dtype is torch.float32 else values.double()
+    least, greatest = floats.aminmax()
+    if target_range.low <= float(least) and float(greatest) <= target_range.high:
+        return None
+    is_outside = (floats < target_range.low) | (floats > target_range.high)
     if values.dtype.is_floating_point:
-        is_outside &= wide.abs() < source[1]
-    return float(wide[is_outside][0]) if is_outside.any() else None
+        is_outside &= floats.abs() < source_range.high
+    return float(floats[is_outside][0]) if is_outside.any() else None

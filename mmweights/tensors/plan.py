@@ -21,13 +21,13 @@ from mmweights.transfer import views
 
 
 class Member(NamedTuple):
-    """One tensor of a block, `skip` bytes into it."""
+    """One tensor of a block, or this rank's part of it."""
 
     row: int
-    skip: int
-    start: Shape
+    skip: int  # The bytes of the block that come before it.
+    start: Shape  # Where this rank's part begins in the whole tensor.
     shape: Shape
-    strides: Shape
+    strides: Shape  # In the file.
 
 
 class Parameter(NamedTuple):
@@ -44,17 +44,19 @@ class Block(NamedTuple):
 
     row: int  # That of its first member, by which the block is known.
     name: str
-    size: int
+    size: int  # In bytes.
     members: tuple[Member, ...]
     parameters: tuple[Parameter, ...]
-    role: str
+    role: str  # This and `steady` are as in `TableEntry`.
     steady: str | None
     late: bool  # It can be copied beside training.
-    order: tuple[int, ...] | None = None  # Of a lone tensor's dimensions, if not their own.
+    order: tuple[int, ...] | None = None  # Of a lone tensor's dimensions, if not row-major.
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The blocks of a save, and which of them an overlapped save may copy late."""
+
     blocks: list[Block]
     early: list[Block]  # Those that are not late.
     late: dict[torch.device, list[int]]  # The rows of the others, by device.
@@ -62,41 +64,75 @@ class Plan:
     linked: dict[Path, dict[int, int]] = field(default_factory=dict)
 
 
-_Group = tuple[tuple[int, int], ...]  # Rows that overlap, each with its first byte in the storage.
-_recent: deque[tuple[object, Plan]] = deque(maxlen=2)  # Each plan, after all that it depends on.
+class _Placed(NamedTuple):
+    """A row that overlaps others, and where it begins in the storage that they share."""
+
+    row: int
+    first_byte: int
+
+
+class _Packing(NamedTuple):
+    """How a tensor that overlaps no other is laid out in a file."""
+
+    strides: Shape
+    order: Shape | None  # Of its dimensions, if not row-major.
+    is_as_in_memory: bool  # Its memory is the file's bytes as it stands.
+
+
+# The last two plans that were made for reuse, each after all that it depends on.
+_recent_plans: deque[tuple[object, Plan]] = deque(maxlen=2)
 
 
 def of(table: Table) -> Plan:
-    parts = table.parts
-    overlaps = layout.overlaps(parts) if table.may_overlap() else []
-    groups = [tuple((row, views.byte_range(parts[row])[0]) for row in rows) for rows in overlaps]
+    """Return the plan for a table. If the table allows reuse, that may be an earlier one."""
+    overlaps = _overlaps(table)
     if not table.reuse:
-        return _make(table, groups)
-    key = table.entries, groups, table.late, table.row_major
-    for known, plan in _recent.copy():
-        if known == key:
+        return _make(table, overlaps)
+    inputs = (table.entries, overlaps, table.late, table.row_major)
+    for earlier_inputs, plan in _recent_plans.copy():
+        if earlier_inputs == inputs:
             return plan
-    plan = _make(table, groups)
-    _recent.appendleft((key, plan))
+    plan = _make(table, overlaps)
+    _recent_plans.appendleft((inputs, plan))
     return plan
 
 
-def _make(table: Table, groups: list[_Group]) -> Plan:
-    entries, row_major = table.entries, table.row_major
-    group_of = {row: group for group in groups for row, _ in group}
-    late = {row for row in table.late if _can_wait(entries[row])}
-    blocks = []
-    for row, entry in enumerate(entries):
-        if row not in group_of:
-            if 0 not in entry.shape:
-                blocks.append(_lone_block(row, entry, row in late, row in row_major))
-        elif row == group_of[row][0][0]:
-            blocks.append(_shared_block(group_of[row], entries, late))
+def _overlaps(table: Table) -> list[list[_Placed]]:
+    """Return the groups of rows that share memory."""
+    if not table.may_overlap():
+        return []
+    groups = []
+    for rows in layout.overlaps(table.parts):
+        groups.append([_Placed(row, views.byte_range(table.parts[row])[0]) for row in rows])
+    return groups
+
+
+def _make(table: Table, overlaps: list[list[_Placed]]) -> Plan:
+    blocks = _blocks(table, overlaps)
     late_rows = defaultdict(list)
     for block in blocks:
         if block.late:
             late_rows[table.parts[block.row].device].append(block.row)
-    return Plan(blocks, [block for block in blocks if not block.late], dict(late_rows))
+    early = [block for block in blocks if not block.late]
+    return Plan(blocks, early, dict(late_rows))
+
+
+def _blocks(table: Table, overlaps: list[list[_Placed]]) -> list[Block]:
+    """Return a block for each group of overlapping rows, and for each other row with elements."""
+    group_of_row: dict[int, list[_Placed]] = {}
+    for group in overlaps:
+        for placed in group:
+            group_of_row[placed.row] = group
+    late = {row for row in table.late if _can_wait(table.entries[row])}
+    blocks = []
+    for row, entry in enumerate(table.entries):
+        if row in group_of_row:
+            group = group_of_row[row]
+            if row == group[0].row:
+                blocks.append(_shared_block(group, table.entries, late))
+        elif 0 not in entry.shape:
+            blocks.append(_lone_block(row, entry, row in late, row in table.row_major))
+    return blocks
 
 
 def _can_wait(entry: TableEntry) -> bool:
@@ -104,70 +140,78 @@ def _can_wait(entry: TableEntry) -> bool:
     return entry.is_literal and entry.info.device in ("cpu", "cuda")
 
 
-def _lone_block(row: int, entry: TableEntry, is_late: bool, row_major: bool) -> Block:
-    strides, order, is_flat = _packing(entry.shape, entry.strides, row_major)
+def _lone_block(row: int, entry: TableEntry, may_be_late: bool, row_major: bool) -> Block:
+    """Return the block of a tensor that overlaps no other, which is stored without its gaps."""
+    strides, order, is_as_in_memory = _packing(entry.shape, entry.strides, row_major)
+    name = entry.info.name
     size = prod(entry.shape) * ITEM_SIZES[entry.info.dtype]
     members = (Member(row, 0, entry.start, entry.shape, strides),)
-    name, parameters, late = entry.info.name, _parameters(entry, 0, size), is_late and is_flat
-    return Block(row, name, size, members, parameters, entry.role, entry.steady, late, order)
+    parameters = _parameters(entry, 0, size)
+    is_late = may_be_late and is_as_in_memory
+    return Block(row, name, size, members, parameters, entry.role, entry.steady, is_late, order)
 
 
 @lru_cache(maxsize=4096)
-def _packing(shape: Shape, strides: Shape, row_major: bool) -> tuple[Shape, Shape | None, bool]:
-    """Return a tensor's strides in a file, any other order of its dimensions there, and whether
-    its memory is the file's bytes as it stands."""
-    by_rows = views.dense_strides(shape)
-    is_contiguous = views.same_layout(shape, strides, by_rows)
+def _packing(shape: Shape, strides: Shape, row_major: bool) -> _Packing:
+    """Return a tensor's layout in a file: its own without gaps, or row-major if that is asked."""
+    row_major_strides = views.dense_strides(shape)
+    is_contiguous = views.same_layout(shape, strides, row_major_strides)
     if row_major:
-        return by_rows, None, is_contiguous
+        return _Packing(row_major_strides, None, is_contiguous)
     if is_contiguous:
-        return strides, None, True
+        return _Packing(strides, None, True)
     order = tuple(views.packing_order(strides))
     packed = views.dense_strides(shape, order)
-    return packed, order, views.same_layout(shape, strides, packed)
+    return _Packing(packed, order, views.same_layout(shape, strides, packed))
 
 
-def _shared_block(group: _Group, entries: list[TableEntry], late: set[int]) -> Block:
-    own = [entries[row] for row, _ in group]
-    start = min(first for _, first in group)
-    start -= start % max(ITEM_SIZES[entry.info.dtype] for entry in own)
+def _shared_block(group: list[_Placed], all_entries: list[TableEntry], late: set[int]) -> Block:
+    """Return the block of tensors that overlap, which is their range of the storage as it is."""
+    entries = [all_entries[placed.row] for placed in group]
+    start = min(placed.first_byte for placed in group)
+    # Rounded down, so that every member is aligned in the block as it is in the storage.
+    start -= start % max(ITEM_SIZES[entry.info.dtype] for entry in entries)
     members: list[Member] = []
     parameters: list[Parameter] = []
     size = 0
-    for (row, first), entry in zip(group, own):
-        skip = first - start
+    for placed, entry in zip(group, entries):
+        skip = placed.first_byte - start
         stop = skip + span(entry.shape, entry.strides) * ITEM_SIZES[entry.info.dtype]
-        members.append(Member(row, skip, entry.start, entry.shape, entry.strides))
+        members.append(Member(placed.row, skip, entry.start, entry.shape, entry.strides))
         parameters += _parameters(entry, skip, stop)
         size = max(size, stop)
     return Block(
         row=members[0].row,
-        name=own[0].info.name,
+        name=entries[0].info.name,
         size=size,
         members=tuple(members),
         parameters=tuple(parameters),
-        role=min((entry.role for entry in own), key=ROLES.index),
-        steady=own[0].steady if all(entry.steady for entry in own) else None,
-        late=all(row in late for row, _ in group),
+        role=min((entry.role for entry in entries), key=ROLES.index),
+        steady=entries[0].steady if all(entry.steady for entry in entries) else None,
+        late=all(placed.row in late for placed in group),
     )
 
 
 def _parameters(entry: TableEntry, start: int, stop: int) -> tuple[Parameter, ...]:
+    """Return one `Parameter` for a range of a block, or none if the entry is not a parameter."""
     if entry.is_trained is None:
         return ()
     return (Parameter(start, stop, entry.info.dtype, entry.is_trained),)
 
 
 def sources(blocks: list[Block], table: Table) -> dict[int, Tensor]:
-    """Return by row a tensor whose row-major bytes are each block's.
+    """Return, by row, a tensor whose row-major bytes are those of each block.
 
     Each is a view of its own, so it is not affected if the live tensor is given other memory.
     """
-    found = {block.row: table.parts[block.row].detach() for block in blocks}
+    by_row = {}
     for block in blocks:
+        source = table.parts[block.row].detach()
         if block.order:
-            found[block.row] = found[block.row].permute(block.order)
+            source = source.permute(block.order)
         elif len(block.members) > 1:
-            start = views.byte_range(found[block.row])[0] - block.members[0].skip
-            found[block.row] = views.storage_bytes(found[block.row], start, start + block.size)
-    return found
+            first_byte, _ = views.byte_range(source)
+            start = first_byte - block.members[0].skip
+            source = views.storage_bytes(source, start, start + block.size)
+        by_row[block.row] = source
+    return by_row

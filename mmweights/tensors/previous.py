@@ -25,7 +25,7 @@ class OldBlock(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """Blocks by row. One that is in neither is new, or its old bytes are damaged."""
+    """What `compare` found, by row. A block in neither is new, or its old bytes are damaged."""
 
     unchanged: dict[int, OldBlock]
     changed: set[int]
@@ -37,54 +37,68 @@ def compare(
     sources: Mapping[int, Tensor],
     taken: Mapping[int, Fingerprint],
 ) -> Comparison:
-    """Compare each block by its fingerprint if it has one, as all on a GPU do, or byte for byte."""
-    places = _find(reader, blocks)
+    """Compare blocks with those of the same names in a checkpoint, and check the old bytes.
+
+    A block is compared by its fingerprint if one was `taken`, as for all on a GPU, and otherwise
+    byte for byte.
+    """
+    old_blocks = _find_old_blocks(reader, blocks)
     changed: set[int] = set()
-    damaged: set[tuple[int, int]] = set()
+    damaged: set[tuple[int, int]] = set()  # Each is a file's number and an extent's offset.
     tasks: list[Task] = []
-    for row, place in places.items():
-        if _starts_otherwise(reader, place, sources[row], taken.get(row)):
+    for row, old in old_blocks.items():
+        if _has_changed_again(reader, old, sources[row], taken.get(row)):
             changed.add(row)
             continue
-        matches = partial(pieces.holds, sources[row])
         if row in taken:
             matches = partial(fingerprints.matches, taken[row])
-        file, (offset, size, _) = reader.file(place.file), place.extent
-        tasks += reader.checks([place], damaged)
+        else:
+            matches = partial(pieces.holds, sources[row])
+        file = reader.file(old.file)
+        offset, size, _ = old.extent
+        tasks += reader.checks([old], damaged)
         tasks += fingerprints.comparisons(matches, file, offset, size, partial(changed.add, row))
-    accelerators = devices.accelerators_of(sources[row] for row in places)
+    accelerators = devices.accelerators_of(sources[row] for row in old_blocks)
     windows.run(tasks, WINDOW, threads=devices.threads_for(accelerators, windows.THREADS))
-    intact = {row: at for row, at in places.items() if (at.file, at.extent.offset) not in damaged}
-    unchanged = {row: place for row, place in intact.items() if row not in changed}
+    intact = {
+        row: old for row, old in old_blocks.items() if (old.file, old.extent.offset) not in damaged
+    }
+    unchanged = {row: old for row, old in intact.items() if row not in changed}
     return Comparison(unchanged, changed & intact.keys())
 
 
-def _find(reader: Reader, blocks: Sequence[Block]) -> dict[int, OldBlock]:
-    manifest, places = reader.manifest, {}
-    if manifest.window != WINDOW:
+def _find_old_blocks(reader: Reader, blocks: Sequence[Block]) -> dict[int, OldBlock]:
+    """Return, by row, where a checkpoint has blocks with the same name, start and size."""
+    manifest = reader.manifest
+    if manifest.window != WINDOW:  # Its checksums are for other ranges than ours would be.
         return {}
-    shards = {(info.name, shard.start): shard for info in manifest.tensors for shard in info.shards}
+    old_shards = {}
+    for info in manifest.tensors:
+        for shard in info.shards:
+            old_shards[info.name, shard.start] = shard
+    old_blocks = {}
     for block in blocks:
-        if shard := shards.get((block.name, block.members[0].start)):
-            extent = manifest.files[shard.file].extent_at(shard.offset)
+        if old_shard := old_shards.get((block.name, block.members[0].start)):
+            extent = manifest.files[old_shard.file].extent_at(old_shard.offset)
             if extent.size == block.size:
-                places[block.row] = OldBlock(shard.file, extent)
-    return places
+                old_blocks[block.row] = OldBlock(old_shard.file, extent)
+    return old_blocks
 
 
-def _starts_otherwise(
-    reader: Reader, place: OldBlock, source: Tensor, fingerprint: Fingerprint | None
+def _has_changed_again(
+    reader: Reader, old: OldBlock, source: Tensor, fingerprint: Fingerprint | None
 ) -> bool:
     """Return whether a block that changed last time differs in its first piece again.
 
     What training changes, it changes throughout, so this spares reading the old file.
     """
-    if records.SHAREABLE.fullmatch(reader.manifest.files[place.file].name):
+    was_steady = records.SHAREABLE.fullmatch(reader.manifest.files[old.file].name)
+    if was_steady:
         return False
-    offset, size, checksums = place.extent
+    offset, size, checksums = old.extent
     if fingerprint is None:
-        first_piece = min(size, WINDOW - offset % WINDOW)
-        return pieces.with_bytes(source, 0, first_piece, checksum) != checksums[0]
-    data = memoryview(bytearray(min(size, fingerprints.PIECE)))
-    fs.read(reader.file(place.file).fd, data, offset)
-    return not fingerprints.matches(fingerprint, data, 0)
+        in_first_window = min(size, WINDOW - offset % WINDOW)
+        return pieces.with_bytes(source, 0, in_first_window, checksum) != checksums[0]
+    first_piece = memoryview(bytearray(min(size, fingerprints.PIECE)))
+    fs.read(reader.file(old.file).fd, first_piece, offset)
+    return not fingerprints.matches(fingerprint, first_piece, 0)

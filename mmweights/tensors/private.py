@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 def is_ordinary(kind: type) -> bool:
-    """Whether a tensor class leaves all operations to torch, as Parameter does."""
+    """Return whether a tensor class leaves all operations to torch, as Parameter does."""
     if kind is Tensor or kind is nn.Parameter:
         return True
     if not issubclass(kind, nn.Parameter):
@@ -18,20 +18,20 @@ def is_ordinary(kind: type) -> bool:
 
 
 def holds_its_values(kind: type[Tensor]) -> bool:
-    """Whether a tensor class leaves the kernels to torch, so that its memory is its values."""
+    """Return whether a tensor class leaves the kernels to torch, so its memory is its values."""
     return bool(kind.__torch_dispatch__ == Tensor.__torch_dispatch__)
 
 
 def version(tensor: Tensor) -> int | None:
-    """Counts the writes to a tensor and its views. Inference mode keeps no count."""
+    """Return the count of writes to a tensor and its views. Inference mode keeps no count."""
     return None if tensor.is_inference() else tensor._version
 
 
 def swap(live: Tensor, other: Tensor) -> None:
     """Exchange the contents of two tensors, even between the meta device and a real one."""
     # swap_tensors refuses a tensor with a weak reference, and each weight of an RNN has one.
-    alone = live._use_count() == other._use_count() == 1  # type: ignore[attr-defined]
-    if alone and weakref.getweakrefs(live):
+    is_unshared = live._use_count() == other._use_count() == 1  # type: ignore[attr-defined]
+    if is_unshared and weakref.getweakrefs(live):
         torch._C._swap_tensor_impl(live, other)
     else:
         other.__class__ = type(live)
@@ -40,18 +40,19 @@ def swap(live: Tensor, other: Tensor) -> None:
 
 
 def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """Unlike indices() and values(), this does not need a coalesced tensor."""
+    """Return a sparse tensor's indices and values. The public methods need a coalesced one."""
     return tensor._indices(), tensor._values()
 
 
 def quantized(values: Tensor, scale: Any, zero: Any, axis: int | None) -> Tensor:
+    """Return a quantized tensor with these integers: per channel if there is an axis."""
     if axis is None:
         return torch._make_per_tensor_quantized_tensor(values, scale, zero)
     return torch._make_per_channel_quantized_tensor(values, scale, zero, axis)
 
 
 def empty_wrapper(kind: Any, shape: Any, strides: Any, offset: int, dtype: torch.dtype) -> Any:
-    """A tensor subclass with no memory of its own, and as yet no attributes."""
+    """Return an instance of a tensor subclass, with no memory and as yet no attributes."""
     return Tensor._make_wrapper_subclass(
         kind, shape, strides, offset, dtype=dtype, device=torch.device("cpu")
     )

@@ -32,20 +32,22 @@ class TableEntry(NamedTuple):
     is_trained: bool | None  # None for anything but a model's parameter.
 
 
-Label = tuple[str, str, str | None, bool | None]  # A tensor's name, role, steady and is_trained.
+# The arguments of `Table.add` after the tensor: name, role, steady and is_trained. It is a plain
+# tuple because a save makes one for every tensor while training waits.
+Label = tuple[str, str, str | None, bool | None]
 
 
 class _Batch(NamedTuple):
-    """What `add_all` was given, and what that added to a table."""
+    """What one call of `add_all` was given, and what that added to its table."""
 
     key: object
-    signatures: list[tuple[object, ...]]
-    nodes: list[Node]
-    firsts: list[int]  # Of each new row, the position of its tensor among those given.
+    signatures: list[tuple[object, ...]]  # Of each tensor that was given.
+    nodes: list[Node]  # For each tensor that was given.
+    positions: list[int]  # For each new row, where its tensor first came among those given.
     entries: list[TableEntry]
-    known: dict[Hashable, int]
-    storages: set[int]
-    ties: dict[int, tuple[str, ...]]
+    row_of_identity: dict[Hashable, int]
+    storage_addresses: set[int]
+    tied_names: dict[int, tuple[str, ...]]
 
 
 # The batches of the last two tables that were made with `reuse`, by the row at which each began.
@@ -53,23 +55,29 @@ _recent_batches: deque[dict[int, _Batch]] = deque(maxlen=2)
 
 
 class Table:
-    """Tensors by row. With `reuse`, it takes what it can from the tables of earlier saves."""
+    """The tensors of one save, each in a numbered row. Tied tensors share a row.
+
+    With `reuse`, it takes what it can from the tables of the last two saves. That spares an
+    overlapped save most of its work for each tensor.
+    """
 
     def __init__(self, reuse: bool = False) -> None:
         self.reuse = reuse
+        # These three have an item for each row.
         self.entries: list[TableEntry] = []
-        self.wholes: list[Tensor] = []
+        self.wholes: list[Tensor] = []  # As they were given, so some may be DTensors.
         self.parts: list[Tensor] = []  # What this rank holds of each.
+
         self.late: set[int] = set()  # Nothing should change these before an optimizer's next step.
         self.row_major: set[int] = set()  # These are to be stored so, whatever their strides.
         self.inline_bytes = 0  # Of arrays that the manifest holds itself.
-        self._earlier = _recent_batches.copy() if reuse else ()
-        self._batches: dict[int, _Batch] = {}
+        self._row_of_identity: dict[Hashable, int] = {}  # See `layout.identity`.
+        self._storage_addresses: set[int] = set()
+        self._tied_names: dict[int, tuple[str, ...]] = {}  # For each row that has several.
+        self._batches: dict[int, _Batch] = {}  # By the row at which each began.
+        self._earlier_batches = _recent_batches.copy() if reuse else ()
         if reuse:
             _recent_batches.appendleft(self._batches)
-        self._known: dict[Hashable, int] = {}  # The row of each identity.
-        self._storages: set[int] = set()  # By address.
-        self._ties: dict[int, tuple[str, ...]] = {}  # The names of each row that has several.
 
     def add(
         self,
@@ -79,29 +87,38 @@ class Table:
         steady: str | None = None,
         is_trained: bool | None = None,
     ) -> int:
-        """Return a tensor's row, which tied tensors share."""
+        """Add a tensor, unless it is tied to one that is there, and return its row."""
         part, start = _checked(tensor, name)
-        row = self._known.setdefault(layout.identity(tensor), len(self.entries))
+        row = self._row_of_identity.setdefault(layout.identity(tensor), len(self.entries))
         if row < len(self.entries):
-            self._ties[row] = (*self.names(row), name)
-            self.change(row, role=min(self.entries[row].role, role, key=ROLES.index))
-            if is_trained or self.entries[row].is_trained is None:
-                self.change(row, is_trained=is_trained)
+            self._add_tie(row, name, role, is_trained)
             return row
         if row >= MAX_TENSORS:
             raise refuse(name, f"a checkpoint holds at most {MAX_TENSORS:,} tensors")
-        device, dtype, shape = part.device, layout.DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)
-        kind, index = ("cpu", None) if part.is_cpu else (device.type, device.index)
-        info = TensorInfo(name, dtype, shape, (), kind, index)
-        own = shape if part is tensor else tuple(part.shape)
+        shape = tuple(tensor.shape)
+        dtype = layout.DTYPE_NAMES[tensor.dtype]
+        if part.is_cpu:
+            info = TensorInfo(name, dtype, shape, (), "cpu", None)
+        else:
+            device = part.device
+            info = TensorInfo(name, dtype, shape, (), device.type, device.index)
+        part_shape = shape if part is tensor else tuple(part.shape)
         is_literal = views.is_literal(part)
         self.entries.append(
-            TableEntry(info, start, own, part.stride(), is_literal, role, steady, is_trained)
+            TableEntry(info, start, part_shape, part.stride(), is_literal, role, steady, is_trained)
         )
         self.wholes.append(tensor)
         self.parts.append(part)
-        self._storages.add(part.untyped_storage().data_ptr())
+        self._storage_addresses.add(part.untyped_storage().data_ptr())
         return row
+
+    def _add_tie(self, row: int, name: str, role: str, is_trained: bool | None) -> None:
+        """Give a row another name. It takes the earlier role, and is trained if either use is."""
+        entry = self.entries[row]
+        self._tied_names[row] = (*self.names(row), name)
+        self.change(row, role=min(entry.role, role, key=ROLES.index))
+        if is_trained or entry.is_trained is None:
+            self.change(row, is_trained=is_trained)
 
     def add_all(
         self, tensors: Sequence[Tensor], labels: Iterable[Label], key: object
@@ -111,64 +128,73 @@ class Table:
         If they are as they were at an earlier save, that save's entries are used again. `key`
         stands for the labels in that comparison, so it must differ whenever they do.
         """
-        start = len(self.entries)
-        for batches in self._earlier:
-            batch = batches.get(start)
-            if batch and batch.key == key and self._fits(batch, tensors):
-                self._batches[start] = batch
-                self._add_again(batch, tensors)
+        first_row = len(self.entries)
+        for batches in self._earlier_batches:
+            batch = batches.get(first_row)
+            if batch and batch.key == key and self._can_repeat(batch, tensors):
+                self._batches[first_row] = batch
+                self._repeat(batch, tensors)
                 return batch.nodes
         rows = [self.add(tensor, *label) for tensor, label in zip(tensors, labels)]
         nodes = [("tensor", row) for row in rows]
         # A tensor that is tied to an earlier row may have changed that row's entry.
-        if self.reuse and rows and min(rows) == start:
-            self._remember(key, tensors, nodes)
+        if self.reuse and rows and min(rows) == first_row:
+            self._remember_batch(key, tensors, rows, nodes)
         return nodes
 
-    def _fits(self, batch: _Batch, tensors: Sequence[Tensor]) -> bool:
+    def _can_repeat(self, batch: _Batch, tensors: Sequence[Tensor]) -> bool:
+        """Return whether tensors are as they were in a batch, and are tied to no earlier row."""
         return (
             len(tensors) == len(batch.signatures)
             and all(map(eq, map(_signature, tensors), batch.signatures))
-            and batch.known.keys().isdisjoint(self._known.keys())
+            and batch.row_of_identity.keys().isdisjoint(self._row_of_identity.keys())
         )
 
-    def _add_again(self, batch: _Batch, tensors: Sequence[Tensor]) -> None:
-        own = [tensors[first] for first in batch.firsts]
+    def _repeat(self, batch: _Batch, tensors: Sequence[Tensor]) -> None:
+        """Add tensors with the entries that an earlier save made for them."""
+        one_for_each_row = [tensors[position] for position in batch.positions]
         self.entries += batch.entries
-        self.wholes += own
-        self.parts += own
-        self._known.update(batch.known)
-        self._storages.update(batch.storages)
-        self._ties.update(batch.ties)
+        self.wholes += one_for_each_row
+        self.parts += one_for_each_row
+        self._row_of_identity.update(batch.row_of_identity)
+        self._storage_addresses.update(batch.storage_addresses)
+        self._tied_names.update(batch.tied_names)
 
-    def _remember(self, key: object, tensors: Sequence[Tensor], nodes: list[Node]) -> None:
-        """Note the batch that has just been added, for a later table to reuse."""
-        start = nodes[0][1]
-        rows = range(start, len(self.entries))
-        known = dict(islice(reversed(self._known.items()), len(rows)))
-        ties = {row: self._ties[row] for row in rows if row in self._ties}
-        # An identity that is a bare id() means nothing at the next save.
-        if any(type(identity) is int and row in ties for identity, row in known.items()):
-            return
-        first_of = {row: position for position, (_, row) in reversed([*enumerate(nodes)])}
-        # Equal fields share one object, so that comparing them stays within the CPU's cache.
-        shared: dict[object, object] = {}
-        self._batches[start] = _Batch(
+    def _remember_batch(
+        self, key: object, tensors: Sequence[Tensor], rows: list[int], nodes: list[Node]
+    ) -> None:
+        """Note the tensors that have just been given these rows, for a later table to reuse."""
+        first_row = rows[0]
+        new_rows = range(first_row, len(self.entries))
+        tied_names = {row: self._tied_names[row] for row in new_rows if row in self._tied_names}
+        row_of_identity = {}
+        # Each new row added one identity, so theirs are the last.
+        for identity, row in islice(reversed(self._row_of_identity.items()), len(new_rows)):
+            if type(identity) is not int:
+                row_of_identity[identity] = row
+            elif row in tied_names:
+                return  # The tie rests on a bare id(), which means nothing at the next save.
+        first_position: dict[int, int] = {}
+        for position, row in enumerate(rows):
+            first_position.setdefault(row, position)
+        new_parts = self.parts[first_row:]
+        self._batches[first_row] = _Batch(
             key=key,
-            signatures=[tuple(map(shared.setdefault, s, s)) for s in map(_signature, tensors)],
+            signatures=_compact_signatures(tensors),
             nodes=nodes,
-            firsts=[first_of[row] for row in rows],
-            entries=self.entries[start:],
-            known={identity: row for identity, row in known.items() if type(identity) is not int},
-            storages={part.untyped_storage().data_ptr() for part in self.parts[start:]},
-            ties=ties,
+            positions=[first_position[row] for row in new_rows],
+            entries=self.entries[first_row:],
+            row_of_identity=row_of_identity,
+            storage_addresses={part.untyped_storage().data_ptr() for part in new_parts},
+            tied_names=tied_names,
         )
 
     def may_overlap(self) -> bool:
         """Return whether any two rows lie in one storage."""
-        return len(self._storages) < len(self.entries)
+        return len(self._storage_addresses) < len(self.entries)
 
     def change(self, row: int, **fields: Any) -> None:
+        """Replace some fields of a row's entry."""
         self.entries[row] = self.entries[row]._replace(**fields)
 
     def release(self) -> None:
@@ -180,10 +206,12 @@ class Table:
         self.parts.clear()
 
     def names(self, row: int) -> tuple[str, ...]:
-        return self._ties.get(row) or (self.entries[row].info.name,)
+        """Return all the names under which a row's tensor was added."""
+        return self._tied_names.get(row) or (self.entries[row].info.name,)
 
     def outline(self, contents: Contents) -> Outline:
-        ties = [list(self._ties[row]) for row in sorted(self._ties)]
+        """Return all of the manifest that is known before the tensors have places in files."""
+        ties = [list(self._tied_names[row]) for row in sorted(self._tied_names)]
         return Outline(contents, [entry.info for entry in self.entries], ties)
 
 
@@ -202,8 +230,24 @@ def _signature(tensor: Tensor) -> tuple[object, ...]:
     )
 
 
+def _compact_signatures(tensors: Sequence[Tensor]) -> list[tuple[object, ...]]:
+    """Return the tensors' signatures, with one object for all fields that are equal.
+
+    Comparing with them then stays within the CPU's cache.
+    """
+    shared: dict[object, object] = {}
+    signatures = []
+    for tensor in tensors:
+        fields = _signature(tensor)
+        signatures.append(tuple(map(shared.setdefault, fields, fields)))
+    return signatures
+
+
 def _checked(tensor: Any, name: str) -> tuple[Tensor, Shape]:
-    """Return the local part of a tensor that a plain copy of its memory would store faithfully."""
+    """Return this rank's part of a tensor, and where in the whole it starts.
+
+    Raise if a plain copy of its memory would not store it faithfully.
+    """
     if reason := shards.why_unsaveable(tensor):
         raise refuse(name, reason)
     local, start = shards.local_part(tensor)

@@ -1,4 +1,4 @@
-"""Carry out all of a call's copies between files and tensors.
+"""Carry out all the copies that a save or a load makes between files and tensors.
 
 Tensors on the host are copied to and from mappings of the files. If any is on an accelerator,
 the windows go through the ring's slots instead.
@@ -25,20 +25,22 @@ _WRITING_THREADS = 6  # Each holds a slot, and as much of a file in a mapping.
 # Beside training, fewer: each wake-up takes the GIL from the thread that launches kernels.
 _OVERLAPPED_THREADS = 4
 
-
-# A file, and the offset, strides and dtype of elements in it. Then the tensor to fill with as many,
-# whatever its own dtype and layout.
+# These two are plain tuples because a load makes one of each for every tensor.
+# A request to fill a tensor, whatever its own dtype and layout, with as many elements of a file:
+# (file, offset of the first element, strides in the file, dtype in the file, target).
 Read = tuple[DataFile, int, Shape, torch.dtype, Tensor]
-_Piece = tuple[int, int, Tensor, int]  # A range of a file, and the tensor and byte that it goes to.
+# Bytes of a file that go into a tensor as they are: (start, stop, target, first byte in target).
+_RawCopy = tuple[int, int, Tensor, int]
 
 
 def read(
     reads: list[Read], window: int, checks: Iterable[Task] = (), progress: Progress | None = None
 ) -> None:
     """Do the reads and the checks in one pass, each window while it is in the CPU's cache."""
-    accelerators = devices.accelerators_of(map(itemgetter(-1), reads))
+    targets = map(itemgetter(-1), reads)
+    accelerators = devices.accelerators_of(targets)
     devices.wait_for_queued_work(accelerators)
-    tasks = [*checks, *_tasks(reads, window)]
+    tasks = [*checks, *_read_tasks(reads, window)]
     if accelerators:
         staging = Staging(SLOT, Ring(accelerators).upload_slot)
         threads = devices.threads_for(accelerators, SLOTS)
@@ -47,71 +49,78 @@ def read(
         windows.run(tasks, window, progress=progress)
 
 
-def _tasks(reads: list[Read], window: int) -> Iterator[Task]:
-    """Yield one task for all the bytes of a window that go into tensors as they are."""
-    plain: dict[tuple[DataFile, int], list[_Piece]] = defaultdict(list)
+def _read_tasks(reads: list[Read], window: int) -> Iterator[Task]:
+    """Yield the tasks that do some reads.
+
+    All the bytes of a window that go into tensors as they are share one task. A read that needs a
+    cast or another layout has tasks of its own.
+    """
+    by_window: dict[tuple[DataFile, int], list[_RawCopy]] = defaultdict(list)
     for request in reads:
         file, offset, strides, dtype, target = request
         if dtype is not target.dtype or not views.holds_bytes_as(target, strides):
-            yield from _box_tasks(request, window)
-        elif offset % window + target.nbytes <= window:
-            plain[file, offset // window].append((offset, offset + target.nbytes, target, 0))
+            yield from _converting_tasks(request, window)
+        elif offset % window + target.nbytes <= window:  # A shortcut for small tensors.
+            by_window[file, offset // window].append((offset, offset + target.nbytes, target, 0))
         else:
             for start, stop in records.pieces(offset, target.nbytes, window):
-                plain[file, start // window].append((start, stop, target, start - offset))
-    for (file, _), parts in plain.items():
-        start, stop = min(map(itemgetter(0), parts)), max(map(itemgetter(1), parts))
-        yield Task(file, start, stop, _copy_in, (start, parts), len(parts))
+                by_window[file, start // window].append((start, stop, target, start - offset))
+    for (file, _), raw_copies in by_window.items():
+        start = min(map(itemgetter(0), raw_copies))
+        stop = max(map(itemgetter(1), raw_copies))
+        yield Task(file, start, stop, _copy_raw, (start, raw_copies), len(raw_copies))
 
 
-def _copy_in(data: memoryview, base: int, parts: list[_Piece]) -> None:
-    for start, stop, target, first in parts:
-        pieces.copy_in(data[start - base : stop - base], target, first)
+def _copy_raw(data: memoryview, offset: int, raw_copies: list[_RawCopy]) -> None:
+    """Copy into their tensors the bytes that a file has at an offset."""
+    for start, stop, target, first in raw_copies:
+        pieces.copy_in(data[start - offset : stop - offset], target, first)
 
 
-def _box_tasks(request: Read, window: int) -> Iterator[Task]:
+def _converting_tasks(request: Read, window: int) -> Iterator[Task]:
+    """Yield a task for each box of a tensor that has another dtype or layout than the file."""
     file, offset, strides, dtype, target = request
-    shape, item = tuple(target.shape), dtype.itemsize
     # On the host, half a window each, as two may be mapped together.
-    most = window // 2 if target.is_cpu else pieces.DEVICE_TEMPORARY
-    for corner, box in views.boxes(shape, strides, most // item):
-        first = offset + views.distance(corner, strides) * item
-        args = (views.narrow(target.detach(), corner, box), dtype, strides)
-        yield Task(file, first, first + records.span(box, strides) * item, pieces.copy_box_in, args)
+    max_bytes = window // 2 if target.is_cpu else pieces.DEVICE_TEMPORARY
+    for corner, shape in views.boxes(tuple(target.shape), strides, max_bytes // dtype.itemsize):
+        start = offset + views.distance(corner, strides) * dtype.itemsize
+        stop = start + records.span(shape, strides) * dtype.itemsize
+        part = views.narrow(target.detach(), corner, shape)
+        yield Task(file, start, stop, pieces.copy_box_in, (part, dtype, strides))
 
 
 def write(writer: Writer, hash_now: bool, progress: Progress | None, overlapped: bool) -> None:
     """Fill the writer's new files with their tensors. No queued work may still change those."""
-    if accelerators := devices.accelerators_of(writer.sources()):
-        ring = Ring(accelerators)
-        wanted = _OVERLAPPED_THREADS if overlapped else _WRITING_THREADS
-        threads = devices.threads_for(accelerators, wanted)
-        writer.write(
-            partial(_download, ring), hash_now, progress, threads, Staging(SLOT, ring.slot)
-        )
-    else:
-        writer.write(_fill, hash_now, progress)
+    accelerators = devices.accelerators_of(writer.sources())
+    if not accelerators:
+        writer.write(_fill_window, hash_now, progress)
+        return
+    ring = Ring(accelerators)
+    wanted = _OVERLAPPED_THREADS if overlapped else _WRITING_THREADS
+    threads = devices.threads_for(accelerators, wanted)
+    writer.write(partial(_fill_slot, ring), hash_now, progress, threads, Staging(SLOT, ring.slot))
 
 
-def _download(ring: Ring, data: memoryview, parts: list[Part]) -> None:
+def _fill_slot(ring: Ring, data: memoryview, parts: list[Part]) -> None:
+    """Queue the copies of all parts into a slot, and wait once for them."""
     with ring.queueing():
-        _fill(data, parts)
+        _fill_window(data, parts)
 
 
-def _fill(data: memoryview, parts: list[Part]) -> None:
+def _fill_window(data: memoryview, parts: list[Part]) -> None:
     for tensor, first, start, stop in parts:
         # One that training has freed is left out, and is then found not to match its fingerprint.
         if not views.is_freed(tensor):
             pieces.copy_out(data[start:stop], tensor, first)
 
 
-class _Span(NamedTuple):
-    """The `size` bytes from byte `first` of a source, and where they lie in a slot."""
+class _Upload(NamedTuple):
+    """The `size` bytes from byte `first` of a source and its target, and their place in a slot."""
 
     source: Tensor
     target: Tensor
     first: int
-    in_slot: int
+    slot_offset: int
     size: int
 
 
@@ -123,18 +132,24 @@ def upload(pairs: Sequence[tuple[Tensor, Tensor]], on_read: Callable[[Tensor], N
     accelerators = devices.accelerators_of(target for _, target in pairs)
     devices.wait_for_queued_work(accelerators)
     ring = Ring(accelerators)
-    slots: list[list[_Span]] = []
+    for uploads in _pack_into_slots(pairs):
+        with ring.upload_slot(SLOT) as slot:
+            for source, target, first, slot_offset, size in uploads:
+                staged = slot[slot_offset : slot_offset + size]
+                memory.copy(staged, pieces.bytes_of(source, first, size))
+                pieces.copy_in(staged, target, first)
+                if first + size == len(source):
+                    on_read(source)
+
+
+def _pack_into_slots(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[list[_Upload]]:
+    """Lay the sources end to end, and return what falls into each slot."""
+    slots: list[list[_Upload]] = []
     position = 0
     for source, target in pairs:
         for start, stop in records.pieces(position, len(source), SLOT):
             if start % SLOT == 0:
                 slots.append([])
-            slots[-1].append(_Span(source, target, start - position, start % SLOT, stop - start))
+            slots[-1].append(_Upload(source, target, start - position, start % SLOT, stop - start))
         position += len(source)
-    for parts in slots:
-        with ring.upload_slot(SLOT) as data:
-            for source, target, first, at, size in parts:
-                memory.copy(data[at : at + size], pieces.bytes_of(source, first, size))
-                pieces.copy_in(data[at : at + size], target, first)
-                if first + size == len(source):
-                    on_read(source)
+    return slots

@@ -11,10 +11,12 @@ _PRIORITIES = (0, -1, -2, -3)
 
 
 def accelerators_of(tensors: Iterable[Tensor]) -> set[torch.device]:
+    """Return the devices, other than the CPU, that some tensors are on."""
     return {tensor.device for tensor in tensors if not tensor.is_cpu}
 
 
 def by_device(tensors: Mapping[int, Tensor]) -> dict[torch.device, dict[int, Tensor]]:
+    """Split a mapping of tensors into one for each device."""
     groups: dict[torch.device, dict[int, Tensor]] = {}
     for key, tensor in tensors.items():
         groups.setdefault(tensor.device, {})[key] = tensor
@@ -29,8 +31,11 @@ def threads_for(accelerators: Iterable[torch.device], wanted: int) -> int:
 def wait_for_queued_work(devices: Iterable[torch.device]) -> None:
     """Wait for all streams of these devices, and of any GPU that may be filling host memory."""
     for device in {*devices, *_gpus_in_use()}:
-        arguments = [] if device.type == "mps" else [device]
-        torch.get_device_module(device).synchronize(*arguments)
+        module = torch.get_device_module(device)
+        if device.type == "mps":
+            module.synchronize()  # It takes no device, as there is only one.
+        else:
+            module.synchronize(device)
 
 
 def _gpus_in_use() -> list[torch.device]:
@@ -38,7 +43,8 @@ def _gpus_in_use() -> list[torch.device]:
     if not torch.cuda.is_initialized():
         return []
     try:
-        used = [n for n in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(n)]
+        indices = range(torch.cuda.device_count())
+        used = [index for index in indices if torch.cuda.memory_reserved(index)]
     except RuntimeError:  # A pluggable allocator, such as RMM, keeps no count.
         used = [torch.cuda.current_device()]
     return [torch.device("cuda", index) for index in used]
@@ -46,13 +52,15 @@ def _gpus_in_use() -> list[torch.device]:
 
 def may_be_filling(tensors: Iterable[Tensor]) -> bool:
     """Return whether a GPU may still be copying into one of these, which pinned memory allows."""
-    return torch.cuda.is_initialized() and any(t.is_cpu and t.is_pinned() for t in tensors)
+    if not torch.cuda.is_initialized():
+        return False
+    return any(tensor.is_cpu and tensor.is_pinned() for tensor in tensors)
 
 
 def follow_queued_work(gpus: Iterable[torch.device] = ()) -> None:
     """Make the current stream of these GPUs, and of any in use, wait for their other streams.
 
-    The host goes on.
+    The host does not wait.
     """
     for gpu in {*gpus, *_gpus_in_use()}:
         _follow_other_streams(gpu)
@@ -71,7 +79,7 @@ def _follow_other_streams(gpu: torch.device) -> None:
 
 
 def hold_other_streams(gpus: Iterable[torch.device]) -> None:
-    """Make later work on the other streams of these GPUs wait for what the current one holds."""
+    """Make later work on these GPUs' other streams wait for what the current one has queued."""
     for gpu in gpus:
         current = torch.cuda.current_stream(gpu)
         event = current.record_event()
@@ -85,6 +93,7 @@ def _all_streams(gpu: torch.device) -> list[torch.cuda.Stream]:
     """Return every stream that torch can hand out for a GPU, or none if they come from no pool."""
     streams = {}
     for priority in _PRIORITIES:  # A GPU that has fewer gives its highest again.
+        # Draw more streams than a pool has. If they do not repeat, there is no such pool.
         drawn = (torch.cuda.Stream(gpu, priority) for _ in range(2 * _POOL_SIZE))
         pool = {stream.stream_id: stream for stream in drawn}
         if len(pool) > _POOL_SIZE:
@@ -94,7 +103,7 @@ def _all_streams(gpu: torch.device) -> list[torch.cuda.Stream]:
 
 
 def mark_streams(gpus: Iterable[torch.device]) -> Callable[[], None]:
-    """Return a function that waits, on any thread, for what the current streams hold now."""
+    """Return a function that waits, on any thread, for what the current streams have queued."""
     # A blocking event lets the thread sleep. Any other keeps a core spinning.
     events = [
         torch.cuda.current_stream(gpu).record_event(torch.cuda.Event(blocking=True)) for gpu in gpus
@@ -120,7 +129,10 @@ def download_later(tensor: Tensor) -> Tensor:
 
 
 class QueuedScalar:
-    """The value that a tensor of one element has now. Only `float` of it waits for a GPU."""
+    """The value that a tensor of one element has now, taken without waiting for its GPU.
+
+    The wait comes when `float` is called on this object.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
         value = tensor.detach().reshape(1)

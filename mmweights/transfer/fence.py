@@ -8,33 +8,38 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-_copying: set[threading.Event] = set()
+_copies_in_progress: set[threading.Event] = set()  # Each is set when its save has copied all.
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_copying.clear)
+    # A forked child does not have the threads that would set them.
+    os.register_at_fork(after_in_child=_copies_in_progress.clear)
 
 
-def wait_for_copies(*_: Any) -> None:
-    for copied in list(_copying):
+def wait_for_copies(*_hook_arguments: Any) -> None:
+    """Wait until no overlapped save of this process is still copying live tensors."""
+    for copied in list(_copies_in_progress):
         copied.wait()
 
 
 @cache
 def _hook_optimizers() -> None:
-    # All of them, as a save need not be given the one that trains its model. And for good, as a
-    # compiled step would be compiled again each time that its hooks change.
+    """Make every optimizer call `wait_for_copies` before its step, from now on.
+
+    Every one, as a save need not be given the one that trains its model. The hook is never
+    removed, as a compiled step would be compiled again each time that its hooks change.
+    """
     register_optimizer_step_pre_hook(torch.compiler.disable(wait_for_copies))
 
 
 class Fence:
-    """Optimizers' steps wait from `close` until `open`."""
+    """A barrier for one save, at which optimizers' steps wait from `close` until `open`."""
 
     def __init__(self) -> None:
         self._copied = threading.Event()
 
     def close(self) -> None:
         _hook_optimizers()
-        _copying.add(self._copied)
+        _copies_in_progress.add(self._copied)
 
     def open(self) -> None:
         self._copied.set()
-        _copying.discard(self._copied)
+        _copies_in_progress.discard(self._copied)

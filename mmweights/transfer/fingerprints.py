@@ -21,8 +21,6 @@ PIECE = 8 * tiles.TILE  # Bytes are compared this many at a time, about 1 MiB.
 _SMALL = 1 << 16  # Not worth handing to a thread.
 
 Matcher = Callable[[memoryview, int], bool]  # Takes a piece, and its offset within the tensor.
-
-
 # On the host, a checksum of each piece. From a GPU, a hash of each tile.
 Fingerprint = tuple[int, ...] | NDArray[np.int64]
 
@@ -31,8 +29,9 @@ def matches(fingerprint: Fingerprint, data: memoryview, first: int) -> bool:
     """Return whether `data` is the piece that the tensor had from its byte `first` on."""
     if isinstance(fingerprint, tuple):
         return checksum(data) == fingerprint[first // PIECE]
-    found, start = tiles.hash_on_host(data), first // tiles.TILE
-    return found.tobytes() == fingerprint[start : start + len(found)].tobytes()
+    hashes = tiles.hash_on_host(data)
+    first_tile = first // tiles.TILE
+    return hashes.tobytes() == fingerprint[first_tile : first_tile + len(hashes)].tobytes()
 
 
 def digest(fingerprint: Fingerprint) -> int:
@@ -41,48 +40,59 @@ def digest(fingerprint: Fingerprint) -> int:
 
 
 def take(tensors: Mapping[int, Tensor]) -> dict[int, Fingerprint]:
-    """Return the fingerprints of tensors, which are then free to change.
+    """Return the fingerprint of each tensor under the same key. The tensors may then change.
 
-    A GPU's are only queued on its current stream. Wait for that before you use them.
+    Those of a GPU are only queued on its current stream. Wait for that before you use them.
     """
-    taken: dict[int, Fingerprint] = {}
-    for device, own in devices.by_device(tensors).items():
-        take_all = _take_on_gpu if device.type == "cuda" else _take_on_threads
-        taken.update(zip(own, take_all(list(own.values()))))
-    return taken
+    fingerprints: dict[int, Fingerprint] = {}
+    for device, group in devices.by_device(tensors).items():
+        take_group = _take_on_gpu if device.type == "cuda" else _take_on_threads
+        fingerprints.update(zip(group, take_group(list(group.values()))))
+    return fingerprints
 
 
 def take_flat(tensors: Sequence[Tensor]) -> list[Fingerprint]:
-    """Do as `take` does, but sooner, for flat tensors that are all on the CPU or on one GPU."""
+    """Return the fingerprints of flat tensors that are all on the CPU or all on one GPU.
+
+    They are the same as those of `take`, and cost less for each small tensor.
+    """
     if tensors[0].is_cuda:
         return _take_on_gpu(tensors)
-    large = iter(_take_on_threads([tensor for tensor in tensors if tensor.nbytes > _SMALL]))
+    of_large = iter(_take_on_threads([tensor for tensor in tensors if tensor.nbytes > _SMALL]))
     return [
-        next(large) if t.nbytes > _SMALL else (checksum(memory.view(t.data_ptr(), t.nbytes)),)
-        for t in tensors
+        next(of_large)
+        if tensor.nbytes > _SMALL
+        else (checksum(memory.view(tensor.data_ptr(), tensor.nbytes)),)
+        for tensor in tensors
     ]
 
 
 def _take_on_gpu(tensors: Sequence[Tensor]) -> list[Fingerprint]:
+    """Queue the hashing of one GPU's tensors, and return each one's slice of the result."""
     hashes = tiles.hash_on_gpu(tensors)
     bounds = accumulate((tiles.count(tensor.nbytes) for tensor in tensors), initial=0)
     return [hashes[start:stop] for start, stop in pairwise(bounds)]
 
 
 def _take_on_threads(tensors: Sequence[Tensor]) -> list[Fingerprint]:
-    starts = [range(0, tensor.nbytes, PIECE) for tensor in tensors]
-    checksums: dict[tuple[int, int], int] = {}
+    """Hash tensors on the host, with each piece as a job of its own."""
+    checksums: list[list[int]] = []
+    jobs: list[tuple[int, int]] = []  # The position of a tensor, and the first byte of a piece.
+    for position, tensor in enumerate(tensors):
+        starts = range(0, tensor.nbytes, PIECE)
+        checksums.append([0] * len(starts))
+        jobs += [(position, first) for first in starts]
 
     def hash_piece(job: tuple[int, int]) -> None:
-        number, first = job
-        size = min(PIECE, tensors[number].nbytes - first)
-        checksums[job] = pieces.with_bytes(tensors[number], first, size, checksum)
+        position, first = job
+        tensor = tensors[position]
+        size = min(PIECE, tensor.nbytes - first)
+        checksums[position][first // PIECE] = pieces.with_bytes(tensor, first, size, checksum)
 
-    jobs = [(number, first) for number, own in enumerate(starts) for first in own]
     threads = windows.threads_for(sum(tensor.nbytes for tensor in tensors), len(jobs))
     accelerators = devices.accelerators_of(tensors)
     windows.in_parallel(hash_piece, jobs, devices.threads_for(accelerators, threads))
-    return [tuple(checksums[number, first] for first in own) for number, own in enumerate(starts)]
+    return [tuple(of_tensor) for of_tensor in checksums]
 
 
 def comparisons(
@@ -95,4 +105,5 @@ def comparisons(
             on_difference()
 
     for first in range(0, size, PIECE):
-        yield Task(file, offset + first, offset + min(first + PIECE, size), compare, (first,))
+        last = min(first + PIECE, size)
+        yield Task(file, offset + first, offset + last, compare, (first,))

@@ -21,13 +21,22 @@ from mmweights.transfer import views
 # reserve 20 MiB on each stream.
 DEVICE_TEMPORARY = 1 << 20
 # Some dtypes have no copy kernel. Their bits go through an integer of the same size.
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_BITS_OF_SIZE = {
+    1: torch.uint8,
+    2: torch.int16,
+    4: torch.int32,
+    8: torch.int64,
+    16: torch.complex128,
+}
 
 T = TypeVar("T")
-ByteRange = tuple[Tensor, int, int]  # A tensor, and the start and stop among its row-major bytes.
+# A tensor, and a start and a stop among its row-major bytes. It is a plain tuple because an
+# overlapped save makes some for every tensor while training waits.
+ByteRange = tuple[Tensor, int, int]
 
 
 def bytes_of(tensor: Tensor, first: int, size: int) -> memoryview:
+    """Return a view of the memory of a tensor on the host. It does not keep the tensor alive."""
     return memory.view(tensor.data_ptr() + first, size)
 
 
@@ -36,11 +45,12 @@ def _as_tensor(data: memoryview) -> Tensor:
 
 
 def _as_bits(tensor: Tensor) -> Tensor:
-    return tensor.view(_BITS[tensor.element_size()]) if views.is_literal(tensor) else tensor
+    """Return a view of a tensor in a dtype that can be copied, unless that changes its values."""
+    return tensor.view(_BITS_OF_SIZE[tensor.element_size()]) if views.is_literal(tensor) else tensor
 
 
-def _raw(tensor: Tensor, first: int, last: int) -> Tensor:
-    """Return a view of some of a dense tensor's memory."""
+def _byte_view(tensor: Tensor, first: int, last: int) -> Tensor:
+    """Return a range of a dense tensor's memory, as a vector of bytes on the same device."""
     start = int(tensor.storage_offset()) * tensor.element_size()
     return views.storage_bytes(tensor, start + first, start + last)
 
@@ -56,56 +66,67 @@ def copy_out(data: memoryview, tensor: Tensor, first: int) -> None:
 
 
 def _copy_range(out: Tensor, tensor: Tensor, first: int) -> None:
-    at = 0
-    for raw in _row_major_bytes(tensor, first, first + len(out)):
-        out[at : at + len(raw)].copy_(raw, non_blocking=tensor.is_cuda)
-        at += len(raw)
+    """Fill a vector of bytes, on any device, with a tensor's row-major bytes from `first` on."""
+    filled = 0
+    for chunk in _row_major_chunks(tensor, first, first + len(out)):
+        out[filled : filled + len(chunk)].copy_(chunk, non_blocking=tensor.is_cuda)
+        filled += len(chunk)
 
 
-def _row_major_bytes(tensor: Tensor, first: int, last: int) -> Iterator[Tensor]:
+def _row_major_chunks(tensor: Tensor, first: int, last: int) -> Iterator[Tensor]:
     """Yield a range of a tensor's row-major bytes, on its device. Each is good until the next."""
     if views.is_flat(tensor):
-        yield _raw(tensor, first, last)
+        yield _byte_view(tensor, first, last)
         return
-    item = tensor.element_size()
-    room = torch.empty(
-        min(DEVICE_TEMPORARY, tensor.nbytes), dtype=torch.uint8, device=tensor.device
-    )
+    item_size = tensor.element_size()
+    scratch_size = min(DEVICE_TEMPORARY, tensor.nbytes)
+    scratch = torch.empty(scratch_size, dtype=torch.uint8, device=tensor.device)
     for start, stop in pieces(first, last - first, DEVICE_TEMPORARY):
-        before, after = start % item, -stop % item  # A range may cut an element.
-        _gather(room[: before + stop - start + after], tensor, start - before)
-        yield room[before : before + stop - start]
+        # A range may cut an element at either end, and only whole ones can be gathered.
+        before = start % item_size
+        after = -stop % item_size
+        size = stop - start
+        _gather(scratch[: before + size + after], tensor, start - before)
+        yield scratch[before : before + size]
 
 
 @torch.inference_mode()
-def _gather(raw: Tensor, tensor: Tensor, first: int) -> None:
+def _gather(out: Tensor, tensor: Tensor, first: int) -> None:
+    """Fill a vector of bytes with whole elements of a tensor on the same device, row by row."""
     source = _as_bits(tensor.detach())
-    flat, at, first = raw.view(source.dtype), 0, first // tensor.element_size()
-    source = source.view(-1) if source.is_contiguous() else source
-    for part in views.flat_range(source, first, first + len(flat)):
-        flat[at : at + part.numel()].view(part.shape).copy_(part)
-        at += part.numel()
+    elements = out.view(source.dtype)
+    first_element = first // tensor.element_size()
+    if source.is_contiguous():
+        source = source.view(-1)
+    filled = 0
+    for part in views.flat_range(source, first_element, first_element + len(elements)):
+        elements[filled : filled + part.numel()].view(part.shape).copy_(part)
+        filled += part.numel()
 
 
-def join(room: Tensor, ranges: Sequence[ByteRange]) -> None:
-    """Put ranges of tensors end to end in the bytes of `room`. Flat ones share one kernel."""
-    at = 0
-    for is_flat, group in groupby(ranges, key=lambda part: views.is_flat(part[0])):
+def join(out: Tensor, ranges: Sequence[ByteRange]) -> None:
+    """Put ranges of tensors end to end in a vector of bytes. Flat neighbours share one kernel."""
+    filled = 0
+    for is_flat, group in groupby(ranges, key=lambda byte_range: views.is_flat(byte_range[0])):
         if is_flat:
-            parts = [_raw(*part) for part in group]
+            parts = [_byte_view(tensor, first, last) for tensor, first, last in group]
             size = sum(part.numel() for part in parts)
-            _concatenate(parts, room[at : at + size])
-            at += size
-            continue
-        for tensor, first, last in group:
-            _copy_range(room[at : at + last - first], tensor, first)
-            at += last - first
+            _concatenate(parts, out[filled : filled + size])
+            filled += size
+        else:
+            for tensor, first, last in group:
+                _copy_range(out[filled : filled + last - first], tensor, first)
+                filled += last - first
 
 
 def _concatenate(parts: list[Tensor], out: Tensor) -> None:
-    # CUDA's kernel is vectorised for words, and in most versions of torch not for bytes.
-    if not any(raw.storage_offset() % 4 or raw.numel() % 4 for raw in (*parts, out)):
-        parts, out = [raw.view(torch.int32) for raw in parts], out.view(torch.int32)
+    """Concatenate vectors of bytes, as words of four bytes if all are aligned for that.
+
+    CUDA's kernel is vectorised for words, and in most versions of torch not for bytes.
+    """
+    if not any(vector.storage_offset() % 4 or vector.numel() % 4 for vector in (*parts, out)):
+        parts = [part.view(torch.int32) for part in parts]
+        out = out.view(torch.int32)
     torch.cat(parts, out=out)
 
 
@@ -114,7 +135,7 @@ def copy_in(data: memoryview, tensor: Tensor, first: int) -> None:
     if tensor.is_cpu:
         memory.put(tensor.data_ptr() + first, data)
     else:
-        target = _raw(tensor, first, first + len(data))
+        target = _byte_view(tensor, first, first + len(data))
         target.copy_(_as_tensor(data), non_blocking=tensor.is_cuda)
 
 
@@ -131,7 +152,7 @@ def copy_box_in(data: memoryview, target: Tensor, dtype: torch.dtype, strides: S
 
 
 def with_bytes(tensor: Tensor, first: int, size: int, use: Callable[[memoryview], T]) -> T:
-    """Show `use` at most a window of a tensor's row-major bytes. The tensor is not on a GPU."""
+    """Return `use(data)` for at most a window of the row-major bytes of a tensor not on a GPU."""
     if tensor.is_cpu and views.is_flat(tensor):
         return use(bytes_of(tensor, first, size))
     data = memoryview(mmap.mmap(-1, size))
@@ -141,20 +162,18 @@ def with_bytes(tensor: Tensor, first: int, size: int, use: Callable[[memoryview]
 
 def holds(tensor: Tensor, data: memoryview, first: int) -> bool:
     """Return whether a tensor that is not on a GPU has `data` from its byte `first` on."""
-    return with_bytes(tensor, first, len(data), lambda own: _same_bytes(own, data))
+    return with_bytes(tensor, first, len(data), lambda actual: _same_bytes(actual, data))
 
 
-def _same_bytes(first: memoryview, second: memoryview) -> bool:
+def _same_bytes(left: memoryview, right: memoryview) -> bool:
     if memory.POSIX:
-        return not memory.libc.memcmp(
-            memory.address_of(first), memory.address_of(second), len(first)
-        )
-    return np.array_equal(first, second)
+        return not memory.libc.memcmp(memory.address_of(left), memory.address_of(right), len(left))
+    return np.array_equal(left, right)
 
 
 def digest(tensor: Tensor) -> int:
     """Return a hash of the row-major bytes of a tensor that is not on a GPU."""
-    state = xxhash.xxh3_128()
+    hasher = xxhash.xxh3_128()
     for start, stop in pieces(0, tensor.nbytes, WINDOW):
-        with_bytes(tensor, start, stop - start, state.update)
-    return state.intdigest()
+        with_bytes(tensor, start, stop - start, hasher.update)
+    return hasher.intdigest()

@@ -15,8 +15,8 @@ from torch import Tensor
 from mmweights.store import memory
 from mmweights.transfer import devices
 
-SLOT = 16 << 20
-SLOTS = 8
+SLOT = 16 << 20  # The bytes in a slot.
+SLOTS = 8  # The most slots that are kept for reuse.
 
 # A forked child must leave these alone. Freeing pinned memory calls CUDA, which would abort it.
 _free_pinned_slots: list[Tensor] = []
@@ -24,29 +24,30 @@ _free_pinned_slots: list[Tensor] = []
 
 @cache
 def _copy_stream(gpu: torch.device) -> torch.cuda.Stream:
+    """Return the stream that all of the ring's copies for a GPU are queued on."""
     return torch.cuda.Stream(gpu)
 
 
 class Ring:
-    """The ring, as one pass over the tensors of some accelerators uses it."""
+    """The slots and streams for one pass over the tensors of some accelerators."""
 
     def __init__(self, accelerators: set[torch.device]) -> None:
         self._gpus = [device for device in accelerators if device.type == "cuda"]
         # Pinning is slow, so pinned slots last. Other accelerators get plain ones for the pass.
-        self._free = _free_pinned_slots if self._gpus else []
+        self._free_slots = _free_pinned_slots if self._gpus else []
 
     @contextmanager
     def slot(self, size: int) -> Iterator[memoryview]:
-        """Lend the first `size` bytes of a slot."""
+        """Yield the first `size` bytes of a slot, which the caller has to itself in the block."""
         try:
-            slot = self._free.pop()
+            slot = self._free_slots.pop()
         except IndexError:
             slot = self._new_slot()
         try:
             yield memory.view(slot.data_ptr(), SLOT)[:size]
         finally:
-            if len(self._free) < SLOTS:
-                self._free.append(slot)
+            if len(self._free_slots) < SLOTS:
+                self._free_slots.append(slot)
 
     def _new_slot(self) -> Tensor:
         if self._gpus:
@@ -55,7 +56,7 @@ class Ring:
 
     @contextmanager
     def queueing(self) -> Iterator[None]:
-        """Put the copies that this block makes on the ring's streams, and wait at its end."""
+        """Put the copies that the block makes on the ring's streams, and wait at its end."""
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode())
             for gpu in self._gpus:
@@ -69,6 +70,6 @@ class Ring:
 
     @contextmanager
     def upload_slot(self, size: int) -> Iterator[memoryview]:
-        """Lend a slot to queue uploads from. They have arrived when the block ends."""
+        """Yield a slot to queue uploads from. They have arrived when the block ends."""
         with self.slot(size) as data, self.queueing():
             yield data

@@ -21,27 +21,30 @@ from torch import Tensor
 from mmweights.transfer import devices, pieces, views
 from mmweights.transfer.pieces import ByteRange
 
-_SHORT, _LONG = 129, 131
-TILE = 8 * _SHORT * _LONG  # In bytes.
-_BATCH = 372 * TILE  # Just under 48 MiB, which is what a GPU lends while it hashes.
-_WEIGHTS = np.frombuffer(random.Random(0).randbytes(8 * 4 * _LONG), np.int64).reshape(2, -1)
+_SHORT = 129  # The words in each run, and in each set.
+_LONG = 131  # The runs in a tile, and the sets.
+_WORD = 8  # In bytes.
+TILE = _WORD * _SHORT * _LONG  # In bytes.
+_BATCH = 372 * TILE  # Just under 48 MiB, which is the GPU memory that hashing takes.
+# A number for each half of each sum: one row for the runs, and one for the sets.
+_WEIGHTS = np.frombuffer(random.Random(0).randbytes(_WORD * 4 * _LONG), np.int64).reshape(2, -1)
 
 
 def count(size: int) -> int:
     """Return how many tiles hold this many bytes."""
-    return -(-size // TILE)
+    return (size + TILE - 1) // TILE
 
 
 def hash_on_host(data: memoryview) -> NDArray[np.int64]:
     """Return a word for each tile of some bytes."""
     if len(data) % TILE:
-        data = memoryview(bytes(data).ljust(count(len(data)) * TILE, b"\0"))
+        padded = bytes(data).ljust(count(len(data)) * TILE, b"\0")
+        data = memoryview(padded)
     words = np.frombuffer(data, np.int64)
-    runs = words.reshape(-1, _LONG, _SHORT).sum(2)
-    sets = words.reshape(-1, _SHORT, _LONG).sum(1)
-    hashes: NDArray[np.int64] = (
-        runs.view(np.int32) @ _WEIGHTS[0] + sets.view(np.int32) @ _WEIGHTS[1]
-    )
+    run_sums = words.reshape(-1, _LONG, _SHORT).sum(2)
+    set_sums = words.reshape(-1, _SHORT, _LONG).sum(1)
+    hashes: NDArray[np.int64] = run_sums.view(np.int32) @ _WEIGHTS[0]
+    hashes += set_sums.view(np.int32) @ _WEIGHTS[1]
     return hashes
 
 
@@ -52,56 +55,67 @@ def hash_on_gpu(tensors: Sequence[Tensor]) -> NDArray[np.int64]:
     The result has a word for each tile of each tensor, once the stream has come this far.
     """
     gpu = tensors[0].device
-    total = sum(count(tensor.nbytes) for tensor in tensors)
-    hashes = torch.empty(total, dtype=torch.int64, device=gpu)
-    room = torch.empty(min(total * TILE, _BATCH), dtype=torch.uint8, device=gpu)
+    tile_count = sum(count(tensor.nbytes) for tensor in tensors)
+    hashes = torch.empty(tile_count, dtype=torch.int64, device=gpu)
+    scratch = torch.empty(min(tile_count * TILE, _BATCH), dtype=torch.uint8, device=gpu)
     zeros = torch.zeros(TILE, dtype=torch.uint8, device=gpu)
-    weights = devices.pinned_empty(gpu, _WEIGHTS.size, torch.int64).view(2, 1, -1)
-    weights.numpy()[:, 0] = _WEIGHTS
-    weights = weights.to(gpu, non_blocking=True)
+    weights = _upload_weights(gpu)
+    tiles_per_batch = _BATCH // TILE
     for number, batch in enumerate(_batches(tensors, zeros)):
-        first = number * _BATCH // TILE
-        out = hashes[first : first + _BATCH // TILE]
-        _hash_batch(_joined(batch, room[: len(out) * TILE]), weights, room, out)
+        first = number * tiles_per_batch
+        out = hashes[first : first + tiles_per_batch]
+        data = _joined(batch, scratch[: len(out) * TILE])
+        _hash_batch(data, weights, scratch, out)
     return devices.download_later(hashes).numpy()
 
 
+def _upload_weights(gpu: torch.device) -> Tensor:
+    """Queue a copy of the weights to a GPU, from pinned memory so that the host need not wait."""
+    pinned = devices.pinned_empty(gpu, _WEIGHTS.size, torch.int64).view(2, 1, -1)
+    pinned.numpy()[:, 0] = _WEIGHTS
+    return pinned.to(gpu, non_blocking=True)
+
+
 def _batches(tensors: Sequence[Tensor], zeros: Tensor) -> Iterator[list[ByteRange]]:
-    """Cut tensors, each filled up to whole tiles, into batches. All but the last are full."""
+    """Cut tensors, each padded to whole tiles, into batches. All but the last are full."""
     batch: list[ByteRange] = []
-    space = _BATCH
+    space_left = _BATCH
     for tensor in tensors:
-        first, size = 0, tensor.nbytes
+        size = tensor.nbytes
+        first = 0
         while first < size:
-            last = min(size, first + space)
+            last = min(size, first + space_left)
             batch.append((tensor, first, last))
             if padding := -last % TILE:
                 batch.append((zeros, 0, padding))
-            space -= last - first + padding
+            space_left -= last - first + padding
             first = last
-            if not space:
+            if not space_left:
                 yield batch
-                batch, space = [], _BATCH
+                batch = []
+                space_left = _BATCH
     if batch:
         yield batch
 
 
-def _joined(batch: list[ByteRange], room: Tensor) -> Tensor:
-    """Return a batch's bytes: where they lie if they are one aligned range, or else in `room`."""
+def _joined(batch: list[ByteRange], scratch: Tensor) -> Tensor:
+    """Return a batch's bytes: where they lie if they are one aligned range, else in `scratch`."""
     tensor, first, last = batch[0]
-    start = views.byte_range(tensor)[0]
-    if len(batch) == 1 and views.is_flat(tensor) and start % 8 == 0:
+    start, _ = views.byte_range(tensor)
+    if len(batch) == 1 and views.is_flat(tensor) and start % _WORD == 0:
         return views.storage_bytes(tensor, start + first, start + last)
-    pieces.join(room, batch)
-    return room
+    pieces.join(scratch, batch)
+    return scratch
 
 
-def _hash_batch(raw: Tensor, weights: Tensor, room: Tensor, out: Tensor) -> None:
-    words = raw.view(torch.int64)
-    sums = torch.empty(2, len(out), _LONG, dtype=torch.int64, device=raw.device)
+def _hash_batch(data: Tensor, weights: Tensor, scratch: Tensor, out: Tensor) -> None:
+    """Put into `out` what `hash_on_host` would return for some bytes on a GPU."""
+    words = data.view(torch.int64)
+    sums = torch.empty(2, len(out), _LONG, dtype=torch.int64, device=data.device)
     torch.sum(words.view(-1, _LONG, _SHORT), 2, out=sums[0])
     torch.sum(words.view(-1, _SHORT, _LONG), 1, out=sums[1])
     halves = sums.view(torch.int32)
-    products = room.view(torch.int64)[: halves.numel()].view(halves.shape)  # It is free again.
+    # The data may lie in the scratch memory, but it has been summed by now.
+    products = scratch.view(torch.int64)[: halves.numel()].view(halves.shape)
     torch.mul(halves, weights, out=products)
     torch.sum(products, (0, 2), out=out)

@@ -18,7 +18,8 @@ def any_size_is_worth_it(monkeypatch):
 
 
 def test_bytes_are_checked_before_the_matching_is_over(run, monkeypatch):
-    save_flat(*(saved := tiny_run(0, 2)), run)
+    saved = tiny_run(0, 2)
+    save_flat(*saved, run)
     checking, build = threading.Event(), Moments.build
 
     def once_checking_has_begun(*args):
@@ -26,7 +27,8 @@ def test_bytes_are_checked_before_the_matching_is_over(run, monkeypatch):
         return build(*args)
 
     monkeypatch.setattr(Moments, "build", once_checking_has_begun)
-    load_flat(*(live := tiny_run(1)), run, progress=lambda *_: checking.set())
+    live = tiny_run(1)
+    load_flat(*live, run, progress=lambda *_: checking.set())
     assert state_of(*live) == state_of(*saved)
 
 

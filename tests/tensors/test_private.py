@@ -35,7 +35,8 @@ def test_the_version_counts_writes_through_views():
 def test_a_swap_keeps_the_object_its_class_and_its_attributes(watched):
     live = nn.Parameter(torch.empty(2, device="meta"))
     live.note, reference = "kept", weakref.ref(live) if watched else lambda: live
-    private.swap(live, other := torch.ones(2, requires_grad=True))
+    other = torch.ones(2, requires_grad=True)
+    private.swap(live, other)
     assert (type(live), live.note, live.tolist()) == (nn.Parameter, "kept", [1, 1])
     assert other.is_meta
     assert reference() is live

@@ -153,10 +153,12 @@ def train_on(device, model, opt, steps):
 @cuda
 @pytest.mark.parametrize("option", ["foreach", "fused", "capturable"])
 def test_a_resume_on_a_gpu_is_exact(run, option):
-    train_on("cuda", *(first := on("cuda", 0, **{option: True})), 2)
+    first = on("cuda", 0, **{option: True})
+    train_on("cuda", *first, 2)
     save_flat(*first, run)
     train_on("cuda", *first, 3)
-    load_flat(*(second := on("cuda", 1, **{option: True})), run)
+    second = on("cuda", 1, **{option: True})
+    load_flat(*second, run)
     train_on("cuda", *second, 3)
     assert state_of(*second) == state_of(*first)
 
@@ -164,7 +166,8 @@ def test_a_resume_on_a_gpu_is_exact(run, option):
 @cuda
 @pytest.mark.parametrize(("saved", "live"), [("cuda", "cpu"), ("cpu", "cuda")])
 def test_a_checkpoint_moves_between_devices_with_its_ties(run, saved, live):
-    train_on(saved, *(first := on(saved, 0)), 2)
+    first = on(saved, 0)
+    train_on(saved, *first, 2)
     save_flat(*first, run)
     model, opt = on(live, 1)
     load_flat(model, opt, run)
