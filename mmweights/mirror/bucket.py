@@ -13,22 +13,36 @@ from mmweights.errors import MirrorError, printable
 from mmweights.mirror.backend import Item, T, TransientError
 from mmweights.store.url import Url
 
-_PART, _MOST_PARTS, _IN_FLIGHT = 8 << 20, 9000, 96 << 20
-_ADVICE = 'needs the "buckets" extra: pip install obstore boto3'
-_SECRET = re.compile("KEY|SECRET|TOKEN|PASSWORD|SAS|CREDENTIAL")
+_LEAST_PART_SIZE = 8 << 20
+_MOST_PARTS = 9000  # S3 allows 10,000 in one upload.
+_BYTES_IN_FLIGHT = 96 << 20
+
+_SECRET_VARIABLE = re.compile("KEY|SECRET|TOKEN|PASSWORD|SAS|CREDENTIAL")
+_REFUSAL = re.compile(r"\b40[0134] [A-Z]")  # An HTTP status, as in "403 Forbidden".
+_AWS_FILES = {  # Each variable, and the path that is used without it.
+    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
+    "AWS_CONFIG_FILE": "~/.aws/config",
+}
 
 
 class Bucket:
+    """The `Backend` for the keys under a URL. Secrets are taken out of the errors it raises."""
+
     def __init__(self, url: Url) -> None:
         self._url = url
+        self._store = self._connect()
+
+    def _connect(self) -> Any:
+        """Return obstore's client for the URL."""
         try:
             import obstore.store
 
-            options = _profile() if url.startswith("s3") else {}
+            options = _aws_profile_options() if self._url.startswith("s3") else {}
         except ImportError:
-            raise MirrorError(f"{url} {_ADVICE}") from None
+            advice = 'needs the "buckets" extra: pip install obstore boto3'
+            raise MirrorError(f"{self._url} {advice}") from None
         except Exception as error:
-            raise MirrorError(f"cannot use {url}: {_without_secrets(error)}") from None
+            raise MirrorError(f"cannot use {self._url}: {_without_secrets(error)}") from None
         # Only silence ends a request: by default, one that takes 30 s does.
         options["client_options"] = {
             "allow_http": True,  # It matters only to somebody who gives an http:// endpoint.
@@ -36,28 +50,37 @@ class Bucket:
             "read_timeout": timedelta(minutes=2),
         }
         options["retry_config"] = {"max_retries": 4, "retry_timeout": timedelta(seconds=10)}
-        self._store: Any = self._call(lambda: obstore.store.from_url(url, **options))
+        return self._call(lambda: obstore.store.from_url(self._url, **options))
 
     def _call(self, call: Callable[[], T]) -> T:
-        """Raises outside the handler, so that obstore's own error is in no traceback."""
+        """Return the result of a call to obstore, or raise its error as one of `Backend`'s."""
         try:
             return call()
         except Exception as error:
-            kind, reason = type(error), _without_secrets(error)
+            kind = type(error)
+            reason = _without_secrets(error)
+        # Raised outside the handler, so that obstore's own error is in no traceback.
+        raise self._translated(kind, reason)
+
+    def _translated(self, kind: type[Exception], reason: str) -> Exception:
         if issubclass(kind, FileNotFoundError) and "NoSuchBucket" not in reason:
-            raise FileNotFoundError(reason)
-        refused = re.search(r"\b40[0134] [A-Z]", reason) and "RequestTimeout" not in reason
-        lasting = refused or kind.__name__ != "GenericError"
-        raise (MirrorError if lasting else TransientError)(
-            f"the mirror {self._url} failed: {reason}"
-        )
+            return FileNotFoundError(reason)
+        message = f"the mirror {self._url} failed: {reason}"
+        is_refused = _REFUSAL.search(reason) and "RequestTimeout" not in reason
+        # Trouble with the network or the server is among what obstore calls generic.
+        if kind.__name__ == "GenericError" and not is_refused:
+            return TransientError(message)
+        return MirrorError(message)
 
     def items(self, folder: str = "") -> dict[str, Item]:
         try:
-            found = self._call(lambda: self._store.list(folder or None, chunk_size=1000).collect())
+            listed = self._call(lambda: self._store.list(folder or None, chunk_size=1000).collect())
         except FileNotFoundError as error:
             raise MirrorError(f"the bucket of {self._url} does not exist: {error}") from None
-        return {o["path"]: Item(o["size"], (o["e_tag"], o["last_modified"])) for o in found}
+        return {
+            entry["path"]: Item(entry["size"], (entry["e_tag"], entry["last_modified"]))
+            for entry in listed
+        }
 
     def read(self, key: str, start: int, stop: int) -> memoryview:
         if start == stop:
@@ -68,9 +91,11 @@ class Bucket:
         self._call(lambda: self._store.put(key, data, use_multipart=False))
 
     def send(self, key: str, file: Path) -> None:
-        part = max(_PART, file.stat().st_size // _MOST_PARTS)
-        at_once = max(_IN_FLIGHT // part, 2)
-        self._call(lambda: self._store.put(key, file, chunk_size=part, max_concurrency=at_once))
+        part_size = max(_LEAST_PART_SIZE, file.stat().st_size // _MOST_PARTS)
+        parts_at_once = max(_BYTES_IN_FLIGHT // part_size, 2)
+        self._call(
+            lambda: self._store.put(key, file, chunk_size=part_size, max_concurrency=parts_at_once)
+        )
 
     def copy(self, source: str, key: str) -> bool:
         try:
@@ -80,36 +105,48 @@ class Bucket:
         return True
 
     def delete(self, key: str) -> None:
-        """One at a time: not every server can delete many in one request."""
+        # One at a time: not every server can delete many in one request.
         with suppress(FileNotFoundError):
             self._call(partial(self._store.delete, key))
 
 
-def _profile() -> dict[str, Any]:
-    """obstore reads the environment by itself, but not the files of AWS's own tools."""
-    files = {
-        "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
-        "AWS_CONFIG_FILE": "~/.aws/config",
-    }
-    exist = (os.path.exists(os.path.expanduser(os.getenv(*pair))) for pair in files.items())
-    if "AWS_ACCESS_KEY_ID" in os.environ or not ("AWS_PROFILE" in os.environ or any(exist)):
+def _aws_profile_options() -> dict[str, Any]:
+    """Return the options that make obstore use the credentials and endpoint of an AWS profile.
+
+    It reads the environment by itself, but not the files of AWS's own tools.
+    """
+    if "AWS_ACCESS_KEY_ID" in os.environ or not _has_aws_profile():
         return {}
     import boto3
     from obstore.auth.boto3 import Boto3CredentialProvider
 
     session = boto3.Session()
-    options = {"credential_provider": Boto3CredentialProvider(session)}
+    options: dict[str, Any] = {"credential_provider": Boto3CredentialProvider(session)}
     endpoint = session.client("s3").meta.endpoint_url
-    is_set = endpoint.endswith(".amazonaws.com") or "AWS_ENDPOINT" in os.environ
-    return options if is_set else {**options, "endpoint": endpoint}
+    if not endpoint.endswith(".amazonaws.com") and "AWS_ENDPOINT" not in os.environ:
+        options["endpoint"] = endpoint
+    return options
+
+
+def _has_aws_profile() -> bool:
+    if "AWS_PROFILE" in os.environ:
+        return True
+    paths = [os.getenv(variable, default) for variable, default in _AWS_FILES.items()]
+    return any(os.path.exists(os.path.expanduser(path)) for path in paths)
 
 
 def _without_secrets(error: Exception) -> str:
-    """A request's query may hold a signature, and a server's answer may repeat a key."""
-    text, _, answer = str(error).partition("\n\nDebug source")[0].partition("<")
+    """Return an error's message as one line that is safe to show.
+
+    A request's query may hold a signature, and a server's answer may repeat a key.
+    """
+    message, _, _debug_text = str(error).partition("\n\nDebug source")
+    # Of the server's answer, which is XML, only the error codes are kept.
+    text, _, answer = message.partition("<")
     text += " ".join(re.findall(r"<?Code>(\w+)</", answer))
+    # A URL loses its user and password, and its query.
     text = re.sub(r"(?<=://)[^/\s]*@|\?\S+", "", text)
     for name, value in os.environ.items():
-        if _SECRET.search(name) and len(value) > 3:
+        if _SECRET_VARIABLE.search(name) and len(value) > 3:
             text = text.replace(value, "***")
     return printable(" ".join(text.split()))[:500]

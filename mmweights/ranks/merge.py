@@ -1,6 +1,9 @@
-"""Merge what each rank holds into one checkpoint, and share out the writing."""
+"""Merge what each rank holds into one checkpoint, and share out the writing.
 
-from collections import Counter
+Each rank numbers its own rows and blocks. Here they get common numbers, which are the same for
+what several ranks hold alike. Each common block is then written by one of the ranks that hold it.
+"""
+
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,8 +11,21 @@ from typing import Any, NamedTuple
 from mmweights.errors import CheckpointError, join_first_few
 from mmweights.format.manifest import pack
 from mmweights.format.outline import Outline, Written
-from mmweights.format.records import SECTIONS, Contents, Header, Manifest, RankContents, Shape
+from mmweights.format.records import (
+    SECTIONS,
+    Contents,
+    Header,
+    Manifest,
+    RankContents,
+    Shape,
+    TensorInfo,
+)
 from mmweights.format.values import renumber
+
+# The (row, start) of each tensor in a block. With the common rows, this identifies the block.
+_Members = tuple[tuple[int, Shape], ...]
+# A block that one rank holds: its position among that rank's blocks, and its size.
+_HeldBlock = tuple[int, int]
 
 
 class Offer(NamedTuple):
@@ -17,96 +33,172 @@ class Offer(NamedTuple):
 
     rank: int
     outline: Outline
-    parameters: set[str]
+    parameters: set[str]  # The names of the weights that are parameters.
     digests: dict[int, Hashable]  # By row, for plain tensors.
-    blocks: list[tuple[tuple[tuple[int, Shape], ...], int, int | None]]  # Shards, size and digest.
+    # Each block's members, size and digest. Plain tuples, as every rank sends thousands.
+    blocks: list[tuple[_Members, int, int | None]]
     claimed: frozenset[int] = frozenset()  # The positions of blocks that no other rank may write.
 
 
 class Merged:
-    """The first rank's picture of the whole checkpoint."""
+    """The first rank's picture of the whole checkpoint.
+
+    `assignments` has, for each rank, the positions of the blocks that it is to write.
+    """
 
     def __init__(self, offers: list[Offer], world: int) -> None:
-        rows: dict[Hashable, int] = {}
-        numbers: dict[Hashable, tuple[int, int | None]] = {}
-        tensors: list[Any] = []
-        self._rows: list[list[int]] = []  # For each rank, the common row of each of its own.
-        held = []
-        for offer in offers:
-            self._rows.append(own := [])
-            for row, info in enumerate(offer.outline.tensors):
-                own.append(rows.setdefault((info[:3], offer.digests.get(row)), len(rows)))
-                if own[-1] == len(tensors):
-                    tensors.append(info)
-            blocks = {}
-            for position, (places, size, digest) in enumerate(offer.blocks):
-                key = tuple((own[row], start) for row, start in places)
-                number, first = numbers.setdefault(key, (len(numbers), digest))
-                if digest != first:
-                    raise _clash([offer.outline.tensors[places[0][0]].name])
-                blocks[number] = position, size
-            held.append(blocks)
-        claimed = {n for n, (position, _) in held[0].items() if position in offers[0].claimed}
-        held[1:] = [{n: b for n, b in blocks.items() if n not in claimed} for blocks in held[1:]]
-        self.assignments = _assign(held)
-        ties = {tuple(tie): tie for offer in offers for tie in offer.outline.ties}
-        self._outline = Outline(_join(offers, self._rows, world), tensors, [*ties.values()])
+        tensors, self._common_rows = _merge_tensors(offers)
+        blocks_by_rank = _number_blocks(offers, self._common_rows)
+        self.assignments = _assign(_without_claimed(blocks_by_rank, offers[0].claimed))
+        contents = _merge_contents(offers, self._common_rows, world)
+        self._outline = Outline(contents, tensors, _merge_ties(offers))
 
     @property
     def is_pipeline(self) -> bool:
         return self._outline.contents.is_pipeline
 
     def manifest(self, header: Header, written: list[Written]) -> Manifest:
-        renumbered = [
-            own._replace(shards=[(rows[row], shard) for row, shard in own.shards])
-            for own, rows in zip(written, self._rows)
-        ]
+        """Return the checkpoint's manifest, given what each rank has written."""
+        renumbered = []
+        for of_rank, common_rows in zip(written, self._common_rows):
+            shards = [(common_rows[row], shard) for row, shard in of_rank.shards]
+            renumbered.append(of_rank._replace(shards=shards))
         return self._outline.manifest(header, renumbered)
 
 
-def _assign(held: list[dict[int, tuple[int, int]]]) -> list[set[int]]:
-    """From each rank's (position, size) by block number, the positions that it is to write."""
+def _merge_tensors(offers: list[Offer]) -> tuple[list[TensorInfo], list[list[int]]]:
+    """Return the common table of tensors and, for each rank, the common row of each of its own."""
+    tensors: list[TensorInfo] = []
+    row_of_key: dict[Hashable, int] = {}
+    common_rows_by_rank = []
+    for offer in offers:
+        common_rows = []
+        for row, info in enumerate(offer.outline.tensors):
+            key = (info.name, info.dtype, info.shape, offer.digests.get(row))
+            common_row = row_of_key.setdefault(key, len(tensors))
+            if common_row == len(tensors):
+                tensors.append(info)
+            common_rows.append(common_row)
+        common_rows_by_rank.append(common_rows)
+    return tensors, common_rows_by_rank
+
+
+def _number_blocks(
+    offers: list[Offer], common_rows_by_rank: list[list[int]]
+) -> list[dict[int, _HeldBlock]]:
+    """Return each rank's blocks by their common numbers. Raise if two replicas differ."""
+    number_and_digest: dict[_Members, tuple[int, int | None]] = {}
+    blocks_by_rank = []
+    for offer, common_rows in zip(offers, common_rows_by_rank):
+        blocks = {}
+        for position, (members, size, digest) in enumerate(offer.blocks):
+            key = tuple((common_rows[row], start) for row, start in members)
+            next_number = len(number_and_digest)
+            number, first_digest = number_and_digest.setdefault(key, (next_number, digest))
+            if digest != first_digest:
+                row, _ = members[0]
+                raise _clash([offer.outline.tensors[row].name])
+            blocks[number] = (position, size)
+        blocks_by_rank.append(blocks)
+    return blocks_by_rank
+
+
+def _without_claimed(
+    blocks_by_rank: list[dict[int, _HeldBlock]], claimed: frozenset[int]
+) -> list[dict[int, _HeldBlock]]:
+    """Return each rank's blocks, with those that the first rank claims taken from the others."""
+    of_first_rank, *of_other_ranks = blocks_by_rank
+    taken = {number for number, (position, _) in of_first_rank.items() if position in claimed}
+    result = [of_first_rank]
+    for blocks in of_other_ranks:
+        result.append({number: block for number, block in blocks.items() if number not in taken})
+    return result
+
+
+def _assign(blocks_by_rank: list[dict[int, _HeldBlock]]) -> list[set[int]]:
+    """Return, for each rank, the positions of the blocks that it is to write.
+
+    The blocks with the fewest holders go first, and the largest of those. Each goes to the holder
+    that has the least to write so far.
+    """
     holders: dict[int, list[int]] = {}
-    for rank, blocks in enumerate(held):
+    for rank, blocks in enumerate(blocks_by_rank):
         for number in blocks:
             holders.setdefault(number, []).append(rank)
-    assigned, load = [set[int]() for _ in held], Counter[int]()
-    # Those with the fewest holders first, and the largest of them, each to the idlest holder.
-    for number in sorted(holders, key=lambda n: (len(holders[n]), -held[holders[n][0]][n][1])):
-        position, size = held[rank := min(holders[number], key=load.__getitem__)][number]
-        assigned[rank].add(position)
-        load[rank] += size
-    return assigned
+
+    def turn(number: int) -> tuple[int, int]:
+        ranks = holders[number]
+        _, size = blocks_by_rank[ranks[0]][number]
+        return len(ranks), -size
+
+    positions: list[set[int]] = [set() for _ in blocks_by_rank]
+    bytes_to_write = [0] * len(blocks_by_rank)
+    for number in sorted(holders, key=turn):
+        rank = min(holders[number], key=bytes_to_write.__getitem__)
+        position, size = blocks_by_rank[rank][number]
+        positions[rank].add(position)
+        bytes_to_write[rank] += size
+    return positions
+
+
+def _merge_ties(offers: list[Offer]) -> list[list[str]]:
+    """Return the ties of all ranks, each once."""
+    ties = {}
+    for offer in offers:
+        for names in offer.outline.ties:
+            ties[tuple(names)] = names
+    return list(ties.values())
+
+
+def _merge_contents(
+    offers: list[Offer], common_rows_by_rank: list[list[int]], world: int
+) -> Contents:
+    """Return contents that have each name's value from the first rank that has it.
+
+    They also record, for each rank, what it has instead and which names it lacks.
+    """
+    common: dict[str, Any] = {section: {} for section in SECTIONS}
+    differences = []
+    part_names: dict[str, None] = {}  # An ordered set.
+    for offer, common_rows in zip(offers, common_rows_by_rank):
+        differences.append(_add_to_common(common, offer, common_rows))
+        part_names.update(dict.fromkeys(offer.outline.contents.parts))
+    ranks = tuple(
+        RankContents(offer.rank, different, _absent_names(common, offer))
+        for offer, different in zip(offers, differences)
+    )
+    first = offers[0].outline.contents
+    return replace(first, **common, parts=list(part_names), world=world, ranks=ranks)
+
+
+def _add_to_common(
+    common: dict[str, Any], offer: Offer, common_rows: list[int]
+) -> dict[str, dict[str, Any]]:
+    """Add a rank's new names to the common sections. Return the nodes in which it differs."""
+    sections = renumber(offer.outline.contents.sections, common_rows)
+    different = {"rng": sections.pop("rng")}  # Each rank has generators of its own.
+    for section, nodes in sections.items():
+        for name, node in nodes.items():
+            first = common[section].setdefault(name, node)
+            if first is not node and pack(first) != pack(node):  # As bytes: NaN != NaN.
+                different.setdefault(section, {})[name] = node
+    if clashing := offer.parameters & different.get("weights", {}).keys():
+        raise _clash(sorted(clashing))
+    return different
+
+
+def _absent_names(common: dict[str, Any], offer: Offer) -> dict[str, list[str]]:
+    """Return, by section, the common names that a rank does not have."""
+    absent = {}
+    for section, nodes in offer.outline.contents.sections.items():
+        if len(nodes) < len(common[section]):
+            absent[section] = [name for name in common[section] if name not in nodes]
+    return absent
 
 
 def _clash(names: list[str]) -> CheckpointError:
     return CheckpointError(
         f"cannot save {join_first_few(names)}: the ranks hold different parameters under the "
-        "same name. "
-        "Pipeline stages need names of their own, as in save_flat({f'stage{n}': stage}, ...), "
-        "and replicas must be in step."
+        "same name. Pipeline stages need names of their own, as in "
+        "save_flat({f'stage{n}': stage}, ...), and replicas must be in step."
     )
-
-
-def _join(offers: list[Offer], rows: list[list[int]], world: int) -> Contents:
-    """Each name's value from the first rank that has it, and what each rank has instead."""
-    common: dict[str, Any] = {section: {} for section in SECTIONS}
-    ranks = []
-    for offer, own_rows in zip(offers, rows):
-        sections = renumber(offer.outline.contents.sections, own_rows)
-        own = {"rng": sections.pop("rng")}
-        for section, nodes in sections.items():
-            for name, node in nodes.items():
-                first = common[section].setdefault(name, node)
-                if first is not node and pack(first) != pack(node):  # As bytes: NaN != NaN.
-                    own.setdefault(section, {})[name] = node
-        if clashing := offer.parameters & own.get("weights", {}).keys():
-            raise _clash(sorted(clashing))
-        ranks.append(RankContents(offer.rank, own, {}))
-    for offer, (_, _, absent) in zip(offers, ranks):
-        for section, nodes in offer.outline.contents.sections.items():
-            if len(nodes) < len(common[section]):
-                absent[section] = [name for name in common[section] if name not in nodes]
-    parts = dict.fromkeys(part for offer in offers for part in offer.outline.contents.parts)
-    first = offers[0].outline.contents
-    return replace(first, **common, parts=[*parts], world=world, ranks=tuple(ranks))

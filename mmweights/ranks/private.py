@@ -6,11 +6,12 @@ import torch
 
 
 def default_store() -> Any:
+    """Return the key-value store through which the default process group was set up."""
     return torch.distributed.distributed_c10d._get_default_store()
 
 
 def group_timeout(group: Any) -> Any:
-    """The timeout that the user gave a process group, or torch's default."""
+    """Return the timeout that the user gave a process group, or torch's default."""
     try:
         return group._get_backend(group._device_types[0]).options._timeout
     except (AttributeError, RuntimeError, IndexError):
@@ -18,5 +19,5 @@ def group_timeout(group: Any) -> Any:
 
 
 def split_factor(placement: Any) -> int:
-    """How many parts a dimension was in before this placement, a _StridedShard, cut them."""
+    """Return how many parts a dimension was in before a _StridedShard cut them, or else 1."""
     return int(getattr(placement, "split_factor", 1))
