@@ -1,23 +1,23 @@
-"""will_it_fit, and its search for the largest batch."""
+"""`will_it_fit`: check its arguments, run the trials, and search for the largest batch."""
 
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from typing import Any, get_args
+from typing import Any
 
 from torch import Tensor, nn
 
 from mmweights import arguments
 from mmweights.arguments import StrPath
 from mmweights.fit import trial
-from mmweights.fit.ledger import Kind
 from mmweights.fit.report import Fit
 from mmweights.state import generators
 from mmweights.store import fs
 
-_MOST_BATCH = 1 << 24
-_MOST_GROWTH = 16  # From one try to the next, because samples of that size are made for real.
+_MAX_BATCH_SIZE = 1 << 24
+_MAX_GROWTH = 16  # From one try to the next, because samples of that size are made for real.
+_TRIES_BEFORE_BISECTING = 6
 
 
 def will_it_fit(
@@ -45,50 +45,57 @@ def will_it_fit(
         keep_best: As for `save_flat`. Pass 0 if the run has no metric.
         path: The run directory, to compare the disk needed with the space that is free there.
     """
-    for name, function in (("build", build), ("step", step)):
-        if not callable(function) or isinstance(function, nn.Module):
-            raise TypeError(f"{name} must be a function; found {type(function).__name__}")
-    if samples is None or callable(samples):
-        batch_size = arguments.whole_number(batch_size, "batch_size", 1)
-    elif batch_size is not None:
-        raise ValueError("with a batch_size, samples must be a function from a size to batches")
-    total = None if budget is None else int(_number(budget, "budget", 1, math.inf))
-    reserved = int(_number(reserve, "reserve", 0, 1) * (total or 0))
-    kept = arguments.whole_number(keep, "keep", 1)
-    kept += arguments.whole_number(keep_best, "keep_best", 0)
-    free = None if path is None else _free_space(path)
+    _check_function(build, "build")
+    _check_function(step, "step")
+    batch_size = _checked_batch_size(batch_size, samples)
+    memory = None if budget is None else int(_number_in_range(budget, "budget", 1, math.inf))
+    reserved = int(_number_in_range(reserve, "reserve", 0, 1) * (memory or 0))
+    checkpoints_kept = arguments.whole_number(keep, "keep", 1)
+    checkpoints_kept += arguments.whole_number(keep_best, "keep_best", 0)
+    disk_free = None if path is None else _free_space(path)
 
-    def attempt(size: int | None) -> trial.Trial:
-        restore_generators = generators.plan_globals(generators.capture_globals(), [])
-        try:
-            batches = [size] if samples is None else _batches(samples, size)
-            with arguments.collector_paused():  # When it runs must not decide the peak.
-                return trial.run(build, step, batches)
-        finally:
-            restore_generators()
+    def peak_at(size: int) -> int:
+        return _run_trial(build, step, samples, size).peak.size
 
-    found, largest = attempt(batch_size), None
-    if total is not None and batch_size is not None:
-        largest = _largest(
-            lambda size: attempt(size).peak, batch_size, found.peak, total - reserved
-        )
+    result = _run_trial(build, step, samples, batch_size)
+    largest_batch = None
+    if memory is not None and batch_size is not None:
+        largest_batch = _largest_batch(peak_at, batch_size, result.peak.size, memory - reserved)
     return Fit(
-        device=str(found.device),
+        device=str(result.peak.device),
         batch_size=batch_size,
-        peak=found.peak,
-        **{part: found.split[part] for part in get_args(Kind)},
-        worst_sample=None if samples is None else found.worst,
-        caveats=found.caveats,
-        budget=total,
+        peak=result.peak.size,
+        weights=result.peak.by_kind["weights"],
+        gradients=result.peak.by_kind["gradients"],
+        optimizer=result.peak.by_kind["optimizer"],
+        activations=result.peak.by_kind["activations"],
+        worst_sample=None if samples is None else result.worst_batch,
+        caveats=result.caveats,
+        budget=memory,
         reserve=reserved,
-        largest_batch=largest,
-        checkpoint=found.checkpoint,
-        disk=(kept + 1) * found.checkpoint,  # One more is being written, or kept as the spare.
-        disk_free=free,
+        largest_batch=largest_batch,
+        checkpoint=result.checkpoint_size,
+        # One more is being written, or kept as the spare.
+        disk=(checkpoints_kept + 1) * result.checkpoint_size,
+        disk_free=disk_free,
     )
 
 
-def _number(value: Any, name: str, least: float, below: float) -> float:
+def _check_function(value: Any, name: str) -> None:
+    if not callable(value) or isinstance(value, nn.Module):
+        raise TypeError(f"{name} must be a function; found {type(value).__name__}")
+
+
+def _checked_batch_size(batch_size: int | None, samples: Any) -> int | None:
+    """Return the batch size, which is needed unless `samples` are ready-made batches."""
+    if samples is None or callable(samples):
+        return arguments.whole_number(batch_size, "batch_size", 1)
+    if batch_size is not None:
+        raise ValueError("with a batch_size, samples must be a function from a size to batches")
+    return None
+
+
+def _number_in_range(value: Any, name: str, least: float, below: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number; found {value!r}")
     if not least <= float(value) < below:
@@ -96,40 +103,69 @@ def _number(value: Any, name: str, least: float, below: float) -> float:
     return float(value)
 
 
+def _free_space(path: StrPath) -> int:
+    """Return the free bytes on the disk of a directory, which need not exist yet."""
+    run = arguments.to_path(path).absolute()
+    nearest = next(folder for folder in (run, *run.parents) if os.path.exists(folder))
+    return fs.free_space(nearest)
+
+
+def _run_trial(
+    build: Callable[[], Any], step: Callable[..., Any], samples: Any, batch_size: int | None
+) -> trial.Trial:
+    """Run one trial, and leave the random number generators as they were."""
+    restore_generators = generators.plan_globals(generators.capture_globals(), [])
+    try:
+        batches = [batch_size] if samples is None else _batches(samples, batch_size)
+        with arguments.collector_paused():  # When it runs must not decide the peak.
+            return trial.run(build, step, batches)
+    finally:
+        restore_generators()
+
+
 def _batches(samples: Any, size: int | None) -> list[Any]:
+    """Return the batches that the user's `samples` are, or that they make for a size."""
     given = samples(size) if callable(samples) else samples
     if isinstance(given, Tensor | Mapping | str) or not isinstance(given, Iterable):
         raise TypeError(f"samples must give a list of batches; found {type(given).__name__}")
-    if not (batches := list(given)):
+    batches = list(given)
+    if not batches:
         raise ValueError("samples gave no batches" + (f" of size {size}" if size else ""))
     return batches
 
 
-def _free_space(path: StrPath) -> int:
-    run = arguments.to_path(path).absolute()
-    return fs.free_space(next(p for p in (run, *run.parents) if os.path.exists(p)))
+def _largest_batch(peak_at: Callable[[int], int], size: int, peak: int, room: int) -> int:
+    """Return the largest batch size whose peak is at most `room`, given the peak at one size.
 
-
-def _largest(peak_at: Callable[[int], int], size: int, peak: int, room: int) -> int:
-    """Peak memory is nearly linear in the batch size, so follow the line through the last tries."""
-    fitting, failing = 0, _MOST_BATCH + 1
-    before, tries = (0, 0), 1
+    Peak memory is nearly linear in the batch size, so each guess follows the line through the
+    last two tries. If that does not end the search soon, every other guess bisects.
+    """
+    largest_fitting = 0
+    smallest_failing = _MAX_BATCH_SIZE + 1
+    last_size = 0
+    last_peak = 0
+    tries = 1
     while True:
-        fitting, failing = (size, failing) if peak <= room else (fitting, size)
-        if failing - fitting == 1:
-            return fitting
-        slope = (peak - before[1]) / (size - before[0])
-        if slope > 0 and (tries < 6 or tries % 2):
+        if peak <= room:
+            largest_fitting = size
+        else:
+            smallest_failing = size
+        if smallest_failing - largest_fitting == 1:
+            return largest_fitting
+        slope = (peak - last_peak) / (size - last_size)
+        if slope > 0 and (tries < _TRIES_BEFORE_BISECTING or tries % 2):
             guess = size + math.floor((room - peak) / slope)
         else:  # Flat, or not a line after all.
-            guess = (fitting + failing) // 2
-        before, tries = (size, peak), tries + 1
-        size = max(fitting + 1, min(guess, failing - 1, size * _MOST_GROWTH))
-        if size == 1 and failing > 2:
-            size = 2
+            guess = (largest_fitting + smallest_failing) // 2
+        last_size = size
+        last_peak = peak
+        size = max(largest_fitting + 1, min(guess, smallest_failing - 1, size * _MAX_GROWTH))
+        if size == 1 and smallest_failing > 2:
+            size = 2  # BatchNorm refuses a batch of one, so that is tried last.
         try:
             peak = peak_at(size)
         except ValueError:
             if size > 1:
                 raise
-            return 0  # BatchNorm refuses a batch of one, and two did not fit.
+            return 0  # The model refuses a batch of one, and two did not fit.
+        tries += 1

@@ -16,47 +16,51 @@ from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_types
 from torch.utils._mode_utils import no_dispatch as for_real
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
-from torch.utils._pytree import tree_map_only
 
 from mmweights.tensors.layout import tensors_in
 
-__all__ = [
-    "DispatchMode",
-    "FakeTensor",
-    "UnknownShape",
-    "for_real",
-    "layer_functions",
-    "tree_map_only",
-]
+__all__ = ["DispatchMode", "FakeTensor", "UnknownShape", "for_real", "layer_functions"]
 
 
 class FakeMode(FakeTensorMode):
+    """The mode in which torch makes fake tensors."""
+
     def __init__(self) -> None:
         # A fallback kernel would allocate its operands for real.
         super().__init__(allow_fallback_kernels=False)
 
     def __deepcopy__(self, memo: Any) -> FakeMode:
-        """A copied layer must stay in the mode of its original."""
+        """Return this mode itself: a copied layer must stay in the mode of its original."""
         return self
 
     def drop_references(self) -> None:
-        """Module.to swaps fake parameters, which fails while anything refers to them weakly."""
+        """Drop the mode's weak references to fake tensors.
+
+        Module.to swaps fake parameters, which fails while anything refers to them weakly.
+        """
         self.fake_tensor_converter.tensor_memo.clear()
 
 
 def call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an operation on fake tensors, and return its result."""
     # Mixtures of experts use this, whose fake kernel takes fewer dtypes than the real one.
-    if op.__name__ == "_grouped_mm.default" and (dtype := args[0].dtype) is not torch.bfloat16:
-        return op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(dtype)
+    if op.__name__ == "_grouped_mm.default" and args[0].dtype is not torch.bfloat16:
+        return op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
     return op(*args, **kwargs)
 
 
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return the tensors among its arguments that an operation changes in place."""
     if not op._schema.is_mutable:
         return []
-    formal = op._schema.arguments
-    given = {**dict(zip((argument.name for argument in formal), args)), **kwargs}
-    return tensors_in([given.get(a.name) for a in formal if a.alias_info and a.alias_info.is_write])
+    parameters = op._schema.arguments
+    given = {parameter.name: value for parameter, value in zip(parameters, args)} | kwargs
+    written = [
+        given.get(parameter.name)
+        for parameter in parameters
+        if parameter.alias_info and parameter.alias_info.is_write
+    ]
+    return tensors_in(written)
 
 
 @contextmanager

@@ -20,11 +20,12 @@ CAVEAT = "The peak is too low: a fused RNN keeps a workspace of unknown size."
 
 @contextmanager
 def stand_ins(caveats: set[str]) -> Iterator[None]:
+    """Replace torch's recurrent functions within the block. Using one adds to `caveats`."""
     # A function mode would miss the layers that activation checkpointing runs again in backward.
     with ExitStack() as undo:
         for name in ("lstm", "gru", "rnn_tanh", "rnn_relu", "gru_cell"):
             real = getattr(private.layer_functions, name)
-            setattr(private.layer_functions, name, partial(_run, real, caveats))
+            setattr(private.layer_functions, name, partial(_stand_in, real, caveats))
             undo.callback(setattr, private.layer_functions, name, real)
         layer: Any = nn.RNNBase
         undo.callback(setattr, layer, "flatten_parameters", layer.flatten_parameters)
@@ -36,27 +37,43 @@ def has_fake_kernels(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def _run(real: Callable[..., Any], caveats: set[str], inputs: Tensor, *args: Any) -> Any:
+def _stand_in(real: Callable[..., Any], caveats: set[str], inputs: Tensor, *args: Any) -> Any:
+    """Return tensors of the shapes that a recurrent function would return."""
     if has_fake_kernels(inputs.device):
         return real(inputs, *args)
     caveats.add(CAVEAT)
     is_cell = real.__name__.endswith("_cell")
     if not is_cell and isinstance(args[1], Tensor | tuple):
         args = args[1:]  # A packed sequence's batch sizes come before the hidden state.
+    # Now the arguments are the hidden state and the weights, and for a layer then has_biases and
+    # num_layers. A cell returns its new state. A layer returns its output before that.
     shapes = [state.shape for state in tensors_in(args[0])]
     if not is_cell:
-        directions = shapes[0][0] // args[3]  # There is a state for each layer and direction.
-        shapes.insert(0, torch.Size([*inputs.shape[:-1], directions * shapes[0][-1]]))
-    tensors, kind = tensors_in((inputs, args)), inputs.device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-        lower = torch.get_autocast_dtype(kind)
-        tensors = [t if t.dtype is torch.float64 else t.to(lower) for t in tensors]
+        shapes.insert(0, _output_shape(inputs, state_shape=shapes[0], layer_count=args[3]))
+    tensors = _autocast(tensors_in((inputs, args)), inputs.device.type)
     outputs = _Layer.apply(shapes, *tensors)  # type: ignore[no-untyped-call]
     return outputs[0] if is_cell else outputs
 
 
+def _output_shape(inputs: Tensor, state_shape: torch.Size, layer_count: int) -> torch.Size:
+    directions = state_shape[0] // layer_count  # There is a state for each layer and direction.
+    return torch.Size([*inputs.shape[:-1], directions * state_shape[-1]])
+
+
+def _autocast(tensors: list[Tensor], device_type: str) -> list[Tensor]:
+    """Return tensors as autocast would hand them to the real kernel."""
+    is_available = torch.amp.is_autocast_available(device_type)
+    if not (is_available and torch.is_autocast_enabled(device_type)):
+        return tensors
+    dtype = torch.get_autocast_dtype(device_type)
+    return [tensor if tensor.dtype is torch.float64 else tensor.to(dtype) for tensor in tensors]
+
+
 class _Layer(torch.autograd.Function):
-    """Makes the outputs and the gradients, and keeps the inputs and the output in between."""
+    """A function that only allocates: outputs going forward, and gradients going backward.
+
+    In between it keeps its inputs and its output alive.
+    """
 
     @staticmethod
     def forward(ctx: Any, shapes: list[torch.Size], *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -66,5 +83,9 @@ class _Layer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = zip(ctx.saved_tensors, ctx.needs_input_grad[1:])
-        return None, *(tensor.new_empty(tensor.shape) if need else None for tensor, need in wanted)
+        inputs = zip(ctx.saved_tensors, ctx.needs_input_grad[1:])
+        gradients = [
+            tensor.new_empty(tensor.shape) if needs_gradient else None
+            for tensor, needs_gradient in inputs
+        ]
+        return None, *gradients  # The first is for `shapes`.

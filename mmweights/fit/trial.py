@@ -1,7 +1,6 @@
 """Build a model and train it on fake tensors, for its peak memory and its checkpoint's size."""
 
 import copy
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from mmweights.fit import private
-from mmweights.fit.ledger import Kind, Ledger
+from mmweights.fit.ledger import Ledger, Peak
 from mmweights.fit.simulation import Simulation
 from mmweights.format.records import ALIGNMENT
 from mmweights.state import names, wrappers
@@ -28,69 +27,55 @@ _RECORD_BYTES = 256
 
 @dataclass(frozen=True)
 class Trial:
-    device: torch.device
-    split: Counter[Kind]
-    worst: int  # The position of the batch that needed most.
-    checkpoint: int
+    """What training on some batches needed."""
+
+    peak: Peak
+    worst_batch: int  # The position of the batch that reached the peak.
+    checkpoint_size: int
     caveats: tuple[str, ...]
 
-    @property
-    def peak(self) -> int:
-        return self.split.total()
+
+@dataclass(frozen=True)
+class _Training:
+    """What the user's `build` made."""
+
+    built: tuple[Any, ...]  # As it was returned, and as `step` takes it.
+    saved: list[Any]  # The models, the optimizers and the values of `extra`.
+    modules: list[nn.Module]  # Those among all these.
+    optimizers: list[Any]  # Likewise, and without their wrappers.
 
 
 def run(build: Callable[[], Any], step: Callable[..., Any], batches: Sequence[Any]) -> Trial:
+    """Call `build`, and then `step` for each batch, all in a simulation."""
     simulation = Simulation()
-    ledger, peaks = simulation.ledger, []
+    ledger = simulation.ledger
     with torch.inference_mode(False), torch.enable_grad(), simulation.running():
-        built = _built(build)
-        models = [*names.named(built[0], "model").values()]
-        opts = [*names.named(built[1], "opt").values()]
-        extra = [*built[2].values()] if len(built) == 3 else []
-        modules = [item for item in models + extra if isinstance(item, nn.Module)]
-        stepping = [o for o in extra if isinstance(o, Optimizer)]
-        stepping[:0] = map(wrappers.inner_optimizer, opts)
-        _drop_values(modules, simulation)
-        idle = _watch(stepping, ledger)
-
-        def train(batch: Any) -> None:
-            # The copy is fake, so it is counted, and the step may change it.
-            step(*built, copy.deepcopy(batch))
-            ledger.label(_weights(modules), "weights")
-            ledger.label(_gradients(_weights(modules)), "gradients")
-            ledger.label(tensors_in([o.state_dict() for o in stepping]), "optimizer")
-
+        training = _sort_out(_call_build(build))
+        _forget_weights(training.modules, simulation)
+        yet_to_step = _watch_steps(training.optimizers, ledger)
+        peaks = []
         with private.usual_paths():
             ledger.start()
-            train(batches[0])  # Makes the optimizer's state, which all later steps run beside.
+            # This makes the optimizer's state, which all later steps run beside.
+            _train(training, step, batches[0], ledger)
             for batch in batches:
-                train(batch)
+                _train(training, step, batch, ledger)
                 peaks.append(ledger.peak())
                 ledger.start()
-        if idle:
+        if yet_to_step:
             raise ValueError(
-                f"step never called {type(idle[0]).__name__}.step(). It must do one whole update, "
-                "with all the micro-batches if gradients are accumulated."
+                f"step never called {type(yet_to_step[0]).__name__}.step(). It must do one whole "
+                "update, with all the micro-batches if gradients are accumulated."
             )
-        checkpoint = _checkpoint_size(tensors_in([models, opts, extra], _saved_of))
-        checkpoint += buffers.most_bytes(modules)
-    caveats = tuple(sorted({*simulation.caveats, *_unseen(modules, stepping)}))
-    worst = max(range(len(peaks)), key=lambda n: peaks[n][1].total())
-    return Trial(*peaks[worst], worst, checkpoint, caveats)
+        checkpoint_size = _checkpoint_size(tensors_in(training.saved, _saved_parts))
+        checkpoint_size += buffers.most_bytes(training.modules)
+    caveats = simulation.caveats | set(_unsimulated_memory(training))
+    worst = max(range(len(peaks)), key=lambda position: peaks[position].size)
+    return Trial(peaks[worst], worst, checkpoint_size, tuple(sorted(caveats)))
 
 
-def _unseen(modules: list[nn.Module], stepping: list[Any]) -> Iterator[str]:
-    if any(isinstance(optimizer, LBFGS) for optimizer in stepping):
-        yield "The peak is too low: LBFGS keeps up to 2 x history_size copies of the weights."
-    # Torch takes that path only when nothing is watching its calls.
-    layers = (layer for module in modules for layer in module.modules())
-    if any(
-        isinstance(m, nn.MultiheadAttention) and m.batch_first and not m.training for m in layers
-    ):
-        yield "The peak may be too low: torch's fused attention for inference is not followed."
-
-
-def _built(build: Callable[[], Any]) -> tuple[Any, ...]:
+def _call_build(build: Callable[[], Any]) -> tuple[Any, ...]:
+    """Return what `build` returns, once that has been checked."""
     try:
         built = build()
     except RuntimeError as error:
@@ -101,60 +86,114 @@ def _built(build: Callable[[], Any]) -> tuple[Any, ...]:
         raise TypeError(
             f"build must return (model, opt) or (model, opt, extra); found {type(built).__name__}"
         )
-    names.trees(built[0])
+    names.trees(built[0])  # This raises for anything that is not a model.
     if len(built) == 3 and not isinstance(built[2], Mapping):
         raise TypeError(f"build's extra must be a dict; found {type(built[2]).__name__}")
     return built
 
 
-def _drop_values(modules: list[nn.Module], simulation: Simulation) -> None:
-    """Or a small model would be trained for real, and branch as only its first steps do."""
-    for parameter in (p for module in modules for p in module.parameters()):
-        if not isinstance(parameter, private.FakeTensor):
-            raise ValueError(
-                "build must make a new model, and this one has real weights. Construct it inside "
-                "build and load nothing: use from_config in place of from_pretrained."
-            )
-        simulation.values.forget(parameter)
+def _sort_out(built: tuple[Any, ...]) -> _Training:
+    """Find the modules and the optimizers in (model, opt) or (model, opt, extra)."""
+    models = list(names.named(built[0], "model").values())
+    given_optimizers = list(names.named(built[1], "opt").values())
+    extra = list(built[2].values()) if len(built) == 3 else []
+    modules = [value for value in models + extra if isinstance(value, nn.Module)]
+    optimizers = [wrappers.inner_optimizer(optimizer) for optimizer in given_optimizers]
+    optimizers += [value for value in extra if isinstance(value, Optimizer)]
+    return _Training(built, models + given_optimizers + extra, modules, optimizers)
 
 
-def _watch(stepping: list[Any], ledger: Ledger) -> list[Optimizer]:
-    """Label gradients before a step can clear them. Return the optimizers yet to step."""
-    idle = [optimizer for optimizer in stepping if isinstance(optimizer, Optimizer)]
+def _forget_weights(modules: list[nn.Module], simulation: Simulation) -> None:
+    """Drop the values that were computed for small parameters, and refuse real ones.
+
+    A small model would otherwise be trained for real, and branch as only its first steps do.
+    """
+    for module in modules:
+        for parameter in module.parameters():
+            if not isinstance(parameter, private.FakeTensor):
+                raise ValueError(
+                    "build must make a new model, and this one has real weights. Construct it "
+                    "inside build and load nothing: use from_config in place of from_pretrained."
+                )
+            simulation.values.forget(parameter)
+
+
+def _watch_steps(optimizers: list[Any], ledger: Ledger) -> list[Optimizer]:
+    """Have gradients labelled at each step, before it can clear them.
+
+    Return a list of the optimizers, from which each is removed when it steps.
+    """
+    yet_to_step = [optimizer for optimizer in optimizers if isinstance(optimizer, Optimizer)]
 
     def before_step(optimizer: Optimizer, *_: Any) -> None:
         ledger.label(_gradients(parameters(optimizer)), "gradients")
-        idle[:] = [other for other in idle if other is not optimizer]
+        yet_to_step[:] = [other for other in yet_to_step if other is not optimizer]
 
-    for optimizer in idle:
+    for optimizer in yet_to_step:
         optimizer.register_step_pre_hook(before_step)
-    return idle
+    return yet_to_step
+
+
+def _train(training: _Training, step: Callable[..., Any], batch: Any, ledger: Ledger) -> None:
+    """Do one step, and label the storages that it leaves."""
+    # The copy is fake, so it is counted, and the step may change it.
+    step(*training.built, copy.deepcopy(batch))
+    weights = _weights(training.modules)
+    ledger.label(weights, "weights")
+    ledger.label(_gradients(weights), "gradients")
+    states = [optimizer.state_dict() for optimizer in training.optimizers]
+    ledger.label(tensors_in(states), "optimizer")
 
 
 def _weights(modules: list[nn.Module]) -> list[Tensor]:
-    return [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
+    weights: list[Tensor] = []
+    for module in modules:
+        weights += module.parameters()
+        weights += module.buffers()
+    return weights
 
 
 def _gradients(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
 
 
-def _saved_of(value: Any) -> list[Any]:
-    """What a container holds, or an object's state and any tensors that it trains by itself."""
+def _unsimulated_memory(training: _Training) -> Iterator[str]:
+    """Yield a caveat for each known use of memory that a short simulation does not show."""
+    if any(isinstance(optimizer, LBFGS) for optimizer in training.optimizers):
+        yield "The peak is too low: LBFGS keeps up to 2 x history_size copies of the weights."
+    for module in training.modules:
+        if any(map(_may_use_fused_attention, module.modules())):
+            yield "The peak may be too low: torch's fused attention for inference is not followed."
+
+
+def _may_use_fused_attention(layer: nn.Module) -> bool:
+    """Return whether a layer has a path that torch takes only when nothing watches its calls."""
+    return isinstance(layer, nn.MultiheadAttention) and layer.batch_first and not layer.training
+
+
+def _saved_parts(value: Any) -> list[Any]:
+    """Return what a container holds, or an object's state and any tensors that it trains."""
     if not hasattr(value, "state_dict"):
         return list(classes.held_by(value).values())
-    return [value.state_dict(), parameters(value) if hasattr(value, "param_groups") else ()]
+    if hasattr(value, "param_groups"):
+        return [value.state_dict(), parameters(value)]
+    return [value.state_dict()]
 
 
 def _checkpoint_size(tensors: list[Tensor]) -> int:
-    """Ties count once, and the views of a storage count for no more than all of it."""
-    views: dict[torch.UntypedStorage, dict[Any, int]] = {}
+    """Return the size of a checkpoint of these tensors.
+
+    Ties count once, and the views of a storage count for no more than all of it.
+    """
+    view_sizes: dict[torch.UntypedStorage, dict[Any, int]] = {}
     for tensor in tensors:
         if tensor.numel():
-            view = byte_range(tensor), tensor.numel()
-            views.setdefault(tensor.untyped_storage(), {})[view] = tensor.nbytes
-    sizes = [
-        min(sum(of.values()), max(storage.nbytes(), *of.values())) for storage, of in views.items()
-    ]
-    data = sum(size + -size % ALIGNMENT for size in sizes)
-    return data + _FIXED_BYTES + _RECORD_BYTES * sum(map(len, views.values()))
+            view = (byte_range(tensor), tensor.numel())
+            view_sizes.setdefault(tensor.untyped_storage(), {})[view] = tensor.nbytes
+    total = _FIXED_BYTES
+    for storage, sizes in view_sizes.items():
+        most = max(storage.nbytes(), *sizes.values())  # An expanded view exceeds its storage.
+        size = min(sum(sizes.values()), most)
+        padding = -size % ALIGNMENT
+        total += size + padding + _RECORD_BYTES * len(sizes)
+    return total

@@ -523,7 +523,8 @@ def test_fused_attention_and_lbfgs_are_reported_as_too_low():
     def step(model, opt, size):
         def closure():
             opt.zero_grad()
-            (loss := model(torch.ones(size, 8)).sum()).backward()
+            loss = model(torch.ones(size, 8)).sum()
+            loss.backward()
             return loss
 
         opt.step(closure)
