@@ -1,4 +1,4 @@
-"""Train a small character-level language model on a text file, saving as it goes.
+"""Train a small character-level language model on a UTF-8 text file, saving as it goes.
 
 Press Ctrl-C and run the same command again: training carries on exactly where it stopped.
 """
@@ -6,9 +6,7 @@ Press Ctrl-C and run the same command again: training carries on exactly where i
 from __future__ import annotations
 
 import argparse
-import codecs
 import hashlib
-import re
 import sys
 import unicodedata
 from pathlib import Path
@@ -111,7 +109,7 @@ def sample(run: Path, prompt: str, length: int) -> None:
 
 
 def saved_characters(run: Path) -> int:
-    """The vocabulary size of the newest checkpoint, or 0 if there is none."""
+    """Return the vocabulary size of the newest checkpoint, or 0 if there is none."""
     try:
         weights = open_flat(run)
     except NoCheckpointError:
@@ -122,39 +120,30 @@ def saved_characters(run: Path) -> int:
 
 
 def read_text(file: Path) -> str:
-    """The same characters, whichever editor or system saved the file."""
+    """Return the text of a UTF-8 file, or raise DemoError if it is of no use for training."""
     try:
-        text = decode(file.read_bytes())
+        text = file.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise DemoError(f"cannot read {file}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        raise DemoError(f"{file} is not valid {error.encoding} at byte {error.start}.") from None
-    # Not ESC: a saved terminal log is text too.
-    controls = len(re.findall(r"[\x00-\x08\x0e-\x1a\x1c-\x1f\x7f-\x9f]", text))
-    if "\0" in text or controls > max(1, len(text) // 100):
-        raise DemoError(f"{file} holds binary data. Pass a plain text file.")
-    text = unicodedata.normalize("NFC", re.sub(r"\r+\n|\r", "\n", text)).strip("\ufeff\x1a \t\n")
+        line = error.object[: error.start].count(b"\n") + 1
+        byte = error.object[error.start]
+        raise DemoError(
+            f"{file} is not UTF-8: line {line} has the byte {byte:#04x}. Save it as UTF-8 text."
+        ) from None
+    if "\0" in text:
+        raise DemoError(
+            f"{file} has zero bytes, as binary data and UTF-16 do. Save it as UTF-8 text."
+        )
+    text = unicodedata.normalize("NFC", text).strip(" \t\n")
+    if not text:
+        raise DemoError(f"{file} is empty. Training needs at least {CONTEXT + 1} characters.")
     if len(text) <= CONTEXT:
-        found = f"is too short: it has {len(text)} characters" if text else "is empty"
-        raise DemoError(f"{file} {found}. Training needs at least {CONTEXT + 1}.")
+        raise DemoError(
+            f"{file} is too short: it has {len(text)} characters. "
+            f"Training needs at least {CONTEXT + 1}."
+        )
     return text
-
-
-def decode(data: bytes) -> str:
-    # UTF-32 first: its little-endian mark begins with UTF-16's.
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    # Without a mark, UTF-16 of a Latin script shows as a zero in every other byte.
-    for high_bytes, encoding in ((data[1::2], "utf-16-le"), (data[::2], "utf-16-be")):
-        if len(data) % 2 == 0 and high_bytes.count(0) > len(high_bytes) / 2:
-            return data.decode(encoding)
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        print("The file is not UTF-8: reading it as Latin-1 (Windows-1252).", file=sys.stderr)
-        return data.decode("cp1252", errors="replace")
 
 
 def positive(value: str) -> int:
@@ -167,7 +156,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="tools/run demo", description=__doc__)
     add = parser.add_argument
     story = Path(__file__).with_name("demo.txt")
-    add("text", nargs="?", type=Path, default=story, help="a text file (default: a short story)")
+    add("text", nargs="?", type=Path, default=story, help="UTF-8 text (default: a short story)")
     add("--run", type=Path, default=Path("demo-run"), help="run directory (default: %(default)s)")
     add("--steps", type=positive, default=600, help="steps in all (default: %(default)s)")
     add("--save-every", type=positive, default=100, metavar="N", help="default: %(default)s")

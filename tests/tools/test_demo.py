@@ -1,4 +1,4 @@
-"""The demo as a user meets it: real processes, a real Ctrl-C, and text files of every kind."""
+"""The demo as a user meets it: real processes, a real Ctrl-C, and files that it cannot use."""
 
 import os
 import re
@@ -86,10 +86,8 @@ def test_sampling_before_training_says_so(tmp_path):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "latin-1"]
-)
-def test_encodings_and_line_ends_give_the_same_text(tmp_path, encoding, newline):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_byte_order_mark_and_line_ends_give_the_same_text(tmp_path, encoding, newline):
     (tmp_path / "a.txt").write_text(TEXT, encoding, newline=newline)
     assert demo["read_text"](tmp_path / "a.txt") == TEXT
 
@@ -100,11 +98,13 @@ def test_encodings_and_line_ends_give_the_same_text(tmp_path, encoding, newline)
         (b"", "is empty"),
         (b"\xef\xbb\xbf \r\n", "is empty"),
         (b"hello", "too short: it has 5 characters"),
-        (bytes(range(256)) * 4, "binary"),
-        (bytes(1000), "binary"),
-        (TEXT.encode("utf-16")[:-1], "not valid utf-16"),
+        (bytes(range(256)) * 4, "not UTF-8: line 2 has the byte 0x80"),
+        (bytes(1000), "zero bytes"),
+        (TEXT.encode("latin-1"), "not UTF-8: line 1 has the byte 0xe9. Save it as UTF-8"),
+        (TEXT.encode("utf-16"), "not UTF-8: line 1 has the byte 0xff"),
+        ("Plain letters".encode("utf-16-le"), "UTF-16 do. Save it as UTF-8"),
     ],
-    ids=["empty", "blank", "short", "binary", "zeros", "cut off"],
+    ids=["empty", "blank", "short", "binary", "zeros", "Latin-1", "UTF-16", "UTF-16 with no mark"],
 )
 def test_unusable_files_are_refused_with_the_reason(tmp_path, data, message):
     (tmp_path / "a.txt").write_bytes(data)
