@@ -46,7 +46,8 @@ def try_input(data: bytes) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as corpus:
         for n, path in enumerate(FIXTURES.rglob("manifest.msgpack")):
-            _, _, head, _, body = msgpack.unpackb(whole := path.read_bytes())
+            whole = path.read_bytes()
+            _, _, head, _, body = msgpack.unpackb(whole)
             for kind, data in {"whole": whole, "head": head, "body": body}.items():
                 Path(corpus, f"{kind}-{n}").write_bytes(data)
         limits = ["-timeout=5", "-malloc_limit_mb=64", "-rss_limit_mb=1024", "-seed=1"]

@@ -89,42 +89,51 @@ def write_until_killed(trainee: Trainee, run: Path, style: str, first: int, pipe
     os._exit(1)
 
 
-def kill_once(trainee: Trainee, run: Path, style: str, done: int, luck: Random, how: int) -> int:
-    """Return the number of the last save that the writer saw return."""
+def kill_once(trainee: Trainee, run: Path, style: str, done: int, chance: Random, how: int) -> int:
+    """Start a writer and kill it. Return the number of the last save that it saw return."""
     reading, writing = os.pipe()
-    if not (pid := os.fork()):
+    pid = os.fork()
+    if pid == 0:
         write_until_killed(trainee, run, style, done + 1, writing)
     os.close(writing)
     with open(reading, "rb") as pipe:
         pipe.read(1)
         # Half of the kills land in the first save, which clears up after the kill before.
+        saves = chance.choice([0, 0, 1, 2])
         began = time.monotonic()
-        done += len(pipe.read(saves := luck.choice([0, 0, 1, 2])))
+        done += len(pipe.read(saves))
         pace = (time.monotonic() - began) / saves if saves else 0.03
-        time.sleep(luck.uniform(0, pace))
-        os.kill(pid, how)
-        # Python drops a KeyboardInterrupt that lands in a finalizer, so press it again.
-        for waited in itertools.count(1):
-            if (status := os.waitpid(pid, os.WNOHANG))[0]:
-                break
-            time.sleep(0.002)
-            if waited % 500 == 0:
-                os.kill(pid, how)
-            assert waited < 30_000, "the writer hangs"
-        code = os.waitstatus_to_exitcode(status[1])
+        time.sleep(chance.uniform(0, pace))
+        code = kill_and_wait(pid, how)
         assert code in (0, -signal.SIGKILL), f"the writer failed by itself, with status {code}"
         return done + len(pipe.read())
 
 
+def kill_and_wait(pid: int, how: int) -> int:
+    """Send a child a signal until it ends, and return its exit code."""
+    for waited in range(30_000):
+        # Python drops a KeyboardInterrupt that lands in a finalizer, so press it again.
+        if waited % 500 == 0:
+            os.kill(pid, how)
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            return os.waitstatus_to_exitcode(status)
+        time.sleep(0.002)
+    raise AssertionError("the writer hangs")
+
+
 def soak(root: Path, kills: int, seed: int = 0, size: int = 20_000) -> Counter[str]:
     """Raise AssertionError or CheckpointError if a kill costs anything. Return what was seen."""
-    chance, trainee, seen = Random(seed), Trainee(size), Counter[str]()
+    chance = Random(seed)
+    trainee = Trainee(size)
+    seen = Counter[str]()
     runs = {style: root / f"run-{n}" for n, style in enumerate(STYLES)}
     done = dict.fromkeys(STYLES, 3)
     for style, count in itertools.product(STYLES, (1, 2, 3)):
         trainee.save(runs[style], style, count)
     for style in itertools.islice(itertools.cycle(STYLES), kills):
-        run, how = runs[style], chance.choice([signal.SIGKILL] * 3 + [signal.SIGINT])
+        run = runs[style]
+        how = chance.choice([signal.SIGKILL] * 3 + [signal.SIGINT])
         returned = kill_once(trainee, run, style, done[style], chance, how)
         counts = [trainee.load(path) for path in run.iterdir() if not path.name.startswith(".")]
         assert max(counts) in (returned, returned + 1), f"{style}: {returned} became {counts}"

@@ -32,7 +32,7 @@ FORK = multiprocessing.get_context("fork")
 
 
 def write(trainee: Trainee, run: Path, url: str, style: str, mirrored: Any, ready: Any) -> None:
-    """`mirrored` has the count of the last save whose wait() returned."""
+    """Save until killed. `mirrored` has the count of the last save whose wait() returned."""
     for count in itertools.count(mirrored.value + 1):
         for tensor in (trainee.weight.data, trainee.moment):
             tensor.fill_(count)
@@ -67,30 +67,37 @@ def main() -> int:
     if not s3_server.program():
         parser.error(s3_server.MISSING)
     torch.set_num_threads(1)
-    luck, killed = Random(args.seed), Counter[str]()
-    trainee, large = Trainee(50_000), Trainee(2_500_000)  # The large one's files go in parts.
+    chance = Random(args.seed)
+    killed = Counter[str]()
+    small = Trainee(50_000)
+    large = Trainee(2_500_000)  # Its files are uploaded in parts.
     mirrored = {style: FORK.Value("q", 0, lock=False) for style in STYLES}
     with tempfile.TemporaryDirectory() as folder, s3_server.Server(Path(folder)) as server:
         os.environ.update(server.environment)
         for number in range(args.kills):
-            style = luck.choice(STYLES)
+            style = chance.choice(STYLES)
             url = f"s3://{s3_server.BUCKET}/{STYLES.index(style)}"
-            common = large if style == "keep=1" else trainee, Path(folder, "run"), url
+            trainee = large if style == "keep=1" else small
+            run = Path(folder, "run")
             ready = FORK.Event()
-            writer = FORK.Process(target=write, args=(*common, style, mirrored[style], ready))
+            writer = FORK.Process(
+                target=write, args=(trainee, run, url, style, mirrored[style], ready)
+            )
             writer.start()
             assert ready.wait(120), "the trainer did not save"
-            time.sleep(luck.uniform(0, 1))
+            time.sleep(chance.uniform(0, 1))
             assert writer.is_alive(), "the trainer failed"
-            if is_server := number % 5 == 4:
+            is_server = number % 5 == 4
+            if is_server:
                 server.kill()
             writer.kill()
             writer.join()
             if is_server:
                 server.start()
             killed["server" if is_server else "trainer"] += 1
-            shutil.rmtree(common[1])
-            (checker := FORK.Process(target=check, args=(*common, mirrored[style]))).start()
+            shutil.rmtree(run)
+            checker = FORK.Process(target=check, args=(trainee, run, url, mirrored[style]))
+            checker.start()
             checker.join()
             if checker.exitcode:
                 sys.exit(f"kill {number} ({style}, server too: {is_server}) lost something")

@@ -37,7 +37,7 @@ def optimizers(library: str) -> Iterator[tuple[str, Any]]:
 
 
 def makers(kind: Any) -> list[Make]:
-    """The ways in which these libraries want to be called."""
+    """Return the ways in which these libraries want to be called."""
 
     def groups(model: nn.Module) -> list[dict[str, Any]]:
         return [{"params": [p], "use_muon": p.ndim > 1} for p in model.parameters()]
@@ -71,7 +71,8 @@ def build(make: Make, number: int) -> tuple[nn.Module, Any]:
 
 def train(model: nn.Module, opt: Any) -> list[torch.Tensor]:
     seed(2)
-    getattr(opt, "train", bool)()
+    if hasattr(opt, "train"):  # As schedule-free optimizers have.
+        opt.train()
     for _ in range(STEPS):
         batch = torch.randn(16, 8)
 
@@ -87,6 +88,15 @@ def train(model: nn.Module, opt: Any) -> list[torch.Tensor]:
     return [p.detach().clone() for p in model.parameters()]
 
 
+def classes_named(names: list[str]) -> set[Any]:
+    """Return what has one of these names in any module of the libraries."""
+    classes = set()
+    for module_name, module in sys.modules.copy().items():
+        if module_name.startswith(LIBRARIES):
+            classes |= {vars(module)[name] for name in names if name in vars(module)}
+    return classes
+
+
 def allowing(call: Callable[[], object]) -> int:
     """Allow each class that a call asks for, as its user would. Return how many there were."""
     try:
@@ -94,8 +104,7 @@ def allowing(call: Callable[[], object]) -> int:
         return 0
     except CheckpointError as error:
         named = re.findall(r"add_safe_globals\(\[(\w+)\]\)", str(error))
-        modules = (m for name, m in sys.modules.copy().items() if name.startswith(LIBRARIES))
-        found = {vars(m)[name] for m in modules for name in named if name in vars(m)}
+        found = classes_named(named)
         if not found - set(torch.serialization.get_safe_globals()):
             raise
     torch.serialization.add_safe_globals([*found])
@@ -103,14 +112,16 @@ def allowing(call: Callable[[], object]) -> int:
 
 
 def compare(make: Make, folder: Path) -> tuple[bool, str]:
-    """Whether torch.save resumes exactly, and what becomes of it here."""
+    """Return whether torch.save resumes exactly, and what becomes of it here."""
     model, opt = build(make, 0)
     train(model, opt)
     expected = train(model, opt)
 
     def is_exact(resume: Callable[[nn.Module, Any, nn.Module, Any], object]) -> bool:
-        train(*(first := build(make, 0)))
-        resume(*first, *(second := build(make, 1)))
+        first = build(make, 0)
+        train(*first)
+        second = build(make, 1)
+        resume(*first, *second)
         pairs = zip(train(*second), expected)
         return all(torch.equal(a.view(torch.int32), b.view(torch.int32)) for a, b in pairs)
 
@@ -138,12 +149,13 @@ def compare(make: Make, folder: Path) -> tuple[bool, str]:
     finally:
         torch.serialization.clear_safe_globals()
         torch.serialization.add_safe_globals(before)
-    return theirs, (
-        "exact with a class allowed" if any(allowed) else "exact"
-    ) if exact else "inexact"
+    if not exact:
+        return theirs, "inexact"
+    return theirs, "exact with a class allowed" if any(allowed) else "exact"
 
 
 def usable(kind: Any) -> Make | None:
+    """Return the first way to make an optimizer of this class with which it trains."""
     for make in makers(kind):
         with suppress(Exception):
             train(*build(make, 0))
@@ -161,7 +173,8 @@ def main(text: str = "") -> int:
         for name, kind in optimizers(library):
             if text not in name:
                 continue
-            if not (make := usable(kind)):
+            make = usable(kind)
+            if make is None:
                 counts["could not be trained"] += 1
                 print(f"  {name}: could not be trained")
                 continue

@@ -55,8 +55,12 @@ def parse() -> argparse.Namespace:
     add("--chart", type=Path, metavar="FILE.svg", help="draw the figures")
     args = parser.parse_args()
     args.scenarios = args.scenarios or DEFAULTS[args.device]
+    check_arguments(parser, args)
+    return args
 
-    # Refuse now whatever would otherwise fail after minutes of measuring.
+
+def check_arguments(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Refuse now whatever would otherwise fail after minutes of measuring."""
     for given, known in ((args.scenarios, SCENARIOS), (args.contenders or (), CONTENDERS)):
         if unknown := [name for name in given if name not in known]:
             parser.error(f"{unknown[0]!r} is not one of: {', '.join(known)}")
@@ -73,7 +77,6 @@ def parse() -> argparse.Namespace:
         parser.error(f"--device cuda: torch {torch.__version__} sees no GPU")
     if not Path("/proc/self/clear_refs").exists():
         parser.error("measuring peak memory needs Linux's /proc/self/clear_refs")
-    return args
 
 
 def main() -> int:
@@ -83,7 +86,8 @@ def main() -> int:
     chosen = {name: replace(SCENARIOS[name], **overrides) for name in args.scenarios}
     packages = {CONTENDERS[name].package for s in chosen.values() for name in s.contenders}
     setup = [machine.describe(args.dir.resolve())]
-    setup += [torch.cuda.get_device_name()] if args.device == "cuda" else []
+    if args.device == "cuda":
+        setup.append(torch.cuda.get_device_name())
     setup += [f"{name} {version(name)}" for name in sorted(packages | {"torch"}) if find_spec(name)]
     print(f"{', '.join(setup)}\n\n{LEGEND}", flush=True)
 

@@ -75,12 +75,10 @@ def dcp(state: State, url: str, run: Path) -> Figures:
     writer = FsspecWriter(url, thread_count=THREADS, sync_files=False)
 
     def load(ahead: int) -> None:
-        for p in state.trainable if state.opt else ():
-            assert state.opt
-            state.opt.state[p] = {
-                "step": torch.empty(()),
-                **{k: torch.empty_like(p) for k in MOMENTS},
-            }
+        if state.opt:
+            for parameter in state.trainable:
+                moments = {key: torch.empty_like(parameter) for key in MOMENTS}
+                state.opt.state[parameter] = {"step": torch.empty(()), **moments}
         api.load(flatten(state), storage_reader=FsspecReader(url, default_block_size=ahead))
 
     yield from measured("upload", state, lambda: api.save(flatten(state), storage_writer=writer))
@@ -141,13 +139,15 @@ def main() -> int:
             s3_server.Server(Path(folder).resolve()) as server,
         ):
             os.environ.update(server.environment)
-            for name in [*CONTENDERS][:: -1 if number % 2 else 1]:
+            order = list(CONTENDERS)
+            if number % 2:
+                order.reverse()
+            for name in order:
                 os.sync()
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                    for figure, value in process.submit(
-                        turn, name, args.size, Path(folder)
-                    ).result():
-                        samples[name, figure].append(value)
+                    figures = process.submit(turn, name, args.size, Path(folder)).result()
+                for figure, value in figures:
+                    samples[name, figure].append(value)
             samples["mmweights", "after_step (microseconds)"].append(after_step(Path(folder)) * 1e6)
     print(f"{args.size:,.0f} MiB; the median, and the range of {args.rounds} rounds")
     for (name, figure), values in samples.items():

@@ -118,8 +118,9 @@ class Peer(Contender):
 def flatten(state: State) -> Tensors:
     tensors = state.model.state_dict()
     tensors.pop("head.weight", None)
-    for index, values in (state.opt.state_dict()["state"] if state.opt else {}).items():
-        tensors.update({f"opt/{index}/{key}": value for key, value in values.items()})
+    if state.opt:
+        for index, values in state.opt.state_dict()["state"].items():
+            tensors.update({f"opt/{index}/{key}": value for key, value in values.items()})
     return tensors
 
 
@@ -249,9 +250,11 @@ class Dcp(Peer):
         # It loads only into tensors that exist. Its own helper makes them with a dummy
         # optimizer step, which is slower than this.
         tensors = flatten(state)
-        for index, p in enumerate(state.trainable if state.opt else []):
-            tensors[f"opt/{index}/step"] = torch.empty(())
-            tensors.update({f"opt/{index}/{key}": torch.empty_like(p) for key in MOMENTS})
+        if state.opt:
+            for index, parameter in enumerate(state.trainable):
+                tensors[f"opt/{index}/step"] = torch.empty(())
+                for key in MOMENTS:
+                    tensors[f"opt/{index}/{key}"] = torch.empty_like(parameter)
         self.dcp.load(tensors, checkpoint_id=file)
         return tensors
 

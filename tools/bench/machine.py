@@ -36,7 +36,9 @@ def proc_bytes(file: str, field: str) -> int:
 def resident() -> int:
     gc.collect()
     # Freed memory that glibc holds on to would serve the next allocation unseen.
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
     return proc_bytes("self/status", "VmRSS")
 
 

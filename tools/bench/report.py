@@ -52,7 +52,8 @@ def peers(result: Result, figure: str, row: str) -> dict[str, float]:
 
 def comparisons(result: Result, figure: str) -> list[list[str]]:
     """Each row of mmweights beside the best peer and the limit."""
-    values, best = column(result, figure), max if "steps/s" in figure else min
+    values = column(result, figure)
+    best = max if "steps/s" in figure else min
     limit = best((r for r in values if side(r) == "limit"), key=values.__getitem__, default="")
     lines = []
     for row, value in values.items():
@@ -81,7 +82,10 @@ def markdown(result: Result) -> str:
     ]
     if rows:
         parts.append(table(["", *columns], rows))
-    if ratios := [line for figure in columns for line in comparisons(result, figure)]:
+    ratios = []
+    for figure in columns:
+        ratios += comparisons(result, figure)
+    if ratios:
         header = ["figure", "of", "times better than the best peer", "times the limit's cost"]
         parts.append(table(header, ratios))
     parts += [f"Failed: {name}: {reason}" for name, reason in result.failures.items()]

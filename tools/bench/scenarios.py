@@ -153,7 +153,8 @@ def run(name: str, scenario: Scenario, device: str, directory: Path) -> Result:
     result = Result(name, f"{scenario.title}, {scenario.mib:,.0f} MiB on {device}")
     entrants = {}
     for contender in scenario.contenders:
-        if find_spec(package := CONTENDERS[contender].package):
+        package = CONTENDERS[contender].package
+        if find_spec(package):
             entrants[contender] = scenario.trial
         else:
             result.failures[contender] = f"{package} is not installed"
@@ -162,7 +163,10 @@ def run(name: str, scenario: Scenario, device: str, directory: Path) -> Result:
 
     for round_ in range(scenario.rounds):
         # Taking turns, in alternate directions, spreads a slow spell of the disk over everyone.
-        for entrant in list(entrants)[:: -1 if round_ % 2 else 1]:
+        order = list(entrants)
+        if round_ % 2:
+            order.reverse()
+        for entrant in order:
             print(f"{name}: round {round_ + 1} of {scenario.rounds}: {entrant}", file=sys.stderr)
             for fraction in scenario.fractions:
                 work = Workload(scenario.kind, scenario.mib * fraction, device)

@@ -143,7 +143,8 @@ def per_byte(job: Job) -> Iterator[Sample]:
     gib = job.work.mib / 1024
     for _, figure, value in save_and_resume(job):
         if figure != "pause (s)":
-            value /= gib if figure.endswith("(s)") else 1
+            if figure.endswith("(s)"):
+                value /= gib
             yield f"{job.name}, {gib:.2g} GiB", figure.replace("(s)", "(s/GiB)"), value
 
 
@@ -255,6 +256,15 @@ def training_limit(job: Job) -> Iterator[Sample]:
         yield "limit: no saving", "training (steps/s)", 10 / (now() - start)
 
 
+def link_limits(source: torch.Tensor) -> Iterator[Sample]:
+    """Copy bytes between pinned memory and the GPU, in one piece."""
+    pinned = source.pin_memory()
+    on_device = source.cuda()
+    for _ in range(3):
+        yield "limit: link to the host", "pause (s)", timed(lambda: pinned.copy_(on_device))
+        yield "limit: link to the GPU", "warm resume (s)", timed(lambda: on_device.copy_(pinned))
+
+
 def hardware_limits(job: Job) -> Iterator[Sample]:
     """Move the same number of bytes with no format at all, in 8 MiB windows on all cores."""
     total = size(State(job.work).tensors())
@@ -264,20 +274,15 @@ def hardware_limits(job: Job) -> Iterator[Sample]:
     here, there = source.numpy(), target[-target.data_ptr() % mmap.PAGESIZE :][:total].numpy()
     windows = [slice(offset, offset + 8 * MIB) for offset in range(0, total, 8 * MIB)]
 
+    def copy_window(window: slice) -> None:
+        there[window] = here[window]
+
     for _ in range(3):
-        seconds = timed(
-            lambda: machine.on_all_cores(lambda w: there.__setitem__(w, here[w]), windows)
-        )
-        yield from (("limit: memcpy", f, seconds) for f in ("pause (s)", "warm resume (s)"))
+        seconds = timed(lambda: machine.on_all_cores(copy_window, windows))
+        yield "limit: memcpy", "pause (s)", seconds
+        yield "limit: memcpy", "warm resume (s)", seconds
     if job.work.device == "cuda":
-        pinned, on_device = source.pin_memory(), source.cuda()
-        for _ in range(3):
-            yield "limit: link to the host", "pause (s)", timed(lambda: pinned.copy_(on_device))
-            yield (
-                "limit: link to the GPU",
-                "warm resume (s)",
-                timed(lambda: on_device.copy_(pinned)),
-            )
+        yield from link_limits(source)
 
     with (job.directory / "raw").open("w+b") as file:
         fd = file.fileno()

@@ -105,8 +105,9 @@ class State:
         for i, tensor in enumerate(self.tensors()):
             for part in tensor.split(len(noise) - i):
                 part.copy_(noise[i : i + len(part)])
-        for state in self.opt.state.values() if self.opt else []:
-            state["step"].fill_(100)  # Not sharded, so it has to agree across ranks.
+        if self.opt:
+            for state in self.opt.state.values():
+                state["step"].fill_(100)  # Not sharded, so it has to agree across ranks.
 
     def new_optimizer(self) -> torch.optim.Optimizer | None:
         if self.work.kind in ("small", "transposed"):
@@ -140,8 +141,9 @@ class State:
         A lazy mapping pays here for the reading that it put off. The weights need no such pass:
         the load has to write them into the storage that they already have.
         """
-        for tensor in self.optimizer_tensors() if self.work.device == "cpu" else []:
-            tensor[::1024].mul_(1)
+        if self.work.device == "cpu":
+            for tensor in self.optimizer_tensors():
+                tensor[::1024].mul_(1)
 
     def fingerprint(self) -> str:
         """Covers every byte of the state, and where the weights live."""
