@@ -15,7 +15,7 @@ from torch import nn
 from mmweights import CheckpointError, checkpoints, load_flat, open_flat, save_flat
 from mmweights.cli.main import main
 from mmweights.store import fs
-from tests.format.test_fixture import counting, training
+from tests.format.released import counting, training
 from tests.mirror.test_mirror import keys
 from tests.ranks.launch import launch
 from tests.ranks.runs import build

@@ -22,7 +22,8 @@ SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 _DICTS = (dict, OrderedDict, defaultdict, Counter)
 _NAMESPACES = (Namespace, SimpleNamespace)
-_STANDARD = frozenset({*_DICTS, *_NAMESPACES, list, tuple, deque})
+_SEQUENCES = (list, tuple, deque)
+_STANDARD = frozenset({*_DICTS, *_SEQUENCES, *_NAMESPACES})
 _SINGLE_VALUES = (str, bytes, bytearray, memoryview, range, int, float, enum.Enum, Set)
 
 
@@ -43,29 +44,32 @@ def children(value: Any) -> Mapping[Any, Any]:
 
     The result may be the container itself, so do not change it.
     """
-    if isinstance(value, (dict, list, tuple, deque, *_NAMESPACES)):
-        return stored_children(value)
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, _SEQUENCES):
+        return dict(enumerate(value))
+    if isinstance(value, _NAMESPACES):
+        return vars(value)
     if not is_container(value):
         return {}
     if dataclasses.is_dataclass(value):
         names = (field.name for field in dataclasses.fields(value))
         return {name: getattr(value, name) for name in names if hasattr(value, name)}
-    return stored_children(plain.data_of(value))
+    return children(plain.data_of(value))
 
 
-def stored_children(value: Any) -> Mapping[Any, Any]:
-    """Return what a dict, list, tuple, deque or namespace holds. Any other value holds nothing.
+def child_values(value: Any) -> Collection[Any]:
+    """Return what `children` does, without the keys. For a long list, this takes no memory."""
+    return value if isinstance(value, _SEQUENCES) else children(value).values()
+
+
+def stored_values(value: Any) -> Collection[Any]:
+    """Return the `child_values` of a dict, list, tuple, deque or namespace, and of nothing else.
 
     Use this for values that nobody asked to save. Another mapping or sequence may be a whole
     dataset, which reads its items from a disk.
     """
-    if isinstance(value, dict):
-        return value
-    if isinstance(value, (list, tuple, deque)):
-        return dict(enumerate(value))
-    if isinstance(value, _NAMESPACES):
-        return vars(value)
-    return {}
+    return child_values(value) if isinstance(value, (dict, *_SEQUENCES, *_NAMESPACES)) else ()
 
 
 def map_children(value: Any, function: Callable[[Any], Any]) -> Any:

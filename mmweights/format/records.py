@@ -1,4 +1,4 @@
-"""What a manifest records; docs/format.md describes each field.
+"""The records that make up a manifest, and their limits. docs/format.md describes each field.
 
 The records that come by the hundred thousand are named tuples, which are cheap to make.
 """
@@ -14,10 +14,9 @@ from math import prod
 from typing import Any, NamedTuple
 
 MANIFEST = "manifest.msgpack"
-ALIGNMENT = 64
-WINDOW = 4 << 20
+ALIGNMENT = 64  # Each extent starts at a multiple of this.
+WINDOW = 4 << 20  # Each part of a file of this size has its own checksums.
 DATA_FILE = re.compile(r"(model|optimizer|extra)-([0-9a-f]{8})-([a-z0-9]{1,32})\.bin")
-
 SHAREABLE = re.compile(r".*-[0-9]+s[0-9]+\.bin")  # A data file that later checkpoints may have too.
 
 MAX_MANIFEST_BYTES = 512 << 20
@@ -27,22 +26,20 @@ MAX_DIMENSIONS = 64
 MAX_NESTING = 100
 MAX_STEP = 2**63 - 1
 
-ITEM_SIZES = {
-    name: size
-    for size, names in {
-        1: "bool int8 uint8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"
-        " float8_e8m0fnu float4_e2m1fn_x2 bits8 bits1x8 bits2x4 bits4x2"
-        " int1 int2 int3 int4 int5 int6 int7 uint1 uint2 uint3 uint4 uint5 uint6 uint7",
-        2: "int16 uint16 float16 bfloat16 bits16",
-        4: "int32 uint32 float32 complex32",
-        8: "int64 uint64 float64 complex64",
-        16: "complex128",
-    }.items()
-    for name in names.split()
+_DTYPES_BY_SIZE = {
+    1: "bool int8 uint8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"
+    " float8_e8m0fnu float4_e2m1fn_x2 bits8 bits1x8 bits2x4 bits4x2"
+    " int1 int2 int3 int4 int5 int6 int7 uint1 uint2 uint3 uint4 uint5 uint6 uint7",
+    2: "int16 uint16 float16 bfloat16 bits16",
+    4: "int32 uint32 float32 complex32",
+    8: "int64 uint64 float64 complex64",
+    16: "complex128",
 }
+# The bytes of one element, by the name of each dtype that a checkpoint can hold.
+ITEM_SIZES = {name: size for size, names in _DTYPES_BY_SIZE.items() for name in names.split()}
 
 Shape = tuple[int, ...]
-Node = Any  # A value as the manifest holds it; see values.py.
+Node = Any  # A value as the manifest holds it; see nodes.py.
 
 
 class Extent(NamedTuple):
@@ -56,11 +53,11 @@ class Extent(NamedTuple):
 class Shard(NamedTuple):
     """A box of a tensor, and where its elements are. Most tensors are a single shard."""
 
-    file: int
-    offset: int
-    start: Shape
+    file: int  # A position among the manifest's files.
+    offset: int  # In bytes.
+    start: Shape  # The index in the tensor of the box's first element.
     shape: Shape
-    strides: Shape
+    strides: Shape  # In elements.
 
 
 class TensorInfo(NamedTuple):
@@ -80,22 +77,24 @@ class TensorInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class File:
+    """One data file of a checkpoint."""
+
     name: str
     size: int
     extents: tuple[Extent, ...]
-
     role: str = ""  # By default, the start of the name.
     alias: str = ""  # What other programs look for. It is stored as that, and has no padding.
-
-    @property
-    def stored(self) -> str:
-        return self.alias or self.name
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "role", self.role or self.name.partition("-")[0])
 
+    @property
+    def stored(self) -> str:
+        """The name that the file has in its directory."""
+        return self.alias or self.name
+
     def extent_at(self, offset: int) -> Extent:
-        """The last extent that starts at or before an offset."""
+        """Return the last extent that starts at or before an offset."""
         return self.extents[bisect_right(self._offsets, offset) - 1]
 
     @cached_property
@@ -109,11 +108,11 @@ class Header:
 
     id: str
     time: float
-    step: int | None = None
+    step: int | None = None  # None for what `save` wrote.
     metric: float | None = None
-    mode: str = "min"
-    model: int | None = None
-    writer: tuple[str, int, int] | None = None
+    mode: str = "min"  # Whether the best metric is the lowest or the highest.
+    model: int | None = None  # A checksum of the parameters' names and shapes.
+    writer: tuple[str, int, int] | None = None  # The job, the rank and the call that saved it.
     cleared: bool = False  # No parameter had a gradient.
     finite: bool = True  # No NaN or infinity was found among the parameters.
     nan: bool = False  # A parameter that is trained holds NaN.
@@ -122,13 +121,12 @@ class Header:
     resumable: bool | None = None  # It has an optimizer. Older checkpoints do not say.
     keep_best: int | None = None  # As the save asked. Older checkpoints do not say.
     prefix: str = "step"  # Of its directory's name.
-    rollbacks: tuple[
-        tuple[int, float], ...
-    ] = ()  # The run went back to these steps at these times.
+    # The run went back to these steps at these times.
+    rollbacks: tuple[tuple[int, float], ...] = ()
 
     def undoes(self, other: Header) -> bool:
-        """Whether this checkpoint follows a roll-back that dropped the other."""
-        later = (back for back in self.rollbacks if back not in other.rollbacks)
+        """Return whether this checkpoint follows a roll-back that dropped the other."""
+        later = (rollback for rollback in self.rollbacks if rollback not in other.rollbacks)
         return any((other.step or 0) > step and other.time <= time for step, time in later)
 
 
@@ -164,10 +162,12 @@ class Contents:
 
     @property
     def is_pipeline(self) -> bool:
+        """Whether some rank lacked weights that another had, as the stages of a pipeline do."""
         return any(rank.absent.get("weights") for rank in self.ranks)
 
     @property
     def sections(self) -> dict[str, dict[str, Any]]:
+        """The fields that map names to values, by their own names."""
         return {name: getattr(self, name) for name in SECTIONS}
 
 
@@ -189,6 +189,8 @@ class RankContents(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
+    """All that a checkpoint says of itself: where its tensors lie, and what they mean."""
+
     header: Header
     files: tuple[File, ...]
     tensors: tuple[TensorInfo, ...]
@@ -204,11 +206,12 @@ class Manifest:
 
     @property
     def size(self) -> int:
+        """The bytes in all data files."""
         return sum(file.size for file in self.files)
 
 
 def span(shape: Shape, strides: Shape) -> int:
-    """Elements from the first to the last of a box that is not empty, gaps included."""
+    """Return how many elements a box that is not empty reaches over, gaps included."""
     total = 1
     for size, stride in zip(shape, strides):
         total += (size - 1) * stride
@@ -216,8 +219,9 @@ def span(shape: Shape, strides: Shape) -> int:
 
 
 def pieces(offset: int, size: int, window: int) -> list[tuple[int, int]]:
-    """Cut a range of a file at each multiple of the window size."""
-    end, next_window = offset + size, offset - offset % window + window
+    """Cut a range of a file at each multiple of the window size. Return (start, end) pairs."""
+    end = offset + size
+    next_window = offset - offset % window + window
     if end <= next_window:
         return [(offset, end)] if size else []
     return list(pairwise([offset, *range(next_window, end, window), end]))

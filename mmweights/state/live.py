@@ -1,64 +1,84 @@
-"""What the caller passed, sorted into models, optimizers, objects and plain values."""
+"""Sort what the caller passed into models, optimizers, objects and plain values.
 
-from collections.abc import Mapping
+An object is a value in `extra` that has a handler, such as a scheduler: it is restored in place.
+A label names an optimizer or an object in messages, as "optimizer.NAME" or "extra.KEY".
+"""
+
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from mmweights.format import containers
+from mmweights.format import containers, values
 from mmweights.format.records import MAX_NESTING
-from mmweights.format.values import refuse
 from mmweights.state import handlers, names, wrappers
 from mmweights.state.extra.refill import Refilled
 from mmweights.tensors import classes
 
 Models = nn.Module | Mapping[Any, nn.Module] | list[Any] | tuple[nn.Module, ...]
-_PLAIN = containers.SCALARS | {Tensor, np.ndarray, *np.sctypeDict.values()}
+# Values of these types are not objects, and hold none.
+_LEAF_TYPES = containers.SCALARS | {Tensor, np.ndarray, *np.sctypeDict.values()}
 
 
 class Live:
-    """`objects` has those in `extra` by key path. They are still within the values of `plain`."""
+    """The arguments `model`, `opt` and `extra` of one call, checked and sorted."""
 
     without_base = False  # For a PEFT model: save no frozen parameters.
 
     def __init__(self, model: Any, opt: Any, extra: Mapping[str, Any] | None) -> None:
-        self.models, self.optimizers = names.trees(model), names.named(opt, "opt")
-        for optimizer in self.optimizers.values():
-            wrappers.inner_optimizer(optimizer)  # Refuses what is not one.
-        self.wrapped = modules_in(model)  # As they were passed.
+        self.models = names.trees(model)
+        self.wrapped = modules_in(model)  # The models as they were passed.
+        self.optimizers = _checked_optimizers(opt)
         self.refilled = extra if isinstance(extra, Refilled) else None
-        self.plain, self.objects = _split(extra)
-        inside = {k: v for k, v in self.objects.items() if handlers.modules.matches(v)}
-        self.names = names.Names(
-            self.models | {f"extra.{k}": names.Tree(v) for k, v in inside.items()}
-        )
+        self.objects = _find_objects(extra)  # By key path. Nested ones are in `plain` too.
+        self.plain = _plain_values(extra)
+        self.names = names.Names(self.models | _trees_among(self.objects))
 
     @cached_property
     def holders(self) -> dict[str, Any]:
         """The objects that are not optimizers and have one inside, by key path."""
-        return {k: v for k, v in self.objects.items() if handlers.objects.holds_optimizers(v)}
+        return {
+            key: value for key, value in self.objects.items() if wrappers.holds_optimizers(value)
+        }
+
+    @cached_property
+    def optimizers_in_extra(self) -> dict[str, Optimizer]:
+        """The objects that are optimizers, by key path."""
+        return {key: value for key, value in self.objects.items() if isinstance(value, Optimizer)}
 
     @cached_property
     def stepping(self) -> dict[str, Any]:
-        """The optimizers by label, with those among the objects, and the holders of any others."""
-        found = {optimizer_label(name): optimizer for name, optimizer in self.optimizers.items()}
-        found |= {
-            f"extra.{k}": v for k, v in self.objects.items() if handlers.optimizers.matches(v)
-        }
-        seen = {
-            id(core) for optimizer in found.values() for core in wrappers.leaf_optimizers(optimizer)
-        }
+        """All that was passed and takes optimizer steps, by label.
+
+        That is each optimizer, be it in `opt` or in `extra`, and the first holder of any other.
+        """
+        stepping = {optimizer_label(name): value for name, value in self.optimizers.items()}
+        stepping |= {object_label(key): value for key, value in self.optimizers_in_extra.items()}
+        seen: set[int] = set()
+        for optimizer in stepping.values():
+            seen.update(map(id, wrappers.leaf_optimizers(optimizer)))
         for key, holder in self.holders.items():
-            if unseen := set(map(id, wrappers.leaf_optimizers(holder))) - seen:
-                found[f"extra.{key}"] = holder
-                seen |= unseen
-        return found
+            inside = set(map(id, wrappers.leaf_optimizers(holder)))
+            if not inside <= seen:
+                stepping[object_label(key)] = holder
+                seen |= inside
+        return stepping
+
+    @cached_property
+    def saved_under(self) -> dict[int, str]:
+        """By the id of each leaf optimizer, the label of the first in `stepping` that has it."""
+        labels: dict[int, str] = {}
+        for label, outermost in self.stepping.items():
+            for leaf in wrappers.leaf_optimizers(outermost):
+                labels.setdefault(id(leaf), label)
+        return labels
 
 
 def modules_in(model: Any) -> list[nn.Module]:
-    """For before the arguments have been checked."""
+    """Return the modules in the argument `model`, which need not have been checked."""
     return [part for part in names.several(model) if isinstance(part, nn.Module)]
 
 
@@ -66,25 +86,85 @@ def optimizer_label(name: str) -> str:
     return f"optimizer.{name}" if name else "optimizer"
 
 
-def _split(extra: Mapping[str, Any] | None) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the values that are not objects, and the objects at any depth by key path."""
+def object_label(key: str) -> str:
+    return f"extra.{key}"
+
+
+def _checked_optimizers(opt: Any) -> dict[str, Any]:
+    optimizers = names.named(opt, "opt")
+    for optimizer in optimizers.values():
+        wrappers.inner_optimizer(optimizer)  # This refuses what is not one.
+    return optimizers
+
+
+def _trees_among(objects: dict[str, Any]) -> dict[str, names.Tree]:
+    """Return a tree for each object that is a module, by label."""
+    return {
+        object_label(key): names.resharded_tree(value)
+        for key, value in objects.items()
+        if isinstance(value, nn.Module)
+    }
+
+
+def _plain_values(extra: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {key: value for key, value in (extra or {}).items() if not handlers.for_value(value)}
+
+
+def _find_objects(extra: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Check the argument `extra`, and return the objects in it, at any depth, by key path."""
     if extra is None:
-        return {}, {}
+        return {}
     if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
         raise TypeError("extra must be a dict with string keys")
-    found: dict[str, Any] = {}
+    objects: dict[str, Any] = {}
     for key, value in extra.items():
-        _find_objects(value, key, (), found)
-    return {key: value for key, value in extra.items() if not handlers.for_value(value)}, found
+        _ObjectSearch(key, value, objects).run()
+    return objects
 
 
-def _find_objects(value: Any, path: str, around: tuple[int, ...], found: dict[str, Any]) -> None:
-    """`around` has the ids of the containers that lead here. A save refuses one within itself."""
-    if containers.is_simple(value, _PLAIN) or id(value) in around or len(around) > MAX_NESTING:
-        return
-    if not handlers.for_value(value):
-        inside = (*around, id(value))
+class _ObjectSearch:
+    """A search of one value in `extra`, which adds the objects within it to `objects`."""
+
+    def __init__(self, key: str, whole: Any, objects: dict[str, Any]) -> None:
+        self._key = key
+        self._whole = whole
+        self._objects = objects
+        self._is_measured = False
+        self._visited: set[int] = set()
+        # By id, the containers that have no object, and those that are being searched. So a
+        # container within itself ends the search. A save goes on to refuse it.
+        self._to_skip: dict[int, Any] = {}
+
+    def run(self) -> None:
+        self._visit(self._whole, self._key, depth=0)
+
+    def _visit(self, value: Any, path: str, depth: int) -> None:
+        if containers.is_simple(value, _LEAF_TYPES) or depth > MAX_NESTING:
+            return
+        if handlers.for_value(value):
+            if self._objects.setdefault(path, value) is not value:
+                raise values.refuse(object_label(path), "two objects have this key path")
+            return
+        self._watch_for_sharing(value)
+        if id(value) in self._to_skip:
+            return
+        count_before = len(self._objects)
+        self._to_skip[id(value)] = value
         for key, item in classes.held_by(value).items():
-            _find_objects(item, f"{path}.{key}", inside, found)
-    elif found.setdefault(path, value) is not value:
-        raise refuse(f"extra.{path}", "two objects have this key path")
+            self._visit(item, f"{path}.{key}", depth + 1)
+        if len(self._objects) > count_before:
+            del self._to_skip[id(value)]  # Under another path, its objects have other key paths.
+
+    def _watch_for_sharing(self, container: Any) -> None:
+        """Check the whole value's sharing, the first time that a container is met again."""
+        if id(container) in self._visited and not self._is_measured:
+            self._is_measured = True
+            values.check_sharing(self._whole, object_label(self._key), _places_for_objects)
+        self._visited.add(id(container))
+
+
+def _places_for_objects(value: Any) -> Collection[Any]:
+    """Return the parts of a value that the search for objects looks at."""
+    if containers.is_simple(value, _LEAF_TYPES) or handlers.for_value(value):
+        return ()
+    return classes.held_by(value).values()

@@ -8,8 +8,9 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -17,12 +18,16 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from mmweights.format import plain, values
+from mmweights.format.values import Builders, Parts
 from mmweights.state import generators
 from mmweights.state.plan import Load
 from mmweights.tensors import classes
 
+_NOT_OF_INTEREST: Parts = ("other",)  # Ends the search of a present state at this value.
+
 
 def is_stateful(value: Any) -> bool:
+    """Return whether a value is a generator, or has state_dict() and load_state_dict()."""
     if generators.is_generator(value):
         return True
     if isinstance(value, type) or not hasattr(value, "load_state_dict"):
@@ -30,12 +35,8 @@ def is_stateful(value: Any) -> bool:
     return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
-def state_of(value: Any) -> Any:
-    return generators.get_state(value) if generators.is_generator(value) else value.state_dict()
-
-
-def function(value: Any, path: str) -> tuple[Any, ...] | None:
-    """Encode a function or a class as its name alone."""
+def function_parts(value: Any, path: str) -> Parts | None:
+    """Take a function or a class apart into its name alone. Return None for any other value."""
     if not callable(value):
         return None
     if inspect.isroutine(inspect.unwrap(value)) or isinstance(value, partial | type | np.ufunc):
@@ -43,57 +44,88 @@ def function(value: Any, path: str) -> tuple[Any, ...] | None:
     return None
 
 
-def inner_object(value: Any, path: str) -> tuple[Any, ...] | None:
-    """Encode an object found in another's state, such as the scheduler that follows a warm-up."""
+def object_or_function_parts(value: Any, path: str) -> Parts | None:
+    """Take apart a function, or an object within another's state, such as a warm-up's scheduler."""
+    if not _is_inner_object(value):
+        return function_parts(value, path)
+    state = generators.get_state(value) if generators.is_generator(value) else value.state_dict()
+    return "object", path, type(value).__name__, state
+
+
+def _is_inner_object(value: Any) -> bool:
     # These three need more than their state_dict to come back exactly.
-    if not is_stateful(value) or isinstance(value, nn.Module | Optimizer | DataLoader):
-        return function(value, path)
-    return "object", path, type(value).__name__, state_of(value)
+    return is_stateful(value) and not isinstance(value, nn.Module | Optimizer | DataLoader)
+
+
+@dataclass
+class _Inventory:
+    """The user's own things in an object's present state."""
+
+    includes_optimizers: bool  # Their state is saved apart, but only in our own format.
+    types: dict[str, type] = field(default_factory=dict)  # By short name and by full name.
+    objects: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))  # By key path.
+    functions: dict[str, Any] = field(default_factory=dict)  # By their `_common_path`.
+
+    def note(self, value: Any, path: str) -> Parts | None:
+        """Note one value, as the hook of an encoding. So key paths are those of a save."""
+        if parts := object_or_function_parts(value, path):
+            if _is_inner_object(value):
+                self.objects[path].append(value)
+            else:
+                self.functions[_common_path(path)] = value
+            return parts
+        if isinstance(value, Optimizer) and self.includes_optimizers:
+            self.functions[_common_path(path)] = value  # It too was saved as a placeholder.
+        kind = type(value)
+        self.types[kind.__name__] = kind
+        self.types[classes.name_of(kind)] = kind
+        if isinstance(value, Tensor):
+            return classes.subclass_fields(value) or _NOT_OF_INTEREST
+        if parts := classes.instance_fields(value):
+            return parts
+        return None if plain.has_data(value) else _NOT_OF_INTEREST
+
+
+class ObjectState(NamedTuple):
+    """A live object, and the saved state that it is to be given."""
+
+    value: Any
+    state: Any
 
 
 class Originals:
-    """Builders for decoding one object's state. `live` is called only if one of them is needed."""
+    """The builders for decoding one object's saved state.
 
-    def __init__(self, live: Callable[[], Any], label: str, load: Load) -> None:
-        self._live, self._label, self._load = live, label, load
-        self.inner: list[tuple[Any, Any]] = []  # Live objects, each with its saved state.
+    `present_state` returns the object's state now. It is called only if a builder needs it.
+    """
+
+    def __init__(self, present_state: Callable[[], Any], label: str, load: Load) -> None:
+        self._present_state = present_state
+        self._label = label
+        self._load = load
+        self.inner_objects: list[ObjectState] = []  # Those that the decoding has come upon.
 
     @property
-    def builders(self) -> dict[str, Callable[..., Any]]:
-        own: dict[str, Any] = {
-            "plain": self._typed,
-            "object": self._object,
-            "placeholder": self._function,
+    def builders(self) -> Builders:
+        return {
+            **classes.builders(self._find_type),
+            "plain": self._build_typed,
+            "object": self._build_object,
+            "placeholder": self._build_function,
         }
-        return classes.builders(lambda name: self._found[0].get(name)) | own
 
     @cached_property
-    def _found(self) -> tuple[dict[str, type], dict[str, list[Any]], dict[str, Any]]:
-        types: dict[str, type] = {}
-        objects: dict[str, list[Any]] = defaultdict(list)
-        functions: dict[str, Any] = {}
-        converted = self._load.loader.reader.manifest.contents.converted
-
-        def note(value: Any, path: str) -> tuple[Any, ...] | None:
-            if fields := inner_object(value, path):
-                if fields[0] == "object":
-                    objects[path].append(value)
-                else:
-                    functions[_place(path)] = value
-                return fields
-            # Its state is saved apart, but only by us.
-            if isinstance(value, Optimizer) and not converted:
-                functions[_place(path)] = value
-            types[type(value).__name__] = types[classes.name_of(type(value))] = type(value)
-            if isinstance(value, Tensor):
-                return classes.subclass_fields(value) or ("other",)
-            return classes.instance_fields(value) or (None if plain.has_data(value) else ("other",))
-
+    def _inventory(self) -> _Inventory:
+        inventory = _Inventory(includes_optimizers=not self._load.manifest.contents.converted)
         with suppress(Exception):  # An object that has not run yet may have no state to show.
-            values.encode(self._live(), self._label, note)
-        return types, objects, functions
+            values.encode(self._present_state(), self._label, inventory.note)
+        return inventory
 
-    def _typed(self, name: str, data: Any) -> Any:
+    def _find_type(self, name: str) -> type | None:
+        return self._inventory.types.get(name)
+
+    def _build_typed(self, name: str, data: Any) -> Any:
+        """Return a record or a config as its own class if that is at hand, or else as its data."""
         with suppress(Exception):
             return self.builders["typed"](name, data)
         message = (
@@ -104,23 +136,27 @@ class Originals:
             self._load.report.inexact.append(message)
         return data
 
-    def _object(self, path: str, name: str, state: Any) -> Any:
-        live = waiting.pop(0) if (waiting := self._found[1][path]) else None
-        if type(live).__name__ != name:
+    def _build_object(self, path: str, name: str, state: Any) -> Any:
+        """Return the live object at a key path, and note the state that it is to be given."""
+        candidates = self._inventory.objects[path]
+        value = candidates.pop(0) if candidates else None
+        if type(value).__name__ != name:
             problem = f"saved a {name} at {path}, and there is none"
             self._load.report.mismatched[self._label] = problem
-        self.inner.append((live, state))
-        return live
+        self.inner_objects.append(ObjectState(value, state))
+        return value
 
-    def _function(self, path: str, name: str) -> Any:
-        if (live := self._found[2].get(_place(path), classes.allowed().get(name))) is None:
+    def _build_function(self, path: str, name: str) -> Any:
+        """Return the live function at a key path, or else the allowed one of this name."""
+        function = self._inventory.functions.get(_common_path(path), classes.allowed().get(name))
+        if function is None:
             self._load.report.conflicts.append(
                 f"{path}: needs {name}, of which the checkpoint has only the name. If you trust "
                 f"it, {values.how_to_allow(name)}"
             )
-        return live
+        return function
 
 
-def _place(path: str) -> str:
-    """A key path, the same in an optimizer's record as in its state_dict."""
+def _common_path(path: str) -> str:
+    """Return a key path in a form that is the same for an optimizer's record and its state_dict."""
     return path.replace(".param_groups.", ".groups.").replace(".other.", ".")

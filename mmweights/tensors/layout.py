@@ -1,9 +1,9 @@
-"""What kind of tensor this is, and which tensors share memory."""
+"""Tell what kind of tensor something is, and which tensors share memory."""
 
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,10 @@ from mmweights.ranks import shards
 from mmweights.tensors import private
 from mmweights.transfer import views
 
-DTYPES: dict[str, torch.dtype] = {n: getattr(torch, n) for n in ITEM_SIZES if hasattr(torch, n)}
+# The dtypes that a checkpoint can hold and that this version of torch has, by name.
+DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, name) for name in ITEM_SIZES if hasattr(torch, name)
+}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 if sys.byteorder != "little":
@@ -23,6 +26,7 @@ if sys.byteorder != "little":
 
 
 def dtype_of(name: str) -> torch.dtype:
+    """Return the dtype that a manifest names, or raise if this version of torch lacks it."""
     if name not in DTYPES:
         raise CheckpointError(f"torch {torch.__version__} has no dtype {name}; upgrade torch")
     return DTYPES[name]
@@ -36,6 +40,7 @@ def saved_strides(info: TensorInfo) -> Shape:
 
 
 def is_strided(tensor: Tensor) -> bool:
+    """Return whether a tensor's shape, strides and dtype say all about how its values lie."""
     return tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_nested
 
 
@@ -49,17 +54,18 @@ def is_plain(value: Any) -> bool:
 
 
 def is_copyable(target: Any) -> bool:
-    """Whether writing a tensor's memory does all that its copy_ would."""
+    """Return whether writing a tensor's memory does all that its copy_ would."""
     if not isinstance(target, Tensor) or not is_strided(target):
         return False
     return private.is_ordinary(type(target)) or shards.is_sharded(target)
 
 
 def storage_of(tensor: Tensor) -> int:
-    """Equal for tensors that may share memory."""
+    """Return a number that is equal for tensors that may share memory."""
     if torch.nn.parameter.is_lazy(tensor) or not is_copyable(tensor):
         return id(tensor)
-    return shards.local_part(tensor)[0].untyped_storage().data_ptr() or id(tensor)
+    local, _ = shards.local_part(tensor)
+    return local.untyped_storage().data_ptr() or id(tensor)
 
 
 def tensors_in(value: Any, expand: Callable[[Any], Any] | None = None) -> list[Tensor]:
@@ -70,22 +76,25 @@ def tensors_in(value: Any, expand: Callable[[Any], Any] | None = None) -> list[T
     """
     if isinstance(value, Tensor):
         return [value]
+    if type(value) in containers.SCALARS:
+        return []
 
     def parts_of(part: Any) -> Iterable[Any]:
         if isinstance(part, Tensor):
             return ()
         if expand and not containers.is_standard(part):
-            return list(expand(part)) or containers.children(part).values()
-        return containers.children(part).values()
+            return list(expand(part)) or containers.child_values(part)
+        return containers.child_values(part)
 
     return [part for part in containers.walk(value, parts_of) if isinstance(part, Tensor)]
 
 
 def identity(tensor: Tensor) -> Hashable:
-    """Equal for tensors that are tied: the same elements in the same arrangement."""
+    """Return a key that is equal for tied tensors: the same elements in the same arrangement."""
     if type(tensor) is not Tensor and shards.is_sharded(tensor):
         return id(tensor)
-    address, shape = tensor.data_ptr(), tensor.shape
+    address = tensor.data_ptr()
+    shape = tensor.shape
     if not address or 0 in shape or tensor.is_conj() or tensor.is_neg():
         return id(tensor)
     return address, tensor.device, tensor.dtype, shape, tensor.stride()
@@ -101,25 +110,47 @@ def overlaps(tensors: Sequence[Tensor]) -> list[list[int]]:
     if len(set(addresses)) == len(addresses):
         return []
     by_storage = defaultdict(list)
-    for index, address in enumerate(addresses):
-        by_storage[address].append(index)
+    for position, address in enumerate(addresses):
+        by_storage[address].append(position)
     groups: list[list[int]] = []
-    for address, indices in by_storage.items():
-        if len(indices) == 1 or not address:
-            continue
-        ranges = []
-        for index in indices:
-            tensor = tensors[index]
-            if tensor.numel() and views.is_literal(tensor) and 0 not in tensor.stride():
-                first, last = views.byte_range(tensor)
-                gaps = not views.is_dense(tensor.shape, tensor.stride())
-                ranges.append((str(tensor.device), first, gaps, last, index))
-        end, device = 0, None
-        for where, first, gaps, last, index in sorted(ranges):
-            if where == device and (last <= end if gaps else first < end):
-                groups[-1].append(index)
-                end = max(end, last)
-            elif not gaps:
-                groups.append([index])
-                end, device = last, where
+    for address, positions in by_storage.items():
+        if address and len(positions) > 1:
+            ranges = [_range_of(tensors[position], position) for position in positions]
+            groups += _overlapping([each for each in ranges if each is not None])
+    return groups
+
+
+class _Range(NamedTuple):
+    """The bytes of its storage that a tensor reaches over. The fields are in sorting order."""
+
+    device: str
+    start: int
+    has_gaps: bool
+    end: int
+    position: int  # Of the tensor, among those given.
+
+
+def _range_of(tensor: Tensor, position: int) -> _Range | None:
+    """Return None for a tensor that is empty, expanded, or not the values in its memory."""
+    if not tensor.numel() or not views.is_literal(tensor) or 0 in tensor.stride():
+        return None
+    start, end = views.byte_range(tensor)
+    has_gaps = not views.is_dense(tensor.shape, tensor.stride())
+    return _Range(str(tensor.device), start, has_gaps, end, position)
+
+
+def _overlapping(ranges: list[_Range]) -> list[list[int]]:
+    """Group the positions of the ranges that overlap, within one storage."""
+    groups: list[list[int]] = []
+    group_device = None
+    group_end = 0
+    for device, start, has_gaps, end, position in sorted(ranges):
+        joins_group = end <= group_end if has_gaps else start < group_end
+        if device == group_device and joins_group:
+            groups[-1].append(position)
+            group_end = max(group_end, end)
+        elif not has_gaps:
+            groups.append([position])
+            group_device = device
+            group_end = end
     return [sorted(group) for group in groups if len(group) > 1]

@@ -13,16 +13,10 @@ from torch import nn
 
 from mmweights import load, load_flat, open_flat, save, save_flat
 from mmweights.format.manifest import MAGIC
-from tests.support import ROOT, frozen
+from tests.format.released import V1, V2, V3, counting, training
+from tests.support import frozen
 
-V1 = ROOT / "tests" / "fixtures" / "v1"
-V2 = V1.with_name("v2")
-V3 = V1.with_name("v3")
 EXTRA = {"vocab": {0: "a", 1: "b"}, "best": float("inf"), "shape": (2, 3)}
-
-
-def counting(*shape, dtype=torch.float32):
-    return (torch.arange(int(np.prod(shape))) / 4).to(dtype).reshape(shape)
 
 
 def tree():
@@ -35,13 +29,6 @@ def tree():
         "numpy": (np.arange(3, dtype=np.int16), np.float32(0.5)),
         "plain": [None, True, 2**100, 1j, b"\0", {1, 2}, Counter(a=2), Path("a/b"), torch.float16],
     }
-
-
-def training():
-    model = nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 4))
-    model[1].weight = model[0].weight
-    opt = torch.optim.Adam(model.parameters(), lr=0.5)
-    return model, opt, torch.optim.lr_scheduler.StepLR(opt, 3)
 
 
 def test_a_version_1_tree_loads():
@@ -101,7 +88,8 @@ class Wrapper:
 
 def test_a_version_2_run_resumes():
     assert next(V2.glob("run/*/manifest.msgpack")).read_bytes().startswith(MAGIC + b"\x02")
-    opt = torch.optim.Adam((model := training()[0]).parameters())
+    model = training()[0]
+    opt = torch.optim.Adam(model.parameters())
     wrapper, box = Wrapper(opt), Box(0)
     box.function = abs
     with torch.serialization.safe_globals([Box, Marked]):

@@ -16,7 +16,7 @@ import torch
 
 from mmweights import CheckpointError, load, load_flat, open_flat, save
 from mmweights.format import manifest, records
-from tests.format.test_fixture import V1, training
+from tests.format.released import V1, training
 from tests.support import state_of
 
 
@@ -109,7 +109,8 @@ def forgeries(forged, rounds):
         edited = parent = msgpack.unpackb(packed)
         for key in path[:-1]:
             parent = parent[key]
-        if (draw := chance.random()) < 0.15:
+        draw = chance.random()
+        if draw < 0.15:
             value = "nothing"
             del parent[path[-1]]
         else:
@@ -215,7 +216,8 @@ def test_nesting_past_the_limit_is_refused(forged):
 def test_a_save_refuses_the_nesting_that_a_load_would(tmp_path, leaf):
     with pytest.raises(CheckpointError, match=r"cannot save.*nested"):
         for depth in range(records.MAX_NESTING - 3, records.MAX_NESTING + 2):
-            save(tree := nested(depth, leaf, lambda n: [n]), tmp_path / "tree")
+            tree = nested(depth, leaf, lambda n: [n])
+            save(tree, tmp_path / "tree")
             assert load(tmp_path / "tree") == tree
 
 

@@ -54,11 +54,14 @@ def named(**children):
 
 
 def test_a_submodule_that_is_called_module_is_left_alone(run):
-    save_flat(nn.DataParallel(model := named(module=nn.Linear(2, 2))), None, run)
+    model = named(module=nn.Linear(2, 2))
+    save_flat(nn.DataParallel(model), None, run)
     assert list(open_flat(run)) == ["module.weight", "module.bias"]
-    load_flat(other := named(module=nn.Linear(2, 2)), None, run)
+    other = named(module=nn.Linear(2, 2))
+    load_flat(other, None, run)
     assert state_of(other) == state_of(model)
-    with refused("weight: not in the checkpoint", bare := nn.Linear(2, 2)):
+    bare = nn.Linear(2, 2)
+    with refused("weight: not in the checkpoint", bare):
         load_flat(bare, None, run)
 
 
@@ -88,7 +91,8 @@ def test_weights_and_moments_are_renamed_together(run, rename):
 
 
 def test_rename_can_drop_names_and_cannot_merge_them(run):
-    save_flat(model := named(a=nn.Linear(2, 2), b=nn.Linear(2, 2)), None, run)
+    model = named(a=nn.Linear(2, 2), b=nn.Linear(2, 2))
+    save_flat(model, None, run)
     other = named(a=nn.Linear(2, 2))
     with refused("two saved tensors", other):
         load_flat(other, None, run, rename={"b.": "a."})
@@ -102,7 +106,8 @@ def test_weights_load_without_the_optimizer_files(run):
     assert files
     for file in files:
         file.unlink()
-    load_flat(other := tiny_model(1), None, run)
+    other = tiny_model(1)
+    load_flat(other, None, run)
     assert state_of(other) == state_of(model)
 
 
@@ -111,7 +116,8 @@ def test_weights_load_into_another_precision(run, dtype):
     model, opt = tiny_run()
     train(model, opt)
     save_flat(model, opt, run)
-    load_flat(other := tiny_model(1).to(dtype), None, run)
+    other = tiny_model(1).to(dtype)
+    load_flat(other, None, run)
     assert state_of(other) == state_of(model.to(dtype))
 
 

@@ -85,7 +85,8 @@ def test_a_type_that_cannot_be_rebuilt_is_named(run):
 
 
 def test_a_type_that_cannot_be_rebuilt_refuses_a_resume_until_it_is_allowed(run):
-    opt, fresh = torch.optim.SGD((model := tiny_model()).parameters()), Holder(None)
+    model = tiny_model()
+    opt, fresh = torch.optim.SGD(model.parameters()), Holder(None)
     save_flat(model, opt, run, extra={"holder": Holder(Phase.MAIN)})
     with pytest.raises(CheckpointError, match=r"add_safe_globals\(\[Phase\]\)"):
         load_flat(model, opt, run, extra={"holder": fresh})

@@ -23,7 +23,8 @@ from mmweights.state import private, wrappers
     ],
 )
 def test_each_wrapper_holds_its_module_where_we_look(group, wrap):
-    wrapper = wrap(module := nn.PReLU())
+    module = nn.PReLU()
+    wrapper = wrap(module)
     attribute, shown = wrappers.module_attribute(type(wrapper))
     assert getattr(wrapper, attribute) is module
     assert list(wrapper.state_dict()) == [f"{attribute}.weight" if shown else "weight"]
@@ -62,7 +63,7 @@ def test_buffers_that_are_not_persistent_are_listed():
     module = nn.BatchNorm1d(2)
     module.register_buffer("passing", torch.ones(1), persistent=False)
     module.register_buffer("unset", None, persistent=False)
-    assert list(private.passing_buffers(module)) == ["passing"]
+    assert list(private.non_persistent_buffers(module)) == ["passing"]
 
 
 def test_a_change_in_place_raises_a_tensors_version():

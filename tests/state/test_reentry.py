@@ -53,7 +53,8 @@ def test_a_closure_may_save_only_before_any_update(run):
 
     def closure():
         save_flat(model, None, run)
-        (loss := model(torch.ones(2)).square().sum()).backward()
+        loss = model(torch.ones(2)).square().sum()
+        loss.backward()
         return loss
 
     torch.optim.AdamW(model.parameters()).step(functools.partial(closure))

@@ -45,7 +45,8 @@ def test_a_sampler_with_no_state_resumes_only_between_epochs(run, workers):
         return {"data": loaders.StatefulDataLoader(range(6), 2, None, sampler, num_workers=workers)}
 
     both, extra = tiny_run(), build()
-    next(batches := iter(extra["data"]))
+    batches = iter(extra["data"])
+    next(batches)
     with pytest.warns(CheckpointWarning, match="WeightedRandomSampler"):
         save_flat(*both, run, extra=extra)
     with refused("middle of this epoch", *both):
@@ -68,7 +69,8 @@ def test_a_load_that_matches_no_tensor_is_an_error(run, hooked):
 
 @pytest.mark.parametrize("strict", [True, False])
 def test_a_prefix_that_matches_nothing_is_an_error(run, strict):
-    save_flat(model := tiny_model(), None, run)
+    model = tiny_model()
+    save_flat(model, None, run)
     with refused(r"no saved weight starts with 'ema\.'", model):
         load_flat(model, None, run, strict=strict, rename={"1.": "1.", "ema.": ""})
 
@@ -148,7 +150,8 @@ class Dealt(torch.optim.Optimizer):
 
 def _deal(rank, run):
     model = tiny_model()
-    train(model, opt := Dealt(model.parameters()))
+    opt = Dealt(model.parameters())
+    train(model, opt)
     save_flat(model, opt, run, step=1, group=dist.group.WORLD)
     if rank == 0:
         save_flat(model, opt, run, step=2)

@@ -47,7 +47,8 @@ def test_separate_weights_each_get_a_tied_value_and_its_moments(run, assign):
 @pytest.mark.parametrize("strict", [True, False])
 def test_different_values_are_refused_by_a_tied_model(run, strict):
     save_flat(pair(tied=False), None, run)
-    with refused("one would overwrite the other", model := pair(tied=True)):
+    model = pair(tied=True)
+    with refused("one would overwrite the other", model):
         load_flat(model, None, run, strict=strict)
 
 
@@ -55,7 +56,8 @@ def test_equal_values_are_taken_by_a_tied_model(run):
     model = pair(tied=False)
     model[1].weight.data.copy_(model[0].weight)
     save_flat(model, None, run)
-    load_flat(other := pair(tied=True), None, run)
+    other = pair(tied=True)
+    load_flat(other, None, run)
     assert state_of(other) == state_of(model)
 
 
@@ -84,7 +86,8 @@ def test_slices_of_one_buffer_are_still_its_views(run, cuts):
 
 def test_views_that_overlap_only_in_the_model_are_refused(run):
     save_flat(nn.ParameterList([torch.randn(8), torch.randn(8)]), None, run)
-    with refused("one would overwrite", model := views(slice(0, 8), slice(4, 12))[0]):
+    model = views(slice(0, 8), slice(4, 12))[0]
+    with refused("one would overwrite", model):
         load_flat(model, None, run)
 
 

@@ -1,130 +1,177 @@
-"""Decode the plain values of `extra`, and fill the tensors and arrays that were passed there."""
+"""Decode the plain values of `extra`, and fill the tensors and arrays that were passed there.
+
+One that shares memory with a weight is never filled. A state_dict() in `extra` is the model's own
+memory, where the model's values must win.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from mmweights.format import containers, contents, values
+from mmweights.format import containers, nodes
 from mmweights.format.records import Node
 from mmweights.state import pairing
-from mmweights.state.plan import Load, Phase, Step
+from mmweights.state.plan import Copy, Load, Phase, Step
 from mmweights.tensors import classes, codec, layout
 from mmweights.tensors.table import Table
 
-_BULK = 4 << 10  # From this size on, a live tensor itself stands for the saved one in the result.
+# From this size on, a live tensor itself stands for the saved one in the result.
+_WORTH_SHARING_BYTES = 4 << 10
+
+
+class PlainValues(NamedTuple):
+    """The saved plain values by key, and the steps that fill the live tensors and arrays."""
+
+    values: dict[str, Any]
+    steps: list[Step]
+
+
+class _Pair(NamedTuple):
+    """A live tensor or array, and the decoded one in the same place."""
+
+    live: Any
+    saved: Any
 
 
 def plan(
-    nodes: dict[str, Node], live: dict[str, Any], load: Load, more: codec.Builders
-) -> tuple[dict[str, Any], list[Step]]:
-    """Return the saved values, and the steps that fill the live ones."""
-    given = pairing.sharded_targets(nodes, live, load) if load.is_sharded else {}
-    load.filled.update(map(id, given.values()))
-    copies = list(given.items())
-    passed = list(pairing.beside(nodes, live, Tensor | np.ndarray))
-    weights = pairing.weight_storages(load) if passed else set()
-    out_of_reach = _rows_that_are_read(nodes, live) if passed else set()
-    for node, value in passed:
-        if id(value) in load.filled or not (found := _memory_for(node, value, load)):
+    saved: dict[str, Node], live: dict[str, Any], load: Load, builders: codec.Builders
+) -> PlainValues:
+    """Decode the saved values, and plan to fill the live ones. Their ids go in `load.filled`."""
+    sharded = pairing.sharded_targets(saved, live, load) if load.is_sharded else {}
+    load.filled.update(map(id, sharded.values()))
+    copies = _plan_direct_copies(saved, live, load)
+    stand_ins = _stand_ins(copies, saved, live) | sharded
+    decoded = {
+        key: load.loader.value(node, more=builders, given=stand_ins) for key, node in saved.items()
+    }
+    # What is left is of a kind that only its own copy_ can fill, such as a sparse tensor.
+    remaining = [pair for pair in _alike_pairs(live, decoded) if _is_still_to_fill(pair.live, load)]
+    load.filled.update(id(pair.live) for pair in remaining)
+    steps = [
+        Step(Phase.WEIGHTS, partial(load.loader.copy, [*sharded.items(), *copies])),
+        Step(Phase.WEIGHTS, partial(_copy_decoded, remaining)),
+    ]
+    return PlainValues(decoded, steps)
+
+
+def _plan_direct_copies(saved: dict[str, Node], live: dict[str, Any], load: Load) -> list[Copy]:
+    """Return the copies that go straight from the files into live tensors and arrays."""
+    copies = []
+    for node, value in pairing.beside(saved, live, Tensor | np.ndarray):
+        if id(value) in load.filled:
             continue
-        row, memory = found
-        if layout.storage_of(memory) not in weights:
+        if isinstance(value, np.ndarray):
+            copy = _copy_into_array(node, value, load)
+        else:
+            copy = _copy_into_tensor(node, value, load)
+        if copy is None:
+            continue
+        row, memory = copy
+        if layout.storage_of(memory) not in load.weights.storages:
             load.loader.need(row, memory)
             load.filled.add(id(value))
-            copies.append(found)
-            if memory.nbytes >= _BULK and row not in out_of_reach:
-                given.setdefault(row, memory)
-    saved = {key: load.loader.value(node, more=more, given=given) for key, node in nodes.items()}
-    # What is left is of a kind that only its own copy_ can fill, such as a sparse tensor.
-    others = [
-        (value, decoded)
-        for value, decoded in _alike(live, saved)
-        if id(value) not in load.filled
-        if isinstance(value, np.ndarray) or layout.storage_of(value) not in weights
-    ]
-    load.filled.update(id(value) for value, _ in others)
-    steps = partial(load.loader.copy, copies), partial(_copy, others)
-    return saved, [Step(Phase.WEIGHTS, step) for step in steps]
+            copies.append(copy)
+    return copies
 
 
-def _memory_for(node: Node, live: Any, load: Load) -> tuple[int, Tensor] | None:
-    """Return a node's row, and the live memory that it can be read straight into."""
-    if isinstance(live, np.ndarray):
-        return _memory_of_array(node, live, load)
-    row = values.tensor_row(node)
+def _copy_into_tensor(node: Node, live: Tensor, load: Load) -> Copy | None:
+    """Return a node's row with a live tensor's memory, if the row can be read straight into it."""
+    row = nodes.tensor_row(node)
     if row is None or is_lazy(live) or not layout.is_copyable(live) or live.is_meta:
         return None
     info = load.loader.info(row)
     dtype = layout.dtype_of(info.dtype)
-    can_take = dtype == live.dtype or (dtype.is_floating_point and live.is_floating_point())
-    if not can_take or info.shape != live.shape or _is_expanded(live):
+    takes_dtype = dtype == live.dtype or (dtype.is_floating_point and live.is_floating_point())
+    if not takes_dtype or info.shape != live.shape or _is_expanded(live):
         return None
-    return row, live.detach() if type(live) is not Tensor else live
+    return row, live if type(live) is Tensor else live.detach()
 
 
 def _is_expanded(tensor: Tensor) -> bool:
-    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride()))
 
 
-def _memory_of_array(node: Node, live: Any, load: Load) -> tuple[int, Tensor] | None:
-    """The codec makes a tensor of an array's own memory, where its layout allows."""
-    if type(node) is not tuple or node[:1] != ("ndarray",) or len(node) < 2:
+def _copy_into_array(node: Node, live: Any, load: Load) -> Copy | None:
+    """Return the same for a live array, whose memory the codec can often give as a tensor."""
+    if nodes.tag_of(node) != "ndarray" or type(live) not in (np.ndarray, np.memmap):
         return None
-    if (
-        not live.flags.writeable
-        or live.dtype.hasobject
-        or type(live) not in (np.ndarray, np.memmap)
-    ):
+    if not live.flags.writeable or live.dtype.hasobject:
         return None
-    own = codec.encode(live, "", table := Table(), "extra")
-    if own[2:] != node[2:] or table.parts[0].data_ptr() != live.ctypes.data:
-        return None
-    return _memory_for(node[1], table.parts[0], load)
+    table = Table()
+    live_node = codec.encode(live, "", table, "extra")
+    (memory,) = table.parts
+    if memory.data_ptr() != live.ctypes.data:
+        return None  # The codec had to make a copy.
+    return _copy_into_tensor(nodes.array_data(node, like=live_node), memory, load)
 
 
-def _rows_that_are_read(node: Node, live: Any) -> set[int]:
+def _stand_ins(
+    copies: list[Copy], saved: dict[str, Node], live: dict[str, Any]
+) -> dict[int, Tensor]:
+    """Return, by row, the large live tensors that the result can have in place of second copies."""
+    large = [(row, memory) for row, memory in copies if memory.nbytes >= _WORTH_SHARING_BYTES]
+    if not large:
+        return {}
+    read_early = _rows_read_while_decoding(saved, live)
+    # Of several tensors that get one row, the first stands for it.
+    return {row: memory for row, memory in reversed(large) if row not in read_early}
+
+
+def _rows_read_while_decoding(node: Node, live: Any) -> set[int]:
     """Return the rows within instances whose own code sees them as they are built.
 
     A live tensor cannot stand for these, as it gets its values only after everything is checked.
     """
     if containers.is_simple(live) or isinstance(live, Tensor | np.ndarray):
         return set()
-    is_instance = type(node) is tuple and node[:1] == ("instance",)
-    if is_instance and hasattr(live, "__setstate__"):
-        return set(contents.rows(node))
-    held = classes.held_by(live)
-    below = (_rows_that_are_read(child, held.get(key)) for key, child in values.members(node))
-    return set().union(*below)
+    if nodes.tag_of(node) == "instance" and hasattr(live, "__setstate__"):
+        return set(nodes.rows(node))
+    live_children = classes.held_by(live)
+    rows = set()
+    for key, child in nodes.members(node):
+        rows |= _rows_read_while_decoding(child, live_children.get(key))
+    return rows
 
 
-def _alike(live: Any, saved: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield each live tensor or array with the saved one in its place, if that has its form."""
+def _alike_pairs(live: Any, saved: Any) -> Iterator[_Pair]:
+    """Yield each live tensor or array with the saved one in its place, if it could take that."""
     if isinstance(live, Tensor | np.ndarray):
-        is_same_kind = isinstance(saved, Tensor if isinstance(live, Tensor) else np.ndarray)
-        if is_same_kind and live is not saved and _form(live) == _form(saved):
-            yield live, saved
+        kind = Tensor if isinstance(live, Tensor) else np.ndarray
+        if isinstance(saved, kind) and saved is not live and _can_take(live, saved):
+            yield _Pair(live, saved)
     elif not containers.is_simple(live):
-        held, found = classes.held_by(live), classes.held_by(saved)
-        for key in held.keys() & found.keys():
-            yield from _alike(held[key], found[key])
+        live_children = classes.held_by(live)
+        saved_children = classes.held_by(saved)
+        for key in live_children.keys() & saved_children.keys():
+            yield from _alike_pairs(live_children[key], saved_children[key])
 
 
-def _form(value: Any) -> Any:
-    if is_lazy(value):
-        return id(value)
-    is_float = (
-        value.dtype.kind == "f" if isinstance(value, np.ndarray) else value.is_floating_point()
-    )
-    return value.shape, "float" if is_float else value.dtype
+def _can_take(live: Any, saved: Any) -> bool:
+    """Return whether two tensors, or two arrays, have one shape, and one dtype or float dtypes."""
+    if is_lazy(live) or is_lazy(saved) or live.shape != saved.shape:
+        return False
+    return bool(live.dtype == saved.dtype) or (_is_float(live) and _is_float(saved))
 
 
-def _copy(pairs: list[tuple[Any, Any]]) -> None:
+def _is_float(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return bool(value.dtype.kind == "f")
+    return bool(value.is_floating_point())
+
+
+def _is_still_to_fill(live: Any, load: Load) -> bool:
+    if id(live) in load.filled:
+        return False
+    return isinstance(live, np.ndarray) or layout.storage_of(live) not in load.weights.storages
+
+
+def _copy_decoded(pairs: list[_Pair]) -> None:
     for live, saved in pairs:
         # One that is read-only or expanded stays as it is. The caller has its value in .extra.
         with suppress(RuntimeError, ValueError):

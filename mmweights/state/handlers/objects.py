@@ -1,142 +1,145 @@
-"""The handler for anything else with a state_dict: schedulers, scalers, averages."""
+"""The handler for anything else with a state_dict: schedulers, scalers, averages.
+
+Handler describes its functions.
+"""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import nn
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from mmweights.errors import join_first_few
-from mmweights.format import contents
+from mmweights.format import nodes
 from mmweights.format.records import Node
-from mmweights.state import generators, pairing, private
+from mmweights.state import generators, originals, pairing, private, schedulers, wrappers
 from mmweights.state.hooks.deferred import DeferredCopies
 from mmweights.state.names import Names
 from mmweights.state.optimizers import nested, positions
-from mmweights.state.originals import Originals, inner_object, is_stateful
+from mmweights.state.originals import ObjectState, Originals
 from mmweights.state.plan import Load, Phase, Step
-from mmweights.state.wrappers import inner_loader, leaf_optimizers, wraps_scheduler
 from mmweights.tensors import codec
 from mmweights.tensors.table import Table
 
 KINDS = ("object", "scheduler")
-_DEPTH = 8  # How far into one another to look for schedulers.
-
-matches = is_stateful
 
 
-def holds_optimizers(value: Any) -> bool:
-    """Return whether an object has optimizers inside, and is not one or their scheduler."""
-    if isinstance(value, LRScheduler | Optimizer | nn.Module) or wraps_scheduler(value):
-        return False
-    return bool(leaf_optimizers(value))
+def matches(value: Any) -> bool:
+    return originals.is_stateful(value)
 
 
-def export(record: dict[str, Node], label: str, decode: Callable[[Node], Any]) -> Any:
-    return decode(contents.without(record["state"], "placeholder"))  # Its own functions stay.
+def is_iterable(value: Any) -> bool:
+    """Return whether an object may be or hold a data loader, which its state_dict() would start."""
+    return hasattr(value, "__iter__")
 
 
 def capture(value: Any, label: str, names: Names, table: Table) -> dict[str, Node]:
-    if not holds_optimizers(value):
+    if not wrappers.holds_optimizers(value):
         return record_of(value, value.state_dict(), label, table)
-    state, shown = nested.state_and_sources(value)
-    held = {str(number): core for number, core, _ in shown}
-    order = positions.capture(value, state, held, names) if held else {}
-    return record_of(value, state, label, table) | order
+    state, sources = nested.state_and_sources(value)
+    record = record_of(value, state, label, table)
+    if sources:
+        optimizers = {str(source.number): source.optimizer for source in sources}
+        record |= positions.capture(value, state, optimizers, names)
+    return record
 
 
 def record_of(value: Any, state: Any, label: str, table: Table) -> dict[str, Node]:
-    node = codec.encode(state, label, table, "extra", sharded=True, more=inner_object)
-    kind = "scheduler" if isinstance(value, LRScheduler) else "object"
-    record = {"class": type(value).__name__, "kind": kind, "state": node}
-    if _is_schedule(state):
-        record["schedulers"] = _schedulers(value)
-    if hasattr(value, "__iter__"):
+    """Return the record of an object that has this state."""
+    hook = originals.object_or_function_parts
+    record = {
+        "class": type(value).__name__,
+        "kind": "scheduler" if isinstance(value, LRScheduler) else "object",
+        "state": codec.encode(state, label, table, "extra", sharded=True, more=hook),
+    }
+    if schedulers.is_schedule(state):
+        record["schedulers"] = schedulers.describe(value)
+    if is_iterable(value):
         record["iterable"] = True  # Its position means nothing to another number of ranks.
     return record
 
 
+def from_state_dict(state_dict: Node, label: str) -> dict[str, Node]:
+    return {"class": "", "state": state_dict}
+
+
+def export(record: dict[str, Node], label: str, decode: Callable[[Node], Any]) -> Any:
+    # An object that is given this state_dict then keeps its own functions.
+    return decode(nodes.without(record["state"], "placeholder"))
+
+
 def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[Step]:
-    originals, name = Originals(value.state_dict, label, load), type(value).__name__
-    # Asking a loader for its state would start it.
-    shown = dict if hasattr(value, "__iter__") else value.state_dict
     node = record["state"]
-    sharded = pairing.sharded_targets(node, shown(), load) if load.is_sharded else {}
-    state = load.loader.value(node, pairing.homes(node, shown, load), originals.builders, sharded)
-    problems = [generators.rejects(*p) for p in originals.inner if generators.is_generator(p[0])]
-    problems.append(_other_schedule(value, record, state))
+    present_state = pairing.no_state if is_iterable(value) else value.state_dict
+    sharded = pairing.sharded_targets(node, present_state(), load) if load.is_sharded else {}
+    own_things = Originals(value.state_dict, label, load)
+    homes = pairing.homes(node, present_state, load)
+    state = load.loader.value(node, homes, own_things.builders, sharded)
+
     orders = positions.plan(value, record, load)
-    problems.append(positions.MOVED if orders is None else None)
-    are_schedulers = isinstance(value, LRScheduler) and record.get("kind") == "scheduler"
-    if are_schedulers and record["class"] != name:  # Other classes may wrap one another.
-        problems = [f"saved {record['class']}, given {name}"]
-    if problem := next(filter(None, problems), load.report.mismatched.get(label)):
+    if problem := _why_unfit(value, record, state, own_things.inner_objects, orders):
         load.report.mismatched[label] = problem
+    if label in load.report.mismatched:  # Decoding may have found a problem too.
         return []
-    steps = [Step(Phase.STATE, partial(load.loader.copy, [*sharded.items()]))] if sharded else []
-    steps += [
-        Step(Phase.CLOSED, partial(generators.set_state, item, own))
-        if generators.is_generator(item)
-        else Step(Phase.STATE, partial(_load, item, own, load, orders or []))
-        for item, own in (*originals.inner, (value, state))
-    ]
-    if hasattr(value, "__iter__") and not isinstance(value, DataLoader):
-        steps.append(Step(Phase.CLOSED, partial(start_unnoticed, value, load)))
+
+    steps = []
+    if sharded:
+        steps.append(Step(Phase.STATE, partial(load.loader.copy, list(sharded.items()))))
+    for each in (*own_things.inner_objects, ObjectState(value, state)):
+        steps.append(_step_for(each, orders or [], load))
+    if is_iterable(value) and not isinstance(value, DataLoader):
+        steps.append(Step(Phase.CLOSED, partial(start_without_drawing, value, load)))
     return steps
 
 
-def start_unnoticed(value: Any, load: Load) -> None:
-    """A restored loader draws a seed when it starts, which the run that never stopped did not.
+def _why_unfit(
+    value: Any,
+    record: dict[str, Node],
+    state: Any,
+    inner_objects: list[ObjectState],
+    orders: positions.Orders | None,
+) -> str | None:
+    """Return the first reason why an object cannot take its saved state, or None if it can."""
+    # Only for schedulers must the class be the same. Other classes may wrap one another.
+    are_schedulers = isinstance(value, LRScheduler) and record.get("kind") == "scheduler"
+    if are_schedulers and record["class"] != type(value).__name__:
+        return f"saved {record['class']}, given {type(value).__name__}"
+    for inner in inner_objects:
+        if generators.is_generator(inner.value):
+            problem = generators.why_unusable(inner.value, inner.state)
+            if problem:
+                return problem
+    if problem := schedulers.why_another_schedule(value, record.get("schedulers"), state):
+        return problem
+    return positions.MOVED if orders is None else None
 
-    It must not start yet if that can be helped, since the loop has still to call set_epoch.
+
+def _step_for(target: ObjectState, orders: positions.Orders, load: Load) -> Step:
+    if generators.is_generator(target.value):
+        return Step(Phase.CLOSED, partial(generators.set_state, target.value, target.state))
+    return Step(Phase.STATE, partial(_load_state_dict, target, orders, load))
+
+
+def _load_state_dict(target: ObjectState, orders: positions.Orders, load: Load) -> None:
+    copies = DeferredCopies(load.loader)
+    with positions.arranged(orders), copies:
+        target.value.load_state_dict(target.state)
+    copies.flush()
+
+
+def start_without_drawing(value: Any, load: Load) -> None:
+    """See that the restored loaders in an object leave the generators as they are when they start.
+
+    A loader draws a seed then, which the run that never stopped did not. It must not start yet if
+    that can be helped, since the loop has still to call set_epoch.
     """
-    held = (inner_loader(item) for item in (value, *getattr(value, "__dict__", {}).values()))
-    loaders = [item for item in held if isinstance(item, DataLoader)]
+    attributes = getattr(value, "__dict__", {}).values()
+    candidates = map(wrappers.inner_loader, (value, *attributes))
+    loaders = [candidate for candidate in candidates if isinstance(candidate, DataLoader)]
+    preserve_generators = partial(generators.preserve_rng_state, load.generators)
     for loader in loaders:
         if private.unstarted_state(loader):
-            private.around_next_start(
-                loader, partial(generators.preserve_rng_state, load.generators)
-            )
-    if not any(hasattr(loader, "next_iter_state") for loader in loaders):
-        with generators.preserve_rng_state(load.generators):
-            value.state_dict()  # Starts any loader that is out of sight.
-
-
-def _is_schedule(state: Any) -> bool:
-    return isinstance(state, dict) and ("last_epoch" in state or "_schedulers" in state)
-
-
-def _schedulers(value: Any, depth: int = 0) -> str:
-    """The classes of the schedulers that an object is, wraps or chains, as "A(B, C)"."""
-    held = getattr(value, "__dict__", {}).values() if depth < _DEPTH else ()
-    items = (i for item in held for i in (item if type(item) in (list, tuple) else [item]))
-    inner = ", ".join(_schedulers(i, depth + 1) for i in items if isinstance(i, LRScheduler))
-    if not isinstance(value, LRScheduler):
-        return inner
-    return f"{type(value).__name__}({inner})" if inner else type(value).__name__
-
-
-def _other_schedule(value: Any, record: dict[str, Node], state: Any) -> str | None:
-    """A scheduler takes any dict without a word, so it has to be told from another here."""
-    if not _is_schedule(state) or not (given := _schedulers(value)):
-        return None
-    if saved := record.get("schedulers"):
-        return None if saved == given else f"saved {saved}, given {given}"
-    # Saved as a bare state_dict. Its settings give it away, though torch's versions add some.
-    theirs, ours = (
-        {key for key in map(str, keys) if not key.startswith("_") and key != "verbose"}
-        for keys in (state, value.state_dict())
-    )
-    if theirs - ours and ours - theirs:
-        return f"saved with {join_first_few(sorted(theirs - ours))}, unknown to {given}"
-    return None
-
-
-def _load(value: Any, state: Any, load: Load, orders: positions.Orders) -> None:
-    copies = DeferredCopies(load.loader, [])
-    with positions.arranged(orders), copies:
-        value.load_state_dict(state)
-    copies.flush()
+            private.around_next_start(loader, preserve_generators)
+    if not any(map(private.starts_lazily, loaders)):
+        with preserve_generators():
+            value.state_dict()  # This starts any loader that is out of sight.

@@ -1,4 +1,4 @@
-"""Gradients that have been accumulated, and that no optimizer's step has used yet.
+"""Save and restore gradients that have been accumulated, and that no optimizer's step has used yet.
 
 Many loops clear their gradients only after they save, so a save finds used ones in place. Nothing
 in a gradient shows that. So two hooks on all optimizers mark the gradients at each step, and a save
@@ -6,7 +6,7 @@ leaves out those that are still as marked. The hooks come with this module, beca
 the step before the first save.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,12 +20,12 @@ from torch.optim.optimizer import (
 )
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mmweights.format import values
+from mmweights.format.nodes import tensor_row
 from mmweights.format.records import Node
 from mmweights.ranks import shards
 from mmweights.state import private, wrappers
 from mmweights.state.live import Live
-from mmweights.state.optimizers.record import names_of, parameters
+from mmweights.state.optimizers.record import is_outside, names_of, parameters
 from mmweights.state.plan import Load, Phase, Step
 from mmweights.tensors import codec, layout
 from mmweights.tensors.table import Table
@@ -33,11 +33,14 @@ from mmweights.transfer import devices
 
 # The attribute of a gradient that holds its version at the last step. A weak reference would do
 # too, but torch then refuses to swap the tensor, as Module.to() may.
-_USED = "_mmweights_used_version"
+_USED_VERSION = "_mmweights_used_version"
+
+
+# Watching the optimizers' steps.
 
 
 @dataclass
-class _Watch:
+class Watch:
     """What the hooks have seen of one optimizer."""
 
     steps: int = 0
@@ -51,15 +54,17 @@ _watches = WeakIdKeyDictionary()  # By optimizer.
 @private.outside_compiler
 def _before_step(optimizer: Any, *_: Any) -> None:
     if optimizer not in _watches:
-        _watches[optimizer] = _Watch()
+        _watches[optimizer] = Watch()
     _watches[optimizer].is_stepping = True
 
 
 @private.outside_compiler
 def _after_step(optimizer: Any, *_: Any) -> None:
     if seen := _watches.get(optimizer):
-        seen.steps, seen.is_stepping = seen.steps + 1, False
-        seen.keeps_gradients = _mark_as_used(optimizer) or seen.keeps_gradients
+        seen.steps += 1
+        seen.is_stepping = False
+        if _mark_as_used(optimizer):
+            seen.keeps_gradients = True
 
 
 register_optimizer_step_pre_hook(_before_step)
@@ -67,87 +72,118 @@ register_optimizer_step_post_hook(_after_step)
 
 
 def _mark_as_used(optimizer: Any) -> bool:
-    """Mark the gradients, and return whether one of them served an earlier step too."""
+    """Mark an optimizer's gradients, and return whether one of them served an earlier step too."""
     is_reused = False
     for group in getattr(optimizer, "param_groups", ()):
         for gradient in _gradients_of(group["params"]):
             version = private.version_of(gradient)
-            is_reused |= getattr(gradient, _USED, version) != version
-            setattr(gradient, _USED, version)
+            if getattr(gradient, _USED_VERSION, version) != version:
+                is_reused = True
+            setattr(gradient, _USED_VERSION, version)
     return is_reused
 
 
 def _is_used(gradient: Tensor) -> bool:
-    return getattr(gradient, _USED, None) == private.version_of(gradient)
+    return getattr(gradient, _USED_VERSION, None) == private.version_of(gradient)
 
 
-def _cores(live: Live) -> list[Any]:
-    return [
-        core for optimizer in live.stepping.values() for core in wrappers.leaf_optimizers(optimizer)
-    ]
+def watch(live: Live) -> list[Watch]:
+    """Return what the hooks have seen of each leaf optimizer."""
+    return list(map(_watch_of, _leaf_optimizers(live)))
 
 
-def watch(live: Live) -> list[_Watch]:
-    """Return what the hooks have seen of each optimizer."""
-    cores = _cores(live)
-    for core in cores:
-        if core not in _watches:
-            _watches[core] = _Watch()
-            if getattr(core, "state", None):  # It stepped before this module was imported.
-                _mark_as_used(core)
-    return [_watches[core] for core in cores]
+def _watch_of(optimizer: Any) -> Watch:
+    if optimizer not in _watches:
+        _watches[optimizer] = Watch()
+        if getattr(optimizer, "state", None):  # It stepped before this module was imported.
+            _mark_as_used(optimizer)
+    return _watches[optimizer]  # type: ignore[no-any-return]
 
 
 def count_as_used(live: Live) -> None:
     """Have saves leave out the present gradients."""
-    for core in _cores(live):
-        _mark_as_used(core)
+    for optimizer in _leaf_optimizers(live):
+        _mark_as_used(optimizer)
+
+
+def _leaf_optimizers(live: Live) -> Iterator[Any]:
+    for outermost in live.stepping.values():
+        yield from wrappers.leaf_optimizers(outermost)
+
+
+def _optimized_parameters(live: Live) -> list[Tensor]:
+    return [parameter for each in live.stepping.values() for parameter in parameters(each)]
 
 
 def _gradients_of(tensors: Iterable[Tensor]) -> list[Tensor]:
-    found = (tensor.grad for tensor in tensors if tensor.is_leaf)
-    return [gradient for gradient in found if gradient is not None]
+    gradients = (tensor.grad for tensor in tensors if tensor.is_leaf)
+    return [gradient for gradient in gradients if gradient is not None]
 
 
-def _trained(live: Live) -> dict[str, Tensor]:
-    """Return the optimizers' parameters by name. One that is in no model has a number."""
-    found = {}
+def _optimized_by_name(live: Live) -> dict[str, Tensor]:
+    """Return the optimizers' parameters by name. One in no model is named as "optimizer.#0"."""
+    by_name = {}
     for label, optimizer in live.stepping.items():
-        for parameter, names in zip(
-            parameters(optimizer), names_of(optimizer, live.names.parameters)
-        ):
+        names = names_of(optimizer, live.names.parameters)
+        for parameter, (name, *_) in zip(parameters(optimizer), names):
             if parameter.is_leaf:
-                found[f"{label}.{names[0]}" if names[0][0] == "#" else names[0]] = parameter
-    return found
+                by_name[f"{label}.{name}" if is_outside(name) else name] = parameter
+    return by_name
+
+
+# Saving.
 
 
 class Gradients(NamedTuple):
-    nodes: dict[str, Node]  # None stands for zeros.
+    """What a save holds of the gradients."""
+
+    nodes: dict[str, Node]  # By the parameter's name. None stands for zeros.
     cleared: bool  # No parameter has one.
 
 
 def capture(live: Live, table: Table) -> Gradients:
-    """This waits for a GPU only if gradients have changed since the last step."""
+    """Return the gradients that a resume needs.
+
+    This waits for a GPU only if gradients have changed since the last step.
+    """
     watches = watch(live)
-    held = _gradients_of(p for optimizer in live.stepping.values() for p in parameters(optimizer))
-    if not held or any(seen.is_stepping for seen in watches):
-        return Gradients({}, cleared=not held)
-    # No hook sees the steps of what is not a torch optimizer, so its gradients are left out.
-    unused, to_be_zeroed = set[int](), set[int]()
-    for core, seen in zip(_cores(live), watches):
-        for gradient in _gradients_of(parameters(core)):
+    if not _gradients_of(_optimized_parameters(live)):
+        return Gradients({}, cleared=True)
+    if any(seen.is_stepping for seen in watches):
+        return Gradients({}, cleared=False)
+    unused_ids, zeroed_ids = _sort_gradients(live)
+    if not (unused_ids or zeroed_ids):
+        return Gradients({}, cleared=False)
+
+    by_name = {name: parameter.grad for name, parameter in _optimized_by_name(live).items()}
+    captured: dict[str, Node] = {name: None for name in by_name if id(by_name[name]) in zeroed_ids}
+    unused = {name: gradient for name, gradient in by_name.items() if id(gradient) in unused_ids}
+    if unused and _are_zero(list(unused.values())):
+        captured.update(dict.fromkeys(unused))
+    else:
+        for name, gradient in unused.items():
+            captured[name] = codec.encode(
+                gradient, f"{name}.grad", table, "optimizer", sharded=True
+            )
+    return Gradients(captured, cleared=False)
+
+
+def _sort_gradients(live: Live) -> tuple[set[int], set[int]]:
+    """Return the ids of the gradients that no step has used, and of those the loop is yet to zero.
+
+    The second kind matter because an optimizer steps with zeros, and skips None. No hook sees the
+    steps of what is not a torch optimizer, so its gradients are in neither.
+    """
+    unused = set()
+    to_be_zeroed = set()
+    for optimizer in _leaf_optimizers(live):
+        keeps_gradients = _watch_of(optimizer).keeps_gradients
+        for gradient in _gradients_of(parameters(optimizer)):
             if not (gradient.is_meta or _is_used(gradient)):
                 unused.add(id(gradient))
-            elif seen.keeps_gradients:  # An optimizer steps with zeros, and skips None.
+            elif keeps_gradients:
                 to_be_zeroed.add(id(gradient))
-    trained = _trained(live) if unused or to_be_zeroed else {}
-    nodes: dict[str, Node] = {n: None for n, p in trained.items() if id(p.grad) in to_be_zeroed}
-    pending = {name: p.grad for name, p in trained.items() if id(p.grad) in unused}
-    if pending and _are_zero([*pending.values()]):
-        return Gradients(nodes | dict.fromkeys(pending), cleared=False)
-    for name, summed in pending.items():
-        nodes[name] = codec.encode(summed, f"{name}.grad", table, "optimizer", sharded=True)
-    return Gradients(nodes, cleared=False)
+    return unused, to_be_zeroed
 
 
 def _are_zero(gradients: list[Any]) -> bool:
@@ -159,37 +195,51 @@ def _are_zero(gradients: list[Any]) -> bool:
         return False
     devices.wait_for_queued_work(devices.accelerators_of(gradients))
     # One is usually enough to tell.
-    return not (_is_any_set(gradients[-1:]) or _is_any_set(gradients))
+    return not (_has_any_nonzero(gradients[-1:]) or _has_any_nonzero(gradients))
 
 
-def _is_any_set(tensors: list[Tensor]) -> bool:
-    """This waits once for each device."""
-    for device, held in devices.by_device(dict(enumerate(tensors))).items():
-        answers = torch.empty(len(held), dtype=torch.bool, device=device)
-        for answer, tensor in zip(answers, held.values()):
+def _has_any_nonzero(tensors: list[Tensor]) -> bool:
+    """Return whether any value in some tensors is not zero. This waits once for each device."""
+    for device, on_device in devices.by_device(dict(enumerate(tensors))).items():
+        answers = torch.empty(len(on_device), dtype=torch.bool, device=device)
+        for answer, tensor in zip(answers, on_device.values()):
             torch.any(tensor.detach(), out=answer)
         if answers.cpu().any():
             return True
     return False
 
 
+# Loading.
+
+
 def plan(live: Live, saved: dict[str, Node], cleared: bool, load: Load) -> list[Step]:
-    """Clear all gradients, which may be what a roll-back is escaping, and restore those saved."""
+    """Return the steps that clear all gradients, and then restore those that were saved.
+
+    The present ones may be what a roll-back is escaping. `cleared` says that the saved run had
+    dropped its gradients, and had not just zeroed them.
+    """
     for seen in watch(live):
         seen.is_stepping = False  # The step that this rolls back may have raised.
-    named = (p for tree in live.names.trees.values() for p in tree.parameters.values())
-    held = (p for optimizer in live.stepping.values() for p in parameters(optimizer))
-    steps = [Step(Phase.WEIGHTS, partial(_clear, [*named, *held], cleared))]
+    all_parameters = _optimized_parameters(live)
+    for tree in live.names.trees.values():
+        all_parameters += tree.parameters.values()
+    steps = [Step(Phase.WEIGHTS, partial(_clear, all_parameters, to_none=cleared))]
+    if not saved:
+        return steps
     renamed = {load.rename(name): node for name, node in saved.items()}
-    for name, parameter in _trained(live).items() if saved else ():
+    for name, parameter in _optimized_by_name(live).items():
         aliases = load.names.parameters.get(id(parameter), [name])
-        if found := [renamed[alias] for alias in aliases if alias in renamed]:
-            steps.append(Step(Phase.STATE, _plan_one(parameter, found[0], load)))
+        saved_name = next((alias for alias in aliases if alias in renamed), None)
+        if saved_name is not None:
+            steps.append(Step(Phase.STATE, _plan_gradient(parameter, renamed[saved_name], load)))
     return steps
 
 
 def _clear(tensors: list[Tensor], to_none: bool) -> None:
-    """A loop that never drops its gradients may depend on their memory, as a CUDA graph does."""
+    """Drop the gradients of some tensors, or else zero them in place.
+
+    A loop that never drops its gradients may depend on their memory, as a CUDA graph does.
+    """
     for tensor in tensors:
         if tensor.is_leaf and tensor.grad is not None:
             if to_none:
@@ -198,29 +248,31 @@ def _clear(tensors: list[Tensor], to_none: bool) -> None:
                 tensor.grad.detach().zero_()
 
 
-def _plan_one(parameter: Tensor, node: Node, load: Load) -> partial[None]:
-    row = values.tensor_row(node)
+def _plan_gradient(parameter: Tensor, node: Node, load: Load) -> Callable[[], None]:
+    """Return a function that gives a parameter its saved gradient, in place if it can."""
+    row = tensor_row(node)
     is_ordinary = layout.is_copyable(parameter) and not (is_lazy(parameter) or load.assign)
     if row is None or not is_ordinary or load.loader.info(row).shape != parameter.shape:
-        return partial(_set, parameter, load.loader.value(node))
+        return partial(_set_gradient, parameter, load.loader.value(node))
     if not layout.is_copyable(parameter.grad):
-        new = torch.empty_like(parameter, dtype=_dtype_for(parameter))
-        return partial(setattr, parameter, "grad", load.loader.fill(row, new))
+        gradient = torch.empty_like(parameter, dtype=_gradient_dtype(parameter))
+        return partial(setattr, parameter, "grad", load.loader.fill(row, gradient))
     load.loader.need(row, parameter.grad)
-    return partial(_refill, parameter, parameter.grad, row, load)
+    return partial(_refill_gradient, parameter, parameter.grad, row, load)
 
 
-def _dtype_for(parameter: Tensor) -> torch.dtype:
+def _gradient_dtype(parameter: Tensor) -> torch.dtype:
     return getattr(parameter, "grad_dtype", None) or parameter.dtype
 
 
-def _refill(parameter: Tensor, gradient: Any, row: int, load: Load) -> None:
+def _refill_gradient(parameter: Tensor, gradient: Any, row: int, load: Load) -> None:
     load.loader.copy([(row, gradient)])
-    parameter.grad = gradient
+    parameter.grad = gradient  # It may have been dropped since the plan was made.
 
 
-def _set(parameter: Tensor, gradient: Any) -> None:
+def _set_gradient(parameter: Tensor, gradient: Any) -> None:
+    """Give a parameter a decoded gradient if that fits it, or zeros for None."""
     if gradient is None and parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter, dtype=_dtype_for(parameter))
+        parameter.grad = torch.zeros_like(parameter, dtype=_gradient_dtype(parameter))
     elif isinstance(gradient, Tensor) and gradient.shape == parameter.shape:
-        parameter.grad = gradient.to(parameter.device, _dtype_for(parameter))
+        parameter.grad = gradient.to(parameter.device, _gradient_dtype(parameter))

@@ -1,51 +1,56 @@
-"""Optimizers that an object in `extra` holds, and that its own state_dict leaves out."""
+"""Save and restore optimizers that an object in `extra` holds, and its state_dict leaves out."""
 
 from functools import partial
 from typing import Any
 
 from mmweights.format.records import Node
-from mmweights.state.live import Live
+from mmweights.state.live import Live, object_label
 from mmweights.state.optimizers import nested
-from mmweights.state.optimizers.capture import capture_standard
-from mmweights.state.optimizers.load import OptimizerLoad
+from mmweights.state.optimizers.capture import capture_left_out
+from mmweights.state.optimizers.load import load_optimizer
+from mmweights.state.optimizers.match import match_optimizer
 from mmweights.state.optimizers.record import inner_records
 from mmweights.state.plan import Load, Phase, Step
-from mmweights.state.wrappers import leaf_optimizers
 from mmweights.tensors.table import Table
-
-
-def _saved_elsewhere(holder: Any, live: Live) -> set[int]:
-    """Return the ids of the optimizers that come before a holder among those that step."""
-    found: set[int] = set()
-    for other in live.stepping.values():
-        if other is holder:
-            break
-        found.update(map(id, leaf_optimizers(other)))
-    return found
 
 
 def capture(holder: Any, label: str, live: Live, table: Table) -> dict[str, Node]:
     """Return the fields to add to a holder's record."""
-    elsewhere, inner = _saved_elsewhere(holder, live), {}
-    for number, core in nested.left_out(holder, *nested.state_and_sources(holder)):
-        if id(core) not in elsewhere:
-            path = f"{label}.inner{number}"
-            record = capture_standard(core, core.state_dict(), path, live.names, table)
-            inner[str(number)] = record
-    return {"inner": inner} if inner else {}
+    state_dict, sources = nested.state_and_sources(holder)
+    not_saved_elsewhere = {
+        number: optimizer
+        for number, optimizer in nested.left_out(holder, state_dict, sources).items()
+        if live.saved_under.get(id(optimizer), label) == label
+    }
+    records = capture_left_out(not_saved_elsewhere, label, live.names, table)
+    return {"inner": records} if records else {}
 
 
-def plan(holder: Any, label: str, record: dict[str, Node], live: Live, load: Load) -> list[Step]:
-    inside = {str(number): core for number, core in enumerate(leaf_optimizers(holder))}
-    saved = inner_records(record)
-    if not saved.keys() <= inside.keys():
-        kind = type(holder).__name__
-        load.report.mismatched[label] = f"saved with more optimizers inside than this {kind} has"
+def plan(key: str, record: dict[str, Node], live: Live, load: Load) -> list[Step]:
+    """Return the steps that load the optimizers inside one object. Most objects have none."""
+    if key in live.optimizers_in_extra:
+        return []  # An optimizer's own plan covers those inside it.
+    if key not in live.holders and "inner" not in record:
         return []
-    loads = [OptimizerLoad(inside[n], f"{label}.inner{n}", own, load) for n, own in saved.items()]
-    steps = [Step(Phase.STATE, own.apply) for own in loads]
+    holder = live.objects[key]
+    label = object_label(key)
+    inside = nested.inner_optimizers(holder)
+    records = inner_records(record)
+    if not records.keys() <= inside.keys():
+        problem = f"saved with more optimizers inside than this {type(holder).__name__} has"
+        load.report.mismatched[label] = problem
+        return []
+    steps = []
+    for number, inner_record in records.items():
+        inner_label = nested.inner_label(label, number)
+        inner_plan = match_optimizer(inside[number], inner_label, inner_record, load)
+        steps.append(Step(Phase.STATE, partial(load_optimizer, inner_plan, load)))
     if label in live.stepping:
-        restored = _saved_elsewhere(holder, live) | {id(inside[number]) for number in saved}
-        look = partial(nested.warn_of_left_out, holder, label, load, restored)
-        steps.append(Step(Phase.CLOSED, look))
+        restored = {
+            id(optimizer)
+            for number, optimizer in inside.items()
+            if number in records or live.saved_under.get(id(optimizer), label) != label
+        }
+        warn = partial(nested.warn_of_left_out, holder, label, load, restored)
+        steps.append(Step(Phase.CLOSED, warn))
     return steps

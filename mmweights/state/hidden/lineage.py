@@ -1,16 +1,25 @@
 """Remember which checkpoints a model has saved or loaded, as it may replace only those."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mmweights.state import private
-from mmweights.state.names import Tree
+from mmweights.state.names import Place, Tree
 
-_MOST = 256  # Only a run's newest step can be replaced, so this is enough for as many runs.
-_ids = WeakIdKeyDictionary()  # By module.
+_MAX_IDS = 256  # Only a run's newest step can be replaced, so this is enough for as many runs.
+_ids_by_module = WeakIdKeyDictionary()
+
+
+class _ModelIds(NamedTuple):
+    """The checkpoint ids that are noted on three of a model's modules."""
+
+    root: deque[str]
+    first_layer: deque[str]
+    last_layer: deque[str]
 
 
 class Lineage:
@@ -21,33 +30,43 @@ class Lineage:
     """
 
     def __init__(self, trees: Iterable[Tree] = ()) -> None:
-        self._models = [[*map(_ids_of, _marked_modules(tree))] for tree in trees]
+        self._models = list(map(_ids_of_model, trees))
 
     def add(self, checkpoint_id: str) -> None:
-        for ids in (ids for model in self._models for ids in model):
+        """Note that the models have saved or loaded a checkpoint."""
+        for ids in self._all_ids():
             if checkpoint_id not in ids:
                 ids.append(checkpoint_id)
 
     def owned(self) -> frozenset[str]:
         """Return the checkpoints that all the models have saved or loaded."""
-        each = [set(root) | (set(first) & set(last)) for root, first, last in self._models]
-        return frozenset(set.intersection(*each)) if each else frozenset()
+        of_each_model = [
+            set(model.root) | (set(model.first_layer) & set(model.last_layer))
+            for model in self._models
+        ]
+        return frozenset(set.intersection(*of_each_model)) if of_each_model else frozenset()
 
     def related(self) -> frozenset[str]:
-        """Return those that any part of any of them has."""
-        return frozenset().union(*(ids for model in self._models for ids in model))
+        """Return the checkpoints that any part of any of the models has saved or loaded."""
+        return frozenset().union(*self._all_ids())
+
+    def _all_ids(self) -> Iterator[deque[str]]:
+        for model in self._models:
+            yield from model
+
+
+def _ids_of_model(tree: Tree) -> _ModelIds:
+    places = tree.places.values()
+    first_layer = _first_with_parameters(places, default=tree.root)
+    last_layer = _first_with_parameters(reversed(places), default=tree.root)
+    return _ModelIds(_ids_of(tree.root), _ids_of(first_layer), _ids_of(last_layer))
+
+
+def _first_with_parameters(places: Iterable[Place], default: nn.Module) -> nn.Module:
+    return next((place.module for place in places if private.own_parameters(place.module)), default)
 
 
 def _ids_of(module: nn.Module) -> deque[str]:
-    if module not in _ids:
-        _ids[module] = deque(maxlen=_MOST)
-    return _ids[module]  # type: ignore[no-any-return]
-
-
-def _marked_modules(tree: Tree) -> list[nn.Module]:
-    """Return the root, and the first and the last module that have parameters."""
-    marked = [tree.root]
-    for places in (tree.places.values(), reversed(tree.places.values())):
-        layers = (place.module for place in places if private.own_parameters(place.module))
-        marked.append(next(layers, tree.root))
-    return marked
+    if module not in _ids_by_module:
+        _ids_by_module[module] = deque(maxlen=_MAX_IDS)
+    return _ids_by_module[module]  # type: ignore[no-any-return]

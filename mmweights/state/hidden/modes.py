@@ -1,9 +1,13 @@
-"""Modes that change what the weights mean: an optimizer's train mode, and a merged adapter."""
+"""Deal with modes that change what the weights mean: an optimizer's train mode, a merged adapter.
+
+A schedule-free optimizer moves the weights in train() and eval(), and notes in a flag where they
+are. Those flags are saved and restored. A merged adapter is only found, so that it can be refused.
+"""
 
 from collections import ChainMap
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmweights.errors import ManifestError
 from mmweights.format.records import Node
@@ -12,43 +16,54 @@ from mmweights.state.names import Names
 from mmweights.state.plan import Phase, Step
 
 
-def _has_modes(holder: Any) -> bool:
-    return hasattr(type(holder), "train") and hasattr(type(holder), "eval")
+class _Flag(NamedTuple):
+    """Where an optimizer notes its mode."""
+
+    owner: Any
+    attribute: str
+
+
+def _has_modes(optimizer: Any) -> bool:
+    return hasattr(type(optimizer), "train") and hasattr(type(optimizer), "eval")
 
 
 def can_switch(optimizer: Any) -> bool:
+    """Return whether an optimizer, or any within it, has train() and eval()."""
     return any(map(_has_modes, wrappers.optimizers_in(optimizer)))
 
 
-def _flags(optimizer: Any) -> dict[str, tuple[Any, str]]:
-    """Return the holder and the attribute of each flag, by a key that is the same in any process.
-
-    A schedule-free optimizer moves the weights in train() and eval(), and notes where they are.
-    """
-    found = {}
-    for number, holder in enumerate(wrappers.optimizers_in(optimizer)):
-        if _has_modes(holder):
-            owners = holder, *type(holder).__mro__  # A flag's default may be on the class.
-            attributes = ChainMap(*(getattr(owner, "__dict__", {}) for owner in owners))
-            for name, value in attributes.items():
-                if type(value) is bool and ("train" in name or "eval" in name):
-                    found[f"{number}.{name}"] = holder, name
-    return found
+def _flags(outermost: Any) -> dict[str, _Flag]:
+    """Return the flags of an optimizer and those in it, by keys that are alike in any process."""
+    flags = {}
+    for number, optimizer in enumerate(wrappers.optimizers_in(outermost)):
+        if not _has_modes(optimizer):
+            continue
+        namespaces = optimizer, *type(optimizer).__mro__  # A flag's default may be on the class.
+        attributes = ChainMap(*(getattr(each, "__dict__", {}) for each in namespaces))
+        for name, value in attributes.items():
+            if type(value) is bool and ("train" in name or "eval" in name):
+                flags[f"{number}.{name}"] = _Flag(optimizer, name)
+    return flags
 
 
 def capture(optimizer: Any) -> dict[str, Node]:
     """Return the fields to add to an optimizer's record."""
-    flags = {key: getattr(holder, name) for key, (holder, name) in _flags(optimizer).items()}
+    flags = {key: getattr(flag.owner, flag.attribute) for key, flag in _flags(optimizer).items()}
     return {"modes": flags} if flags else {}
 
 
 def plan(optimizer: Any, record: dict[str, Node]) -> list[Step]:
+    """Return the steps that set an optimizer's flags as its record has them."""
     saved = record.get("modes", {})
     if type(saved) is not dict or not all(type(flag) is bool for flag in saved.values()):
         raise ManifestError("the manifest holds a malformed optimizer")
-    flags = _flags(optimizer).items() if saved else ()
-    setters = (partial(setattr, *place, saved[key]) for key, place in flags if key in saved)
-    return [Step(Phase.STATE, setter) for setter in setters]
+    if not saved:
+        return []
+    return [
+        Step(Phase.STATE, partial(setattr, flag.owner, flag.attribute, saved[key]))
+        for key, flag in _flags(optimizer).items()
+        if key in saved
+    ]
 
 
 def present(optimizer: Any) -> list[Any]:

@@ -1,49 +1,59 @@
 """Report the state that belongs to other ranks: withheld from this one, or only borrowed."""
 
-from typing import Any
-
 import torch
 
 from mmweights.errors import join_first_few
-from mmweights.format import contents
+from mmweights.format import nodes
 from mmweights.format.contents import OtherRanks
 from mmweights.format.records import Contents, Node
-from mmweights.state.live import Live, optimizer_label
+from mmweights.state.live import Live, object_label, optimizer_label
 from mmweights.state.plan import Load
 
 
 def report(live: Live, saved: Contents, others: OtherRanks, load: Load, with_rng: bool) -> None:
-    needed, unasked = [], []  # A strict resume is refused for the first.
+    """Add to the load's report what this rank does not get as it had it."""
+    _report_withheld(live, others, load, with_rng)
+    if others.is_borrowed:
+        _report_borrowed(live, saved, others, load)
+    if others.differed and load.resuming:
+        load.report.warnings.append(
+            f"The ranks had different values for {join_first_few(others.differed)}; "
+            f"the first rank's were loaded. {others.reason}"
+        )
+
+
+def _report_withheld(live: Live, others: OtherRanks, load: Load, with_rng: bool) -> None:
+    needed = []  # A strict resume is refused for these.
+    dispensable = []
+    passed = {"objects": live.objects, "extra": live.plain}
     for section, name in others.withheld:
         if section == "optimizers" and name in live.optimizers:
             needed.append(optimizer_label(name))
         elif section == "gradients" and load.resuming:
             needed.append(f"{name}.grad")
-        elif name in {"objects": live.objects, "extra": live.plain}.get(section, ()):
-            needed.append(f"extra.{name}")
+        elif name in passed.get(section, ()):
+            needed.append(object_label(name))
         elif section == "extra" and load.resuming:
-            unasked.append(f"extra.{name}")
+            dispensable.append(object_label(name))
         elif section == "rng" and with_rng:
-            unasked.append("rng")
-    load.report.unrestored += [*needed, *unasked]
+            dispensable.append("rng")
+    load.report.unrestored += needed + dispensable
     if needed:
         load.report.inexact.append(f"Not restored: {join_first_few(needed)}. {others.reason}")
-    if unasked:
-        load.report.warnings.append(f"Not restored: {join_first_few(unasked)}. {others.reason}")
-    borrowed = [
-        f"extra.{key}"
+    if dispensable:
+        load.report.warnings.append(f"Not restored: {join_first_few(dispensable)}. {others.reason}")
+
+
+def _report_borrowed(live: Live, saved: Contents, others: OtherRanks, load: Load) -> None:
+    """Report the objects that get the state of a rank that saved alone, and may need another."""
+    labels = [
+        object_label(key)
         for key, record in saved.objects.items()
-        if others.is_borrowed and key in live.objects
-        if _may_differ_by_rank(key, record, live, load)
+        if key in live.objects and _may_differ_by_rank(key, record, live, load)
     ]
-    if borrowed:
+    if labels:
         load.report.inexact.append(
-            f"Restored as another rank had it: {join_first_few(borrowed)}. {others.reason}"
-        )
-    if others.differed and load.resuming:
-        load.report.warnings.append(
-            f"The ranks had different values for {join_first_few(others.differed)}; "
-            f"the first rank's were loaded. {others.reason}"
+            f"Restored as another rank had it: {join_first_few(labels)}. {others.reason}"
         )
 
 
@@ -54,8 +64,7 @@ def _may_differ_by_rank(key: str, record: dict[str, Node], live: Live, load: Loa
     return not (isinstance(live.objects[key], torch.amp.GradScaler) or _is_average(record, load))
 
 
-def _is_average(record: dict[str, Any], load: Load) -> bool:
+def _is_average(record: dict[str, Node], load: Load) -> bool:
     """Return whether an object's tensors, but for its scalars, have the shapes of the weights."""
-    shapes = {load.loader.info(row).shape for row in contents.rows(record["state"])} - {()}
-    weights = {tuple(tensor.shape) for *_, tensor in load.weights.matched}
-    return bool(shapes) and shapes <= weights and not record.get("iterable")
+    shapes = {load.loader.info(row).shape for row in nodes.rows(record["state"])} - {()}
+    return bool(shapes) and shapes <= load.weights.by_shape.keys() and not record.get("iterable")

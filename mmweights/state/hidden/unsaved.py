@@ -1,4 +1,4 @@
-"""State that a resume can see and that no checkpoint holds. All that it can do is name it."""
+"""Warn of state that a resume can see and that no checkpoint holds."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,49 +6,79 @@ from typing import Any
 from torch import Tensor, nn
 
 from mmweights.errors import join_first_few
-from mmweights.format import contents
+from mmweights.format import nodes
 from mmweights.format.records import Contents
 from mmweights.state import generators, wrappers
 from mmweights.state.live import Live, optimizer_label
 
+# How far to look for the optimizer that an object refers to: so many references deep, and at so
+# many items of each list.
+_SEARCH_DEPTH = 3
+_SEARCH_WIDTH = 8
+
 
 def warnings(live: Live, saved: Contents, with_rng: bool) -> Iterator[str]:
-    if orphans := [n for n, opt in live.optimizers.items() if _lacks_scheduler(opt, live, saved)]:
+    """Yield a message for each kind of such state that the live objects have."""
+    if labels := _optimizers_without_their_scheduler(live, saved):
         yield (
-            f"A scheduler drives {join_first_few(map(optimizer_label, orphans))}, but was passed "
-            "neither to "
-            "the save nor to this load, so it starts afresh. Pass it to both in extra."
+            f"A scheduler drives {join_first_few(labels)}, but was passed neither to the save nor "
+            "to this load, so it starts afresh. Pass it to both in extra."
         )
-    modules = live.names.modules() if with_rng and saved.rng else ()
-    dropping = [(prefix, m) for prefix, m in modules if generators.uses_cudnn_dropout(m)]
-    if layers := [prefix.rstrip(".") or type(m).__name__ for prefix, m in dropping]:
+    layers = _layers_with_cudnn_dropout(live) if with_rng and saved.rng else []
+    if layers:
         yield (
             f"The resume is not exact: cuDNN keeps the dropout state of {join_first_few(layers)} "
-            "to "
-            "itself. Stack single layers with nn.Dropout between them instead."
+            "to itself. Stack single layers with nn.Dropout between them instead."
         )
 
 
-def _lacks_scheduler(optimizer: Any, live: Live, saved: Contents) -> bool:
-    # Schedulers set this.
-    if not any("initial_lr" in group for group in wrappers.groups_of(optimizer)):
-        return False
-    cores = wrappers.optimizers_in(optimizer)
-    if any(_refers_to(value, cores, 3) for value in live.objects.values()):
-        return False
-    # Its state may be there for the caller to restore, or be named already as not passed.
+def _layers_with_cudnn_dropout(live: Live) -> list[str]:
+    return [
+        prefix.rstrip(".") or type(module).__name__
+        for prefix, module in live.names.modules()
+        if generators.uses_cudnn_dropout(module)
+    ]
+
+
+def _optimizers_without_their_scheduler(live: Live, saved: Contents) -> list[str]:
+    """Return the labels of the optimizers that a scheduler drives, if nothing would restore it."""
+    scheduled = {name: each for name, each in live.optimizers.items() if _is_scheduled(each)}
+    if not scheduled:
+        return []
+    referred_to: set[int] = set()
+    for value in live.objects.values():
+        referred_to.update(map(id, _reachable_from(value, _SEARCH_DEPTH)))
+    labels = [
+        optimizer_label(name)
+        for name, optimizer in scheduled.items()
+        if referred_to.isdisjoint(map(id, wrappers.optimizers_in(optimizer)))
+    ]
+    return [] if not labels or _may_hold_a_scheduler(saved, live) else labels
+
+
+def _is_scheduled(optimizer: Any) -> bool:
+    # Every scheduler adds this setting.
+    return any("initial_lr" in group for group in wrappers.groups_of(optimizer))
+
+
+def _reachable_from(value: Any, depth: int) -> Iterator[Any]:
+    """Yield a value, and what it refers to through attributes and the first items of lists."""
+    yield value
+    if depth == 0 or isinstance(value, nn.Module | Tensor):
+        return
+    if type(value) in (list, tuple):
+        referred = value[:_SEARCH_WIDTH]
+    else:
+        referred = getattr(value, "__dict__", {}).values()
+    for item in referred:
+        yield from _reachable_from(item, depth - 1)
+
+
+def _may_hold_a_scheduler(saved: Contents, live: Live) -> bool:
+    """Return whether a checkpoint may have a scheduler's state that no passed scheduler takes."""
     if saved.objects.keys() - live.objects.keys():
-        return False
-    wrapping = {key: record for key, record in saved.objects.items() if "schedulers" not in record}
-    return not contents.has_key(
-        {"plain": saved.extra, "objects": wrapping, "wrappers": saved.optimizers}, "last_epoch"
-    )
-
-
-def _refers_to(value: Any, optimizers: list[Any], depth: int) -> bool:
-    if any(value is optimizer for optimizer in optimizers):
-        return True
-    if not depth or isinstance(value, nn.Module | Tensor):
-        return False
-    held = value[:8] if type(value) in (list, tuple) else getattr(value, "__dict__", {}).values()
-    return any(_refers_to(item, optimizers, depth - 1) for item in held)
+        return True  # The load names that object already, as one that was not passed.
+    # The state may be there for the caller to restore, or be part of another object's.
+    others = {key: record for key, record in saved.objects.items() if "schedulers" not in record}
+    places = {"plain": saved.extra, "objects": others, "wrappers": saved.optimizers}
+    return nodes.has_key(places, "last_epoch")

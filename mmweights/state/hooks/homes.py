@@ -17,48 +17,60 @@ from mmweights.tensors.loader import CPU
 
 
 class Homes:
-    """`live` pairs rows with the tensors that their owner has in their places now.
+    """A function that gives the device for each row of one object's saved state.
 
-    It is called only if a row is asked for and an accelerator is in use.
+    `live_tensors` pairs rows with the tensors that the object has in their places now. It is called
+    only if a row is asked for and an accelerator is in use.
     """
 
-    def __init__(self, load: Load, live: Callable[[], Iterable[tuple[int, Tensor]]]) -> None:
-        self._load, self._live = load, live
+    def __init__(
+        self, load: Load, live_tensors: Callable[[], Iterable[tuple[int, Tensor]]]
+    ) -> None:
+        self._load = load
+        self._live_tensors = live_tensors
 
     def __call__(self, row: int) -> torch.device:
         info = self._load.loader.info(row)
-        moved = self._load.weights.moves(self._load.loader.info)
-        in_use = [device for device in moved.values() if device != CPU]
-        if not (in_use or torch.cuda.is_initialized() or _module(info.device)):
+        moves = self._load.weights.moves(self._load.loader.info)
+        model_accelerators = [device for device in moves.values() if device != CPU]
+        if not (model_accelerators or torch.cuda.is_initialized() or _started_module(info.device)):
             return CPU
-        if row in self._on_accelerators:
-            return self._on_accelerators[row]
+        if row in self._live_accelerators:
+            return self._live_accelerators[row]
         if info.device == "cpu":
             return CPU
-        return moved.get((info.device, info.device_index)) or self._like_saved(info, in_use)
+        with_the_weights = moves.get((info.device, info.device_index))
+        return with_the_weights or self._nearest_to_saved(info, model_accelerators)
 
     @cached_property
-    def _on_accelerators(self) -> dict[int, torch.device]:
+    def _live_accelerators(self) -> dict[int, torch.device]:
+        """By row, the accelerator on which the object has its own tensor in that place."""
         with suppress(Exception):  # An object that has not run yet may have no state to show.
-            return {row: t.device for row, t in self._live() if not (t.is_cpu or t.is_meta)}
+            return {
+                row: tensor.device
+                for row, tensor in self._live_tensors()
+                if not (tensor.is_cpu or tensor.is_meta)
+            }
         return {}
 
-    def _like_saved(self, info: TensorInfo, in_use: list[torch.device]) -> torch.device:
-        """Choose for a tensor from a device that none of the model's weights was on."""
-        module = _module(info.device)
-        # With several ranks, the number may be that of another rank's device.
-        is_alone = self._load.loader.reader.manifest.contents.world == 1
+    def _nearest_to_saved(
+        self, info: TensorInfo, model_accelerators: list[torch.device]
+    ) -> torch.device:
+        """Return the device for a tensor that was on one that none of the weights was on."""
+        module = _started_module(info.device)
         index = info.device_index
+        # With several ranks, the number may be that of another rank's device.
+        is_alone = self._load.manifest.contents.world == 1
         if module and is_alone and index is not None and index < module.device_count():
             return torch.device(info.device, index)
-        if in_use:
-            return in_use[0]
+        if model_accelerators:
+            return model_accelerators[0]
         return torch.device(info.device, module.current_device()) if module else CPU
 
 
-def _module(kind: str) -> Any:
+def _started_module(kind: str) -> Any:
     """Return torch's module for a kind of accelerator if this process has started it, or None."""
     module = vars(torch).get(kind)  # Not getattr, which would import what a manifest names.
-    calls = ("is_initialized", "device_count", "current_device")
-    is_accelerator = kind != "cpu" and all(hasattr(module, call) for call in calls)
+    functions = ("is_initialized", "device_count", "current_device")
+    is_accelerator = kind != "cpu" and all(hasattr(module, name) for name in functions)
     return module if module and is_accelerator and module.is_initialized() else None

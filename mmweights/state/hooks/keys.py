@@ -1,52 +1,75 @@
-"""Run a module's load_state_dict, and find out what it thought of the names and sizes."""
+"""Run a module's load_state_dict, and find out which names and sizes it objected to."""
 
 import inspect
 import re
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
-_SIZE = re.compile(
+# The lines of torch's error. It reports sizes only there, once it has been through everything.
+_SIZE_LINE = re.compile(
     r"size mismatch for (.+): copying a param with shape torch.Size\((.*)\) from checkpoint, "
     r"the shape in current model is torch.Size\((.*)\)"
 )
-_NAMES = ("Missing key(s) in state_dict", "Unexpected key(s) in state_dict")
+_NAME_LINES = ("Missing key(s) in state_dict", "Unexpected key(s) in state_dict")
 
 
 @dataclass(frozen=True)
 class KeyReport:
+    """What load_state_dict found, by the keys that it uses."""
+
     missing: list[str]
     unexpected: list[str]
-    sizes: dict[str, str]
-    raised: str  # Torch's message, if it ended in an error about these.
+    wrong_sizes: dict[str, str]  # What is wrong with each.
+    error: str  # Torch's message, if it ended in an error about these.
 
 
 def load_state_dict(
-    module: nn.Module, state: Any, around: AbstractContextManager[Any]
+    module: nn.Module, state_dict: Any, around: AbstractContextManager[Any]
 ) -> KeyReport:
-    load, result, raised = module.load_state_dict, None, ""
-    accepted = inspect.signature(load).parameters
-    lenient = "strict" in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values())
-    # An override may return nothing, and an error leaves nothing to return: a hook still hears.
-    heard: list[Any] = []
-    listener = nn.Module.register_load_state_dict_post_hook(
-        module, lambda _, keys: heard.append(keys)
+    """Run a module's load_state_dict within `around`. Raise any error but one about keys."""
+    options = {"strict": False} if _accepts_strict(module.load_state_dict) else {}
+    # An override may return nothing, and an error leaves nothing to return. A hook is still told.
+    told_to_hook: list[Any] = []
+    hook = nn.Module.register_load_state_dict_post_hook(
+        module, lambda _, keys: told_to_hook.append(keys)
     )
+    keys = None
+    message = ""
     try:
-        with listener, around, warnings.catch_warnings():
+        with hook, around, warnings.catch_warnings():
             # Under assign, such a copy does give the tensor its value. Otherwise it was refused.
             warnings.filterwarnings("ignore", "for .*: copying from a non-meta parameter")
-            result = load(state, strict=False) if lenient else load(state)
+            keys = module.load_state_dict(state_dict, **options)
     except RuntimeError as error:
-        # Torch reports sizes only in words, and only after it has been through everything.
-        raised = str(error)
-        lines = raised.split("\n\t")[1:]
-        if not lines or not all(_SIZE.match(line) or line.startswith(_NAMES) for line in lines):
+        message = str(error)
+        if not _is_about_keys(message):
             raise
-    keys = result if hasattr(result, "missing_keys") or not heard else heard[-1]
-    sizes = {key: f"saved {saved}, model has {live}" for key, saved, live in _SIZE.findall(raised)}
-    missing, unexpected = getattr(keys, "missing_keys", []), getattr(keys, "unexpected_keys", [])
-    return KeyReport(missing, unexpected, sizes, raised)
+    if told_to_hook and not hasattr(keys, "missing_keys"):
+        keys = told_to_hook[-1]
+    return KeyReport(
+        missing=getattr(keys, "missing_keys", []),
+        unexpected=getattr(keys, "unexpected_keys", []),
+        wrong_sizes={
+            key: f"saved {saved}, model has {live}"
+            for key, saved, live in _SIZE_LINE.findall(message)
+        },
+        error=message,
+    )
+
+
+def _accepts_strict(function: Callable[..., Any]) -> bool:
+    accepted = inspect.signature(function).parameters
+    kinds = {parameter.kind for parameter in accepted.values()}
+    return "strict" in accepted or inspect.Parameter.VAR_KEYWORD in kinds
+
+
+def _is_about_keys(message: str) -> bool:
+    """Return whether an error is torch's own, and lists only names and sizes."""
+    lines = message.split("\n\t")[1:]
+    are_known = (_SIZE_LINE.match(line) or line.startswith(_NAME_LINES) for line in lines)
+    return bool(lines) and all(are_known)

@@ -17,29 +17,38 @@ from mmweights.state import wrappers
 
 @dataclass(frozen=True)
 class _Hidden:
+    """One parameter's state, in a type that torch does not look into."""
+
     state: Any
 
 
-def load_state_dict(optimizer: Any, whole: dict[str, Any]) -> None:
-    with ExitStack() as stack:
-        for core in wrappers.torch_optimizers(optimizer):
+def load_state_dict(outermost: Any, state_dict: dict[str, Any]) -> None:
+    """Run an optimizer's load_state_dict, with no casts by it or by any optimizer within it."""
+    with ExitStack() as patches:
+        for optimizer in wrappers.torch_optimizers(outermost):
             # A wrapper often skips Optimizer.__init__, and then has no hooks and casts nothing.
             with suppress(AttributeError):
-                stack.enter_context(core.register_load_state_dict_pre_hook(_hide))
-                vars(core)["__setstate__"] = partial(_reveal, core)
-                stack.callback(vars(core).pop, "__setstate__", None)
-        optimizer.load_state_dict(whole)
+                patches.enter_context(optimizer.register_load_state_dict_pre_hook(_hide))
+                vars(optimizer)["__setstate__"] = partial(_reveal, optimizer)
+                patches.callback(vars(optimizer).pop, "__setstate__", None)
+        outermost.load_state_dict(state_dict)
 
 
-def _hide(core: Optimizer, whole: dict[str, Any]) -> dict[str, Any] | None:
-    if "__setstate__" not in vars(core):
+def _hide(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any] | None:
+    """Return a state_dict with each parameter's state hidden. This is the last pre-hook."""
+    if "__setstate__" not in vars(optimizer):
         return None  # A wrapper passed the hook on to an optimizer that would not reveal it.
-    state = whole["state"].items()
-    hidden = {key: own if isinstance(own, _Hidden) else _Hidden(own) for key, own in state}
-    return {**whole, "state": hidden}
+    hidden = {
+        key: state if isinstance(state, _Hidden) else _Hidden(state)
+        for key, state in state_dict["state"].items()
+    }
+    return {**state_dict, "state": hidden}
 
 
-def _reveal(core: Optimizer, fields: dict[str, Any]) -> None:
-    state = fields.get("state", {})
-    state.update({key: own.state for key, own in state.items() if isinstance(own, _Hidden)})
-    type(core).__setstate__(core, fields)
+def _reveal(optimizer: Optimizer, attributes: dict[str, Any]) -> None:
+    """Bring the hidden state back, and run the class's own __setstate__."""
+    by_parameter = attributes.get("state", {})
+    for parameter, state in by_parameter.items():
+        if isinstance(state, _Hidden):
+            by_parameter[parameter] = state.state
+    type(optimizer).__setstate__(optimizer, attributes)

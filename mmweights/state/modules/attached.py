@@ -1,4 +1,8 @@
-"""State that hangs on a module, and that its own load_state_dict does not restore."""
+"""Save and restore state that is attached to a module, and that its load_state_dict ignores.
+
+There are two kinds: what a metric of torchmetrics has gathered, and the scales of a 4-bit weight
+of bitsandbytes. Neither library is imported.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,84 +12,112 @@ import torch
 from torch import Tensor, nn
 
 from mmweights.errors import join_first_few
+from mmweights.format import containers
 from mmweights.format.records import Node
 from mmweights.state import private
 from mmweights.state.names import Tree, under
 from mmweights.state.plan import Load
 from mmweights.tensors.layout import tensors_in
 
-METRIC = "metric_state"  # The key in a module's metadata.
+_METRIC_KEY = "metric_state"  # In a module's metadata.
 
 
 def _is_metric(module: nn.Module) -> bool:
-    return hasattr(type(module), METRIC) and hasattr(type(module), "update_count")
+    return hasattr(type(module), "metric_state") and hasattr(type(module), "update_count")
 
 
-def _gathered(metric: Any) -> dict[str, Any]:
+def _gathered_by(metric: Any) -> dict[str, Any]:
+    """Return the attributes in which a metric gathers its inputs, by name."""
     return {**private.undeclared_state(metric), **metric.metric_state}
 
 
 def metric_state(module: Any) -> dict[str, Any]:
-    """What a metric of torchmetrics has gathered, which by default is not in its state_dict."""
-    if not _is_metric(module) or any(t.is_meta for t in tensors_in(_gathered(module))):
-        return {}
-    return {METRIC: {"updates": module.update_count, "values": _gathered(module)}}
-
-
-def plan_metric(module: Any, saved: Any, label: str, load: Load) -> list[Callable[[], None]]:
+    """Return what to add to a module's metadata if it is a metric, whose state_dict is empty."""
     if not _is_metric(module):
-        return []
-    if not isinstance(saved, dict) or saved.get("values", {}).keys() != _gathered(module).keys():
+        return {}
+    gathered = _gathered_by(module)
+    if any(tensor.is_meta for tensor in tensors_in(gathered)):
+        return {}
+    return {_METRIC_KEY: {"updates": module.update_count, "values": gathered}}
+
+
+def plan_metrics(
+    tree: Tree, prefix: str, metadata: dict[str, Any], load: Load
+) -> list[Callable[[], None]]:
+    """Return functions that restore the metrics in a model, from its decoded metadata."""
+    restorers: list[Callable[[], None]] = []
+    for module_prefix, place in tree.places.items():
+        if not _is_metric(place.module):
+            continue
+        saved = metadata.get(module_prefix, {}).get(_METRIC_KEY)
+        attributes = _gathered_by(place.module).keys()
+        if isinstance(saved, dict) and saved.get("values", {}).keys() == attributes:
+            restorers.append(partial(_set_metric, place.module, saved))
+        else:
+            name = (prefix + module_prefix)[:-1]
+            load.report.warnings.append(
+                f"The metric {name} is not in the checkpoint, and is as it was."
+            )
+    _warn_of_removed_metrics(tree, prefix, metadata, load)
+    return restorers
+
+
+def _warn_of_removed_metrics(tree: Tree, prefix: str, metadata: dict[str, Any], load: Load) -> None:
+    """Warn of saved metrics that the model lacks. They have no weights to be reported by."""
+    if load.manifest.contents.world > 1:
+        return  # They may be another stage's.
+    names = [
+        (prefix + module_prefix)[:-1]
+        for module_prefix, fields in metadata.items()
+        if _METRIC_KEY in fields and module_prefix not in tree.places
+    ]
+    if names:
         load.report.warnings.append(
-            f"The metric {label} is not in the checkpoint, and is as it was."
-        )
-        return []
-    return [partial(_set_metric, module, saved)]
-
-
-def warn_of_unplaced(metadata: dict[str, Any], tree: Tree, prefix: str, load: Load) -> None:
-    """A metric has no weights, so nothing else notices one that is gone."""
-    if load.loader.reader.manifest.contents.world > 1:
-        return  # It may be another stage's.
-    gone = (name for name, own in metadata.items() if METRIC in own and name not in tree.places)
-    if labels := [(prefix + name)[:-1] for name in gone]:
-        load.report.warnings.append(
-            f"Not restored, as there is no such metric: {join_first_few(labels)}."
+            f"Not restored, as there is no such metric: {join_first_few(names)}."
         )
 
 
-def _set_metric(module: Any, saved: dict[str, Any]) -> None:
-    def own(value: Any) -> Any:
+def _set_metric(metric: Any, saved: dict[str, Any]) -> None:
+    def copy_to_device(value: Any) -> Any:
         # A collection lets its metrics share tensors, and finds out for itself which may.
         if isinstance(value, Tensor):
-            return value.to(module.device, copy=True)
-        return list(map(own, value)) if isinstance(value, list) else value
+            return value.to(metric.device, copy=True)
+        if containers.is_standard(value):
+            return containers.map_children(value, copy_to_device)
+        return value
 
     for name, value in saved["values"].items():
-        setattr(module, name, own(value))
-    private.set_update_count(module, saved["updates"])
+        setattr(metric, name, copy_to_device(value))
+    private.set_update_count(metric, saved["updates"])
 
 
-def plan_quantized(
-    module: nn.Module, prefix: str, left: dict[str, Node], label: str, load: Load
+def plan_scales(
+    module: nn.Module, prefix: str, unmatched: dict[str, Node], label: str, load: Load
 ) -> list[Callable[[], None]]:
-    """Take from `left` the scales that bitsandbytes saves below a 4-bit weight, and never loads."""
-    steps: list[Callable[[], None]] = []
-    for leaf, weight in private.own_parameters(module).items():
-        live = None if type(weight) is nn.Parameter else getattr(weight, "quant_state", None)
-        if not hasattr(live, "from_dict") or prefix + leaf not in left:
+    """Return functions that restore the scales of a module's 4-bit weights.
+
+    bitsandbytes saves them under names that start with the weight's, and never loads them. They
+    are taken out of `unmatched`. `label` is the module's prefix in messages.
+    """
+    restorers: list[Callable[[], None]] = []
+    for attribute, weight in private.own_parameters(module).items():
+        if type(weight) is nn.Parameter or prefix + attribute not in unmatched:
             continue
-        module.state_dict()  # Undoes the packing that inference on a CPU gives the weight.
-        below = f"{prefix}{leaf}."
-        saved = {key: load.loader.value(left.pop(below + key)) for key in under(below, left)}
+        if not hasattr(getattr(weight, "quant_state", None), "from_dict"):
+            continue
+        module.state_dict()  # This undoes the packing that inference on a CPU gives the weight.
+        below = f"{prefix}{attribute}."
+        keys = under(below, unmatched)
+        saved = {key: load.loader.value(unmatched.pop(below + key)) for key in keys}
         if any(key.startswith("quant_state.") for key in saved):
-            steps.append(partial(_set_scales, weight, saved))
+            restorers.append(partial(_set_scales, weight, saved))
         else:
-            load.report.conflicts.append(f"{label}{leaf}: saved without its 4-bit scales")
-    return steps
+            load.report.conflicts.append(f"{label}{attribute}: saved without its 4-bit scales")
+    return restorers
 
 
 @torch.no_grad()
 def _set_scales(weight: Any, saved: dict[str, Any]) -> None:
-    live = weight.quant_state  # The module holds this object too.
-    vars(live).update(vars(type(live).from_dict(saved, weight.device)))
+    live = weight.quant_state  # The module holds this object too, so it is changed in place.
+    loaded = type(live).from_dict(saved, weight.device)
+    vars(live).update(vars(loaded))

@@ -1,15 +1,19 @@
-"""Where an optimizer's per-parameter state goes: its device, dtype, strides and memory."""
+"""Build an optimizer's state for each parameter, with the right device, dtype, strides and memory.
 
-from dataclasses import dataclass
+A moment is a tensor of state with a value for each element of its parameter, such as Adam's.
+"""
+
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from mmweights.format import contents
+from mmweights.format import nodes
 from mmweights.format.records import Node, Shape, TensorInfo
 from mmweights.ranks import shards
+from mmweights.state.plan import Copy
 from mmweights.tensors import classes, codec, layout
 from mmweights.tensors.layout import is_copyable, tensors_in
 from mmweights.tensors.loader import CPU, Loader
@@ -17,21 +21,24 @@ from mmweights.transfer import views
 
 # Most optimizers keep these scalars on the host, unless the group is fused or capturable.
 _COUNTERS = ("step", "mu_product")
+# A value with one of these tags is built from its tensors just as they were saved.
+_BUILT_AS_SAVED = {"ndarray", *codec.READING} - {"subclass"}
 
 
-@dataclass(frozen=True)
-class Owner:
+class Owner(NamedTuple):
     """The parameter that some state belongs to."""
 
     parameter: Tensor
-    group: dict[str, Any]
+    group: dict[str, Any]  # Its settings.
     saved_dtype: str | None
-    saved: TensorInfo | None
+    saved_weight: TensorInfo | None
     repeat: int  # How many parameters before it got this same state, as when a tie is undone.
-    is_torchs: bool  # Then all state of the parameter's shape is a moment.
+    is_torchs: bool  # Its optimizer is torch's, so all state of the parameter's shape is a moment.
 
 
 class _Form(NamedTuple):
+    """All about a tensor but its values."""
+
     shape: Shape
     strides: Shape
     dtype: torch.dtype
@@ -39,95 +46,154 @@ class _Form(NamedTuple):
 
 
 class Moments:
-    """Builds state from nodes, in the tensors that the optimizer already has where they fit."""
+    """The building of one optimizer's state, in the tensors that it already has where they fit."""
 
-    def __init__(self, loader: Loader, parameters: list[Tensor], more: codec.Builders) -> None:
-        self._loader, self._more = loader, more
-        self._made: dict[tuple[int, int], Tensor] = {}
-        self._taken = {_address(p) for p in parameters if not is_lazy(p)}
-        self.copies: list[tuple[int, Tensor]] = []  # Rows that are still to go into live tensors.
+    def __init__(self, loader: Loader, parameters: list[Tensor], builders: codec.Builders) -> None:
+        self._loader = loader
+        self._parameters = parameters
+        self._builders = builders
+        self._built: dict[tuple[int, int], Tensor] = {}  # By row and by the owner's `repeat`.
+        self.copies: list[Copy] = []  # The rows that have yet to go into live tensors.
 
-    def build(self, node: Node, old: Any, owner: Owner, key: Any = None) -> Any:
-        if type(node) is dict and key is None:
-            olds = old if isinstance(old, dict) else {}
-            return {k: self.build(v, olds.get(k), owner, k) for k, v in node.items()}
-        loader, tags = self._loader, contents.tags(node)
-        shared = not owner.repeat and not shards.is_sharded(owner.parameter)
-        shared = shared and any(map(loader.overlaps, contents.rows(node)))
-        if shared or tags & {"ndarray", *codec.READING} - {"subclass"}:
+    @cached_property
+    def _taken(self) -> set[int]:
+        """The addresses of the memory that no further state may be loaded into."""
+        return {_address(parameter) for parameter in self._parameters if not is_lazy(parameter)}
+
+    def build(self, node: Node, old: Any, owner: Owner) -> Any:
+        """Return one parameter's state. `old` is the state that it has now."""
+        if type(node) is not dict:
+            return self._build_value(node, old, owner, key=None)
+        old_values = old if isinstance(old, dict) else {}
+        return {
+            key: self._build_value(child, old_values.get(key), owner, key)
+            for key, child in node.items()
+        }
+
+    def _build_value(self, node: Node, old: Any, owner: Owner, key: str | None) -> Any:
+        loader = self._loader
+        tags = nodes.tags(node)
+        if tags & _BUILT_AS_SAVED or self._shared_memory(node, owner):
             device = CPU if "ndarray" in tags else owner.parameter.device
             return codec.decode(
-                node, lambda row: loader.owned(row, device), loader.check, self._more
+                node, lambda row: loader.owned(row, device), loader.check, self._builders
             )
-        reusable = (leaf for tensor in tensors_in(old) for leaf in classes.leaves(tensor))
-        follows = "subclass" not in tags
+        # The tensors of the old value are offered to those of the new one in their order.
+        old_tensors = (leaf for tensor in tensors_in(old) for leaf in classes.leaves(tensor))
+        # What is inside a subclass, such as a quantized moment, keeps its own dtype and strides.
+        follows_parameter = "subclass" not in tags
 
-        def tensor(row: int) -> Tensor:
-            place, candidate = (row, owner.repeat), next(reusable, None)
-            if place not in self._made:
-                self._made[place] = self._tensor(row, candidate, owner, key, follows)
-            return self._made[place]
+        def tensor_for(row: int) -> Tensor:
+            old_tensor = next(old_tensors, None)
+            if (row, owner.repeat) not in self._built:
+                form = _form_for(loader.info(row), owner, key, follows_parameter)
+                self._built[row, owner.repeat] = self._tensor(row, form, old_tensor, owner)
+            return self._built[row, owner.repeat]
 
-        new = codec.decode(node, tensor, loader.check, self._more)
+        new = codec.decode(node, tensor_for, loader.check, self._builders)
         return old if classes.is_same(old, new) else new
 
-    def _tensor(self, row: int, old: Any, owner: Owner, key: Any, follows: bool) -> Tensor:
-        loader, like = self._loader, owner.parameter
-        info = loader.info(row)
-        form = _form(info, owner, key, follows)
-        if (new := shards.empty_state(form.shape, form.dtype, like)) is not None:
-            fits = shards.placements(old) == shards.placements(new)
+    def _shared_memory(self, node: Node, owner: Owner) -> bool:
+        """Return whether a value overlapped another tensor when saved, and can do so again."""
+        if owner.repeat or shards.is_sharded(owner.parameter):
+            return False
+        return any(map(self._loader.overlaps, nodes.rows(node)))
+
+    def _tensor(self, row: int, form: _Form, old: Any, owner: Owner) -> Tensor:
+        """Return the tensor that is to get a row's values: the old one if it fits, or a new one."""
+        new = shards.empty_state(form.shape, form.dtype, owner.parameter)
+        if new is not None:
+            is_same_kind = shards.placements(old) == shards.placements(new)
             form = _Form(new.shape, new.stride(), new.dtype, new.device)
         else:
-            loader.need(row)  # The files must have their sizes before those are allocated.
-            fits = type(old) is Tensor and is_copyable(old)
-        if fits and _has(old, form) and _address(old) not in self._taken:
+            self._loader.need(row)  # The files must have their sizes before those are allocated.
+            is_same_kind = type(old) is Tensor and is_copyable(old)
+        if is_same_kind and _has_form(old, form) and _address(old) not in self._taken:
             self._taken.add(_address(old))
-            loader.need(row, old)
+            self._loader.need(row, old)
             self.copies.append((row, old))
             return old  # type: ignore[no-any-return]
         if new is None:
-            new = torch.empty_strided(*form[:2], dtype=form.dtype, device=form.device)
-        return loader.fill(row, new)
+            new = torch.empty_strided(
+                form.shape, form.strides, dtype=form.dtype, device=form.device
+            )
+        return self._loader.fill(row, new)
 
 
-def _is_moment(info: TensorInfo, owner: Owner) -> bool:
-    """Whether some state was laid out like its parameter. Other strides may change the results."""
-    like = owner.parameter
-    if is_lazy(like) or not layout.is_strided(like) or info.shape != like.shape:
-        return False
-    theirs = layout.saved_strides(owner.saved) if owner.saved else like.stride()
-    return owner.is_torchs or views.same_layout(info.shape, layout.saved_strides(info), theirs)
-
-
-def _form(info: TensorInfo, owner: Owner, key: Any, follows: bool) -> _Form:
-    like, dtype = owner.parameter, layout.dtype_of(info.dtype)
-    strides, device = layout.saved_strides(info), like.device
+def _form_for(info: TensorInfo, owner: Owner, key: str | None, follows_parameter: bool) -> _Form:
+    """Return the form that a saved tensor of state is to have, given its parameter's form now."""
+    strides = layout.saved_strides(info)
+    dtype = layout.dtype_of(info.dtype)
     if key in _COUNTERS and not info.shape:
-        on_device = info.device != "cpu" or any(map(owner.group.get, ("fused", "capturable")))
-        return _Form(info.shape, strides, dtype, device if on_device else CPU)
-    if owner.saved and info.device == "cpu" != owner.saved.device:
-        device = CPU  # This optimizer keeps state off the accelerator.
-    if follows and _is_moment(info, owner):
-        # Fused kernels walk a parameter and its state in memory order, and check nothing.
-        if like.is_contiguous():
-            strides = like.stride()
-        elif 0 not in like.stride():
-            strides = views.packed_strides(like.shape, like.stride())
-    # State in its parameter's dtype follows it into another precision. A scalar may have that
-    # dtype by chance.
-    per_element = info.shape or (not is_lazy(like) and not like.ndim)
-    if follows and per_element and info.dtype == owner.saved_dtype and dtype.is_floating_point:
-        dtype = like.dtype
-    return _Form(info.shape, strides, dtype, device)
+        return _Form(info.shape, strides, dtype, _counter_device(info, owner))
+    if follows_parameter:
+        strides = _strides_like_parameter(info, strides, owner)
+        dtype = _dtype_like_parameter(info, dtype, owner)
+    # Some optimizers keep their state off the accelerator.
+    was_offloaded = (
+        owner.saved_weight and owner.saved_weight.device != "cpu" and info.device == "cpu"
+    )
+    return _Form(info.shape, strides, dtype, CPU if was_offloaded else owner.parameter.device)
 
 
-def _has(tensor: Tensor, form: _Form) -> bool:
-    alike = (tensor.shape, tensor.dtype, tensor.device) == (form.shape, form.dtype, form.device)
-    return alike and views.same_layout(form.shape, tensor.stride(), form.strides)
+def _counter_device(info: TensorInfo, owner: Owner) -> torch.device:
+    if info.device != "cpu" or owner.group.get("fused") or owner.group.get("capturable"):
+        return owner.parameter.device
+    return CPU
+
+
+def _strides_like_parameter(info: TensorInfo, saved_strides: Shape, owner: Owner) -> Shape:
+    """Return the parameter's strides for a moment, and the saved ones for any other state.
+
+    Fused kernels walk a parameter and its state in memory order, and check nothing.
+    """
+    parameter = owner.parameter
+    if not _is_moment(info, saved_strides, owner):
+        return saved_strides
+    if parameter.is_contiguous():
+        return parameter.stride()
+    if 0 in parameter.stride():
+        return saved_strides
+    return views.packed_strides(parameter.shape, parameter.stride())
+
+
+def _is_moment(info: TensorInfo, saved_strides: Shape, owner: Owner) -> bool:
+    """Return whether some state was laid out like its parameter.
+
+    To give any other state new strides could change the results.
+    """
+    parameter = owner.parameter
+    if is_lazy(parameter) or not layout.is_strided(parameter) or info.shape != parameter.shape:
+        return False
+    if owner.is_torchs:
+        return True
+    weight = owner.saved_weight
+    weight_strides = layout.saved_strides(weight) if weight else parameter.stride()
+    return views.same_layout(info.shape, saved_strides, weight_strides)
+
+
+def _dtype_like_parameter(info: TensorInfo, saved_dtype: torch.dtype, owner: Owner) -> torch.dtype:
+    """Return the parameter's dtype for state that was saved in the parameter's, else the saved one.
+
+    So such state follows its parameter into another precision.
+    """
+    parameter = owner.parameter
+    if info.dtype != owner.saved_dtype or not saved_dtype.is_floating_point:
+        return saved_dtype
+    # A scalar may have that dtype by chance, unless the parameter is a scalar too.
+    is_per_element = bool(info.shape) or (not is_lazy(parameter) and parameter.ndim == 0)
+    return parameter.dtype if is_per_element else saved_dtype
+
+
+def _has_form(tensor: Tensor, form: _Form) -> bool:
+    if (tensor.shape, tensor.dtype, tensor.device) != (form.shape, form.dtype, form.device):
+        return False
+    return views.same_layout(form.shape, tensor.stride(), form.strides)
 
 
 def _address(tensor: Tensor) -> int:
+    """Return where a tensor's values start, or its id if it has no such place."""
     if not is_copyable(tensor) or tensor.is_meta:
         return id(tensor)
-    return shards.local_part(tensor)[0].data_ptr()
+    local, _ = shards.local_part(tensor)
+    return local.data_ptr()

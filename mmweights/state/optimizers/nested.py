@@ -1,201 +1,144 @@
-"""Optimizers inside optimizers: find them, and load a wrapper's state_dict of any shape.
+"""Find out which of the optimizers inside an object its state_dict covers, and where.
 
-The inner ones are known by their number among `leaf_optimizers`, and are matched by parameter name.
+An inner optimizer is known by its number, which is its position among `leaf_optimizers`.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmweights.errors import join_first_few
-from mmweights.format import contents, values
-from mmweights.format.records import Node
-from mmweights.state import pairing
-from mmweights.state.hooks import uncast
-from mmweights.state.hooks.deferred import DeferredCopies
-from mmweights.state.optimizers import positions
-from mmweights.state.optimizers.load import OptimizerLoad
-from mmweights.state.optimizers.record import inner_records, is_standard, is_wrapped
-from mmweights.state.originals import Originals
+from mmweights.format import containers, values
+from mmweights.state.optimizers.record import is_standard
 from mmweights.state.plan import Load
 from mmweights.state.wrappers import leaf_optimizers
 from mmweights.tensors.layout import tensors_in
 
-# An inner optimizer's number, itself, and its groups as saved.
-Sources = list[tuple[int, Any, Any]]
+
+class Source(NamedTuple):
+    """An inner optimizer whose state_dict() was called while its owner made its own."""
+
+    number: int
+    optimizer: Any
+    groups: Any  # The very list that it gave as "param_groups". Its state_dict is known by this.
 
 
-def state_and_sources(optimizer: Any) -> tuple[Any, Sources]:
-    """A state_dict, and the optimizers that were asked for theirs in making it."""
-    inside, shown = leaf_optimizers(optimizer), Sources()
-    numbers = {id(core): number for number, core in enumerate(inside)}
-
-    def note(core: Any, whole: Any) -> None:
-        if id(core) in numbers:
-            shown.append((numbers[id(core)], core, whole.get("param_groups")))
-
-    with ExitStack() as stack:
-        for core in inside:
-            with suppress(AttributeError):  # A wrapper often skips Optimizer.__init__.
-                stack.enter_context(core.register_state_dict_post_hook(note))
-        return optimizer.state_dict(), shown
+def inner_optimizers(owner: Any) -> dict[str, Any]:
+    """Return the leaf optimizers in an object by their numbers, as strings like a record's."""
+    return {str(number): leaf for number, leaf in enumerate(leaf_optimizers(owner))}
 
 
-def replace_sources(value: Any, path: str, shown: Sources, by: Callable[..., Any]) -> Any:
-    """A copy of a wrapper's state_dict, with `by`'s answer in place of each inner one."""
-    if type(value) in (list, tuple):
-        items = (replace_sources(v, f"{path}.{n}", shown, by) for n, v in enumerate(value))
-        return type(value)(items)
-    if type(value) not in (dict, OrderedDict):
-        return value
-    for number, core, groups in shown if "state" in value and "param_groups" in value else ():
-        if value["param_groups"] is groups and is_standard(value, core):
-            return by(number, core, value, path)
-    return type(value)((k, replace_sources(v, f"{path}.{k}", shown, by)) for k, v in value.items())
+def inner_label(owner_label: str, number: str) -> str:
+    return f"{owner_label}.inner{number}"
 
 
-def left_out(optimizer: Any, whole: Any, shown: Sources) -> Iterator[tuple[int, Any]]:
-    """The inner optimizers whose state is not in their owner's state_dict, as under SAM."""
-    covered = {id(core.state) for _, core, _ in shown} | {id(getattr(optimizer, "state", None))}
-    for number, core in enumerate(leaf_optimizers(optimizer)):
-        if hasattr(core, "state") and id(core.state) not in covered and core is not optimizer:
-            covered.add(id(core.state))
-            own = set(map(id, tensors_in(core.state)))
-            is_absent = not own or own - set(map(id, tensors_in(whole)))
-            if is_absent and is_standard(core.state_dict(), core):
-                yield number, core
-
-
-def warn_of_left_out(owner: Any, label: str, load: Load, passed: Container[int]) -> None:
-    """For an owner that got its state_dict alone. `passed` are the ids of those that got theirs."""
-    absent = (core for _, core in left_out(owner, *state_and_sources(owner)))
-    if kinds := [type(core).__name__ for core in absent if id(core) not in passed]:
-        load.report.warnings.append(
-            f"The {join_first_few(kinds)} inside {label} starts afresh, as its owner's "
-            "state_dict leaves it "
-            "out, and so did whatever wrote this checkpoint. Later checkpoints will have it."
-        )
-
-
-def class_of(optimizer: Any) -> str:
-    prepared = hasattr(optimizer, "gradient_state")  # Accelerate's wrapper only passes state on.
-    return type(optimizer.optimizer if prepared else optimizer).__name__
+def has_inner_optimizers(optimizer: Any) -> bool:
+    """Return whether an optimizer is anything but one of torch's with no other inside it."""
+    return leaf_optimizers(optimizer) != [optimizer]
 
 
 def has_own_shape(optimizer: Any) -> bool:
-    """Whether this is a wrapper whose state_dict is not laid out as torch's are."""
-    whole = leaf_optimizers(optimizer) != [optimizer] and present_state(optimizer)
-    return bool(whole) and not is_standard(whole, optimizer)
+    """Return whether this is a wrapper whose state_dict is not laid out as torch's are."""
+    if not has_inner_optimizers(optimizer):
+        return False
+    state_dict = present_state(optimizer)
+    return bool(state_dict) and not is_standard(state_dict, optimizer)
 
 
 def present_state(optimizer: Any) -> Any:
-    with suppress(Exception):  # One that has not stepped yet may have none to show.
+    """Return an optimizer's state_dict, or None if it has none to show before its first step."""
+    with suppress(Exception):
         return optimizer.state_dict()
-
-
-class NestedLoad:
-    """Plans the load of an optimizer and those in it when made, and changes them in `apply`."""
-
-    def __init__(self, optimizer: Any, label: str, record: dict[str, Node], load: Load) -> None:
-        self._optimizer, self._load, self._converted = optimizer, load, not record["class"]
-        self._label, self._in_saved_order = label, False
-        self._outer: OptimizerLoad | None = None
-        self._inner: dict[str, OptimizerLoad] = {}
-        self._passed: list[OptimizerLoad] = []  # Those that get their state through the wrapper.
-        inside = {str(number): core for number, core in enumerate(leaf_optimizers(optimizer))}
-        if problem := _other_kind(optimizer, record, inside):
-            load.report.conflicts.append(f"{label}: {problem}; pass opt=None for weights alone")
-            return
-        paths = _paths(record["state"], label) if is_wrapped(record) else {}
-        for number, own in inner_records(record).items():
-            path = paths.get(number, f"{label}.inner{number}")
-            self._inner[number] = OptimizerLoad(inside[number], path, own, load)
-        if not is_wrapped(record):
-            self._outer = OptimizerLoad(optimizer, label, record, load)
-            self._plan_beside(self._outer, record)
-        elif not load.report.conflicts:
-            self._plan_wrapper(label, record)
-
-    def _plan_beside(self, outer: OptimizerLoad, record: dict[str, Node]) -> None:
-        """A wrapper may keep tensors by position beside a standard state, as Lookaheads do."""
-        optimizer, inside = self._optimizer, leaf_optimizers(self._optimizer)
-        beside = map(self._load.loader.info, contents.rows(record.get("other")))
-        if not outer.moved or inside == [optimizer] or not any(info.shape for info in beside):
-            return
-        self._in_saved_order = True
-        if not (record.get("by_parameter") and outer.saved_order and _linked(optimizer) == inside):
-            self._load.report.conflicts.append(f"{self._label}: {positions.MOVED}")
-
-    def _plan_wrapper(self, label: str, record: dict[str, Node]) -> None:
-        load, node = self._load, record["state"]
-        orders = positions.plan(self._optimizer, record, load)
-        stuck = any(
-            inner.moved and not (record.get("by_parameter") and inner.saved_order)
-            for inner in self._inner.values()
-        )
-        if (stuck or orders is None) and any(True for _ in contents.rows(node)):
-            load.report.conflicts.append(f"{label}: {positions.MOVED}")
-        self._orders = orders or []
-
-        def state_of(number: str) -> Any:
-            self._passed.append(inner := self._inner.pop(number))
-            return inner.state_dict(in_saved_order=True)
-
-        more = Originals(self._optimizer.state_dict, label, load).builders
-        self._sharded = {}
-        if load.is_sharded:
-            self._sharded = pairing.sharded_targets(node, present_state(self._optimizer), load)
-        homes = pairing.homes(node, self._optimizer.state_dict, load)
-        self._state = load.loader.value(node, homes, {**more, "optimizer": state_of}, self._sharded)
-
-    def apply(self) -> None:
-        optimizer, inside = self._optimizer, leaf_optimizers(self._optimizer)
-        linked = _linked(optimizer)
-        for inner in self._inner.values():
-            inner.apply()
-        if self._outer:
-            self._outer.apply(self._in_saved_order)
-        else:
-            self._apply_wrapper()
-        # A load makes new groups. Those that were shared must stay so, for a scheduler's sake.
-        for core in linked:
-            if [*map(id, core.param_groups)] != [*map(id, optimizer.param_groups)]:
-                core.param_groups = optimizer.param_groups
-        if self._converted and any(core is not optimizer for core in inside):
-            warn_of_left_out(optimizer, self._label, self._load, ())
-
-    def _apply_wrapper(self) -> None:
-        self._load.loader.copy([*self._sharded.items()])
-        with positions.arranged(self._orders), ExitStack() as stack:
-            for inner in self._passed:
-                stack.enter_context(inner.loading(in_saved_order=True))
-            with DeferredCopies(self._load.loader, []) as copies:
-                if self._converted:  # Torch then moves the state to its parameters' devices.
-                    self._optimizer.load_state_dict(self._state)
-                else:
-                    uncast.load_state_dict(self._optimizer, self._state)
-            copies.flush()
-
-
-def _linked(optimizer: Any) -> list[Any]:
-    """Those inside an optimizer that have its very groups."""
-    groups = [*map(id, getattr(optimizer, "param_groups", ()))]
-    return [core for core in leaf_optimizers(optimizer) if [*map(id, core.param_groups)] == groups]
-
-
-def _other_kind(optimizer: Any, record: dict[str, Node], inside: dict[str, Any]) -> str | None:
-    saved, given = record["class"], class_of(optimizer)
-    if saved not in ("", given) if is_wrapped(record) else has_own_shape(optimizer):
-        return f"saved {saved or 'a plain optimizer'}, given {given}"
-    if not inner_records(record).keys() <= inside.keys():
-        return f"saved with more optimizers inside than this {given} has"
     return None
 
 
-def _paths(node: Node, path: str) -> dict[str, str]:
-    """Where in a wrapper's state each inner optimizer's is."""
-    if type(node) is tuple and len(node) == 2 and node[0] == "optimizer":
-        return {str(node[1]): path}
-    below = (_paths(child, f"{path}.{key}") for key, child in values.children(node))
-    return {number: found for paths in below for number, found in paths.items()}
+def state_and_sources(owner: Any) -> tuple[Any, list[Source]]:
+    """Return an object's state_dict, and the optimizers that were asked for theirs in making it."""
+    leaves = leaf_optimizers(owner)
+    numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
+    sources = []
+
+    def note(optimizer: Any, state_dict: Any) -> None:
+        if id(optimizer) in numbers:
+            groups = state_dict.get("param_groups")
+            sources.append(Source(numbers[id(optimizer)], optimizer, groups))
+
+    with ExitStack() as hooks:
+        for leaf in leaves:
+            with suppress(AttributeError):  # A wrapper often skips Optimizer.__init__.
+                hooks.enter_context(leaf.register_state_dict_post_hook(note))
+        return owner.state_dict(), sources
+
+
+def replace_sources(
+    state_dict: Any,
+    label: str,
+    sources: list[Source],
+    replacement: Callable[[Source, Any, str, int], Any],
+) -> Any:
+    """Return a copy of a wrapper's state_dict, with something else in place of each inner one.
+
+    `replacement` is given the source, its state_dict, the key path of that, and how many
+    containers lie around it.
+    """
+    by_groups = {id(source.groups): source for source in reversed(sources)}
+
+    def replace(value: Any, path: str, depth: int) -> Any:
+        if not containers.is_standard(value) or containers.is_simple(value):
+            return value
+        values.check_depth(depth, path)
+        children = containers.children(value)
+        if "state" in children and "param_groups" in children:
+            source = by_groups.get(id(children["param_groups"]))
+            if source and is_standard(value, source.optimizer):
+                return replacement(source, value, path, depth)
+        new = {key: replace(child, f"{path}.{key}", depth + 1) for key, child in children.items()}
+        return containers.with_children(value, new)
+
+    values.check_sharing(state_dict, label, containers.stored_values)
+    return replace(state_dict, label, 0)
+
+
+def left_out(owner: Any, state_dict: Any, sources: list[Source]) -> dict[str, Any]:
+    """Return, by number, the inner optimizers whose state their owner's state_dict lacks.
+
+    SAM's is such a state_dict.
+    """
+    # Several optimizers may have one and the same dict of state.
+    covered_states = {id(source.optimizer.state) for source in sources}
+    covered_states.add(id(getattr(owner, "state", None)))
+    candidates = {}
+    for number, leaf in inner_optimizers(owner).items():
+        if leaf is not owner and hasattr(leaf, "state") and id(leaf.state) not in covered_states:
+            covered_states.add(id(leaf.state))
+            candidates[number] = leaf
+    if not candidates:
+        return {}
+    shown_tensors = set(map(id, tensors_in(state_dict)))
+    return {
+        number: leaf
+        for number, leaf in candidates.items()
+        if not _is_state_among(leaf, shown_tensors) and is_standard(leaf.state_dict(), leaf)
+    }
+
+
+def _is_state_among(optimizer: Any, tensor_ids: set[int]) -> bool:
+    """Return whether an optimizer's state has tensors, and all of them are among these."""
+    state_tensors = tensors_in(optimizer.state)
+    return bool(state_tensors) and tensor_ids.issuperset(map(id, state_tensors))
+
+
+def warn_of_left_out(owner: Any, label: str, load: Load, restored: Container[int]) -> None:
+    """Warn of the inner optimizers that their owner's state_dict has not restored.
+
+    `restored` has the ids of those that got their state in another way.
+    """
+    state_dict, sources = state_and_sources(owner)
+    optimizers = left_out(owner, state_dict, sources).values()
+    class_names = [type(each).__name__ for each in optimizers if id(each) not in restored]
+    if class_names:
+        load.report.warnings.append(
+            f"The {join_first_few(class_names)} inside {label} starts afresh, as its owner's "
+            "state_dict leaves it out, and so did whatever wrote this checkpoint. Later "
+            "checkpoints will have it."
+        )

@@ -7,79 +7,110 @@ the wrapper loads it while the parameters stand in their saved order.
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from mmweights.format import values
+from mmweights.format import nodes
 from mmweights.format.records import Node
 from mmweights.state import wrappers
 from mmweights.state.names import Names
-from mmweights.state.optimizers.record import names_of, parameters
+from mmweights.state.optimizers import nested
+from mmweights.state.optimizers.record import group_numbers, is_outside, names_of, parameters
 from mmweights.state.plan import Load
 from mmweights.tensors.layout import tensors_in
 
-Orders = list[tuple[Any, list[Tensor]]]  # Optimizers, each with its parameters as saved.
 MOVED = "this wrapper keeps state by position, so it needs the same parameters in the same order"
 
 
-def holders(wrapper: Any) -> dict[str, Any]:
-    """Whatever has the parameters, by number."""
-    own = [wrapper] if hasattr(wrapper, "param_groups") else []
-    return {
-        str(number): core for number, core in enumerate(wrappers.leaf_optimizers(wrapper) or own)
-    }
+class Order(NamedTuple):
+    """An optimizer, and its parameters in some order."""
+
+    optimizer: Any
+    parameters: list[Tensor]
 
 
-def capture(wrapper: Any, own: Any, held: dict[str, Any], names: Names) -> dict[str, Node]:
-    """The fields for the record of a wrapper, whose state `own` is about the `held` optimizers."""
-    orders = {
-        number: ("list", *(aliases[0] for aliases in names_of(core, names.parameters)))
-        for number, core in held.items()
-    }
-    return {"by_parameter": _is_by_parameter(wrapper, own), **({"order": orders} if held else {})}
+Orders = list[Order]
 
 
-def _is_by_parameter(wrapper: Any, own: Any) -> bool:
-    """Whether a wrapper keeps all its own tensors under parameters, and none by position."""
-    keyed = {
-        id(tensor)
-        for optimizer in wrappers.optimizers_in(wrapper)
-        for held in getattr(optimizer, "__dict__", {}).values()
-        if isinstance(held, Mapping) and all(isinstance(key, Tensor) for key in held)
-        for tensor in tensors_in(held)
-    }
-    return all(id(tensor) in keyed for tensor in tensors_in(own) if tensor.ndim)
+def numbered_optimizers(wrapper: Any) -> dict[str, Any]:
+    """Return whatever has a wrapper's parameters, by number: its leaves, or else itself."""
+    if leaves := nested.inner_optimizers(wrapper):
+        return leaves
+    return {"0": wrapper} if hasattr(wrapper, "param_groups") else {}
+
+
+def capture(
+    wrapper: Any, own_state: Any, optimizers: dict[str, Any], names: Names
+) -> dict[str, Node]:
+    """Return the fields to add to a wrapper's record, whose state is about these optimizers."""
+    fields: dict[str, Node] = {"by_parameter": _is_by_parameter(wrapper, own_state)}
+    if optimizers:
+        fields["order"] = {
+            number: nodes.list_of(aliases[0] for aliases in names_of(optimizer, names.parameters))
+            for number, optimizer in optimizers.items()
+        }
+    return fields
+
+
+def _is_by_parameter(wrapper: Any, own_state: Any) -> bool:
+    """Return whether a wrapper keeps all its own tensors under parameters, and none by position."""
+    under_parameters: set[int] = set()
+    for optimizer in wrappers.optimizers_in(wrapper):
+        for attribute in getattr(optimizer, "__dict__", {}).values():
+            if isinstance(attribute, Mapping) and all(isinstance(key, Tensor) for key in attribute):
+                under_parameters.update(map(id, tensors_in(attribute)))
+    return all(id(tensor) in under_parameters for tensor in tensors_in(own_state) if tensor.ndim)
 
 
 def plan(wrapper: Any, record: dict[str, Node], load: Load) -> Orders | None:
-    """None if the parameters have moved, and the state cannot follow them."""
-    orders = Orders()
-    for number, node in values.children(record.get("order")):
-        if (core := holders(wrapper).get(number)) is None:
+    """Return the saved order of each optimizer in a wrapper whose parameters have moved.
+
+    Return None if they have moved in a way that the wrapper's state cannot follow.
+    """
+    saved_names = nodes.children(record.get("order"))
+    optimizers = numbered_optimizers(wrapper) if saved_names else {}
+    orders = []
+    for number, node in saved_names:
+        if number not in optimizers:
             continue
-        saved = [str(name) for _, name in values.children(node)]
-        live, names = parameters(core), names_of(core, load.names.parameters)
-        # The parameters of a model that was not passed have no names to go by.
-        if any(name.startswith("#") for name in (*saved, *(own[0] for own in names))):
+        optimizer = optimizers[number]
+        live = parameters(optimizer)
+        order = _live_positions([str(name) for _, name in nodes.children(node)], optimizer, load)
+        if order is None or order == list(range(len(live))):
             continue
-        places = {name: at for at, aliases in enumerate(names) for name in aliases}
-        order = [places.get(load.rename(name) or "", -1) for name in saved]
-        if order == [*range(len(live))]:
-            continue
-        groups = [g for g, group in enumerate(core.param_groups) for _ in group["params"]]
-        is_shuffled = sorted(order) == [*range(len(live))]
-        if not (
-            record.get("by_parameter") and is_shuffled and groups == [groups[n] for n in order]
-        ):
+        if not (record.get("by_parameter") and _only_shuffles_groups(order, optimizer)):
             return None
-        orders.append((core, [live[at] for at in order]))
+        orders.append(Order(optimizer, [live[position] for position in order]))
     return orders
+
+
+def _live_positions(saved_names: list[str], optimizer: Any, load: Load) -> list[int] | None:
+    """Return the position that each saved parameter has now, or -1 if it is gone.
+
+    Return None if some have no names to go by, as those of a model that was not passed.
+    """
+    live_names = names_of(optimizer, load.names.parameters)
+    if any(map(is_outside, saved_names)) or any(is_outside(names[0]) for names in live_names):
+        return None
+    position_of: dict[str | None, int] = {
+        name: position for position, names in enumerate(live_names) for name in names
+    }
+    return [position_of.get(load.rename(name), -1) for name in saved_names]
+
+
+def _only_shuffles_groups(order: list[int], optimizer: Any) -> bool:
+    """Return whether an order has each of an optimizer's positions once, and in its own group."""
+    groups = group_numbers(optimizer)
+    if sorted(order) != list(range(len(groups))):
+        return False
+    return [groups[position] for position in order] == groups
 
 
 @contextmanager
 def arranged(orders: Orders) -> Iterator[None]:
-    before = [(optimizer, parameters(optimizer)) for optimizer, _ in orders]
+    """Have some optimizers' parameters stand in other orders for as long as this block runs."""
+    before = [Order(order.optimizer, parameters(order.optimizer)) for order in orders]
     try:
         _arrange(orders)
         yield
@@ -88,7 +119,7 @@ def arranged(orders: Orders) -> Iterator[None]:
 
 
 def _arrange(orders: Orders) -> None:
-    for optimizer, order in orders:
-        rest = iter(order)
-        for group in optimizer.param_groups:
-            group["params"][:] = islice(rest, len(group["params"]))
+    for order in orders:
+        remaining = iter(order.parameters)
+        for group in order.optimizer.param_groups:
+            group["params"][:] = islice(remaining, len(group["params"]))

@@ -66,7 +66,8 @@ def allowed():
 def test_an_object_is_restored_in_any_container(run, hold):
     model = nn.Linear(1, 1)
     save_flat(model, None, run, extra={"held": hold(Patience(5))})
-    load_flat(model, None, run, extra={"held": hold(patience := Patience(0))})
+    patience = Patience(0)
+    load_flat(model, None, run, extra={"held": hold(patience)})
     assert patience.left == 5
 
 
@@ -97,5 +98,6 @@ def test_damage_leaves_bulk_data_as_it_was(run):
     saved = save_flat(model, None, run, extra={"data": torch.ones(9000)})
     flip(next(saved.path.glob("extra-*")), 30_000)
     with pytest.raises(CheckpointError, match="damaged"):
-        load_flat(model, None, run, extra={"data": (live := torch.zeros(9000))})
+        live = torch.zeros(9000)
+        load_flat(model, None, run, extra={"data": live})
     assert not live.any()

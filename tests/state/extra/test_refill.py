@@ -97,7 +97,8 @@ def test_a_field_or_a_key_at_the_top_that_is_new_keeps_its_value(run):
 )
 def test_a_dict_has_its_saved_keys_in_their_order(run, kind):
     job(run, {"seen": kind(c=3, a=1)})
-    job(run, {"seen": (own := kind(a=5, b=5, c=5))})
+    own = kind(a=5, b=5, c=5)
+    job(run, {"seen": own})
     assert list(own.items()) == [("c", 3), ("a", 1)]
 
 
@@ -110,7 +111,8 @@ def test_one_list_in_two_places_takes_no_second_value(run):
 
 def test_a_placeholder_of_the_models_own_weights_gets_the_saved_ones(run):
     for last in (1, 2):
-        extra = {"best": (model := nn.Linear(1, 1)).state_dict()}
+        model = nn.Linear(1, 1)
+        extra = {"best": model.state_dict()}
         with Checkpointer(model, None, run, extra=extra) as saver:
             if last == 1:
                 extra["best"] = {"weight": torch.full((1, 1), 7.0), "bias": torch.full((1,), 8.0)}

@@ -25,7 +25,8 @@ def step(model, opt, extra):
 
     def closure():
         opt.zero_grad()
-        (loss := model(batch).square().mean()).backward()
+        loss = model(batch).square().mean()
+        loss.backward()
         return loss
 
     loss = closure()
@@ -128,7 +129,8 @@ def eager_and_allowed():
 @pytest.mark.parametrize("warm", [0, 2])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_optimizer_resumes_bit_for_bit(run, name, warm):
-    first, second = ((model := net(seed), OPTIMIZERS[name](model.parameters())) for seed in (0, 1))
+    models = net(0), net(1)
+    first, second = ((model, OPTIMIZERS[name](model.parameters())) for model in models)
     weights_after(*first), weights_after(*second, warm)
     save_flat(*first, run)
     load_flat(*second, run)
@@ -138,24 +140,30 @@ def test_an_optimizer_resumes_bit_for_bit(run, name, warm):
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "SAM"])
 def test_its_state_loads_from_a_torch_save_file_and_from_our_export(run, tmp_path, name):
     def build(seed):
-        return (model := net(seed)), OPTIMIZERS[name](model.parameters())
+        model = net(seed)
+        return model, OPTIMIZERS[name](model.parameters())
 
-    weights_after(*(first := build(0)))
+    first = build(0)
+    weights_after(*first)
     torch.save({"model": first[0].state_dict(), "opt": first[1].state_dict()}, tmp_path / "old.pt")
     save_flat(*first, run)
     torch.save(load(run), tmp_path / "exported.pt")
-    load_flat(*(from_run := build(1)), run)
+    from_run = build(1)
+    load_flat(*from_run, run)
     expected = weights_after(*first)
     for file in ("old.pt", "exported.pt"):
-        load_flat(*(second := build(1)), tmp_path / file)
+        second = build(1)
+        load_flat(*second, tmp_path / file)
         assert strides_in(second[1]) == strides_in(from_run[1])  # Only some CPUs show it in values.
         assert weights_after(*second) == expected
 
 
 @pytest.mark.parametrize("name", ["Lookahead", "by hand", "SAM"])
 def test_an_optimizer_inside_another_is_matched_by_name(run, name):
-    first = (model := net(0)), OPTIMIZERS[name](model.parameters())
-    second = (model := net(1)), OPTIMIZERS[name]([*model.parameters()][::-1])
+    model = net(0)
+    first = model, OPTIMIZERS[name](model.parameters())
+    model = net(1)
+    second = model, OPTIMIZERS[name]([*model.parameters()][::-1])
     weights_after(*first)
     save_flat(*first, run)
     load_flat(*second, run)
@@ -168,7 +176,8 @@ def _trained(model, opt):
 
 
 def test_another_wrapper_is_refused(run):
-    save_flat(model := net(0), Pair(model.parameters()), run)
+    model = net(0)
+    save_flat(model, Pair(model.parameters()), run)
     for other in (OPTIMIZERS["Lookahead"], torch.optim.AdamW):
         with refused("saved Pair", model):
             load_flat(model, other(model.parameters()), run)
@@ -176,7 +185,8 @@ def test_another_wrapper_is_refused(run):
 
 def test_low_bit_state_is_loaded_in_place(run):
     model = net(0)
-    weights_after(model, opt := low_bit("AdamW8bit", model.parameters()))
+    opt = low_bit("AdamW8bit", model.parameters())
+    weights_after(model, opt)
     save_flat(model, opt, run)
     codes = opt.state[model[2].weight]["exp_avg"].codes
     saved = codes.clone()
@@ -191,18 +201,22 @@ def test_quantized_weights_are_loaded_in_place(run, tmp_path, config):
     from torchao import quantization
 
     def build(seed):
-        quantization.quantize_(model := net(seed), getattr(quantization, config)())
+        model = net(seed)
+        quantization.quantize_(model, getattr(quantization, config)())
         return model
 
-    save_flat(model := build(0), None, run)
+    model = build(0)
+    save_flat(model, None, run)
     torch.save(model.state_dict(), tmp_path / "old.pt")
     batch = torch.randn(2, 8)
     for source in (run, tmp_path / "old.pt"):
-        address = (other := build(1))[2].weight.qdata.data_ptr()
+        other = build(1)
+        address = other[2].weight.qdata.data_ptr()
         load_flat(other, None, source)
         assert other[2].weight.qdata.data_ptr() == address
         assert frozen(other(batch)) == frozen(model(batch))
-        load_flat(empty := net(1).to("meta"), None, source, assign=True)
+        empty = net(1).to("meta")
+        load_flat(empty, None, source, assign=True)
         assert frozen(empty(batch)) == frozen(model(batch))
 
 
@@ -215,8 +229,10 @@ def test_a_4_bit_model_of_bitsandbytes_loads_its_own_checkpoint(run, double):
         layer = bnb.nn.Linear4bit(64, 64, compress_statistics=double, quant_type="nf4")
         return nn.Sequential(nn.Linear(8, 64), layer.to("cpu"))
 
-    save_flat(model := build(0), None, run)
-    loaded, batch = load_flat(other := build(1), None, run), torch.randn(2, 8)
+    model = build(0)
+    save_flat(model, None, run)
+    other = build(1)
+    loaded, batch = load_flat(other, None, run), torch.randn(2, 8)
     assert (loaded.missing, loaded.unexpected) == ([], [])
     assert frozen(other(batch)) == frozen(model(batch))
 
@@ -245,7 +261,8 @@ def test_a_running_metric_goes_on_in_its_window(run):
 
     first, second = RunningMean(window=3), RunningMean(window=3)
     first.update(1.0), first.update(2.0)
-    save_flat(model := net(0), None, run, extra={"m": first})
+    model = net(0)
+    save_flat(model, None, run, extra={"m": first})
     load_flat(model, None, run, extra={"m": second})
     second.update(6.0)
     assert second.compute() == 3
@@ -254,8 +271,10 @@ def test_a_running_metric_goes_on_in_its_window(run):
 def test_a_saved_metric_that_has_no_place_is_named(run):
     from torchmetrics import MeanMetric, MetricTracker
 
-    (tracker := MetricTracker(MeanMetric(), maximize=True)).increment()
-    save_flat(model := net(0), None, run, extra={"m": tracker})
+    tracker = MetricTracker(MeanMetric(), maximize=True)
+    tracker.increment()
+    model = net(0)
+    save_flat(model, None, run, extra={"m": tracker})
     with pytest.warns(UserWarning, match=r"no such metric: extra\.m\.1"):
         load_flat(model, None, run, extra={"m": MetricTracker(MeanMetric(), maximize=True)})
 
@@ -295,7 +314,8 @@ class Curve(torch.optim.lr_scheduler.LRScheduler):
 @pytest.mark.parametrize("kind", range(5))
 def test_a_scheduler_keeps_its_function_and_the_type_of_its_config(run, kind):
     def build(seed):
-        opt = torch.optim.AdamW((model := net(seed)).parameters())
+        model = net(seed)
+        opt = torch.optim.AdamW(model.parameters())
         config = configs({"lr": 0.9 - seed / 2, "net": {"sizes": [1]}})[kind]
         return model, opt, {"sched": Curve(opt, config)}
 
@@ -329,7 +349,8 @@ def test_an_average_from_torch_ema_resumes(run):
     from torch_ema import ExponentialMovingAverage
 
     def build(seed):
-        opt = torch.optim.AdamW((model := net(seed)).parameters())
+        model = net(seed)
+        opt = torch.optim.AdamW(model.parameters())
         return model, opt, {"ema": ExponentialMovingAverage(model.parameters(), 0.9)}
 
     assert_exact(run, build, lambda m, o, extra: (step(m, o, {}), extra["ema"].update()))

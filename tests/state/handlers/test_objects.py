@@ -224,7 +224,8 @@ def test_a_resumed_loaders_workers_hold_nothing_of_the_checkpoint(run):
     model, opt = tiny_run(0, 1)
     save_flat(model, opt, run, extra={"data": stateful_loader(num_workers=1)})
     before = set(multiprocessing.active_children())
-    load_flat(model, opt, run, extra={"data": (data := stateful_loader(num_workers=1))})
+    data = stateful_loader(num_workers=1)
+    load_flat(model, opt, run, extra={"data": data})
     batches = iter(data)
     (worker,) = set(multiprocessing.active_children()) - before
     assert held_from(run, worker.pid) == []
@@ -250,11 +251,15 @@ def test_the_loop_may_set_the_epoch_after_the_load(run, kind):
         loader = make(range(30), 3, sampler=sampler, num_workers=kind == "workers")
         return Epochs(loader) if kind == "wrapped" else loader
 
-    (loader := build()).sampler.set_epoch(5)
-    next(batches := iter(loader))
+    loader = build()
+    loader.sampler.set_epoch(5)
+    batches = iter(loader)
+    next(batches)
     save_flat(*tiny_run(), run, extra={"data": loader})
     expected = frozen([*batches, torch.rand(2)])
-    load_flat(*(fresh := tiny_run(1)), run, extra={"data": (loader := build())})
+    fresh = tiny_run(1)
+    loader = build()
+    load_flat(*fresh, run, extra={"data": loader})
     if kind == "saved again":
         save_flat(*fresh, run, extra={"data": loader})
     loader.sampler.set_epoch(5)
@@ -262,7 +267,8 @@ def test_the_loop_may_set_the_epoch_after_the_load(run, kind):
 
 
 def test_a_position_in_a_dataset_of_another_length_is_refused(run):
-    next(iter(data := stateful_loader()))
+    data = stateful_loader()
+    next(iter(data))
     save_flat(*tiny_run(), run, extra={"data": data})
     with pytest.raises(CheckpointError, match=r"extra\.data .* 11 items, and now has 14"):
         load_flat(*tiny_run(), run, extra={"data": type(data)(range(14), 3, shuffle=True)})
@@ -279,15 +285,18 @@ def test_a_share_of_a_shuffled_loader_under_accelerate_is_exact_or_named(run, ac
         return prepare_data_loader(data, None, 2, 1, use_stateful_dataloader=True, **options)
 
     accelerator()
-    list(loader := build())
-    next(batches := iter(loader))
+    loader = build()
+    list(loader)
+    batches = iter(loader)
+    next(batches)
     if sampler != "seedable":
         with pytest.warns(CheckpointWarning, match=r"extra\.data.*use_seedable_sampler"):
             save_flat(*tiny_run(), run, extra={"data": loader})
         return
     save_flat(*tiny_run(), run, extra={"data": loader})
     expected = frozen([*batches, *loader])
-    load_flat(*tiny_run(), run, extra={"data": (loader := build())})
+    loader = build()
+    load_flat(*tiny_run(), run, extra={"data": loader})
     assert frozen([*loader, *loader]) == expected
 
 
@@ -337,6 +346,7 @@ def test_a_prepared_loader_with_no_state_is_refused(run, accelerator):
 def test_a_sampler_that_cannot_resume_its_order_is_named(run):
     module = pytest.importorskip("torchdata.stateful_dataloader")
     sampler = torch.utils.data.WeightedRandomSampler([1.0] * 8, 8)
-    next(iter(loader := module.StatefulDataLoader(range(8), 2, sampler=sampler)))
+    loader = module.StatefulDataLoader(range(8), 2, sampler=sampler)
+    next(iter(loader))
     with pytest.warns(CheckpointWarning, match=r"extra\.data.*WeightedRandomSampler"):
         save_flat(*tiny_run(), run, extra={"data": loader})

@@ -37,12 +37,14 @@ def test_a_save_in_the_middle_of_accumulation_resumes_exactly(run, stop, set_to_
             if number % 3 == 0:
                 opt.step(), opt.zero_grad(set_to_none)
 
-    go(*(straight := tiny_run()), 1, stop)
+    straight = tiny_run()
+    go(*straight, 1, stop)
     manifest = manifest_of(save_flat(*straight, run, step=stop, **SAVES[saving]))
     assert manifest.version == (1 if stop == 3 else 3)
     expected = gradients_of(straight[0])
     go(*straight, stop + 1, 9)
-    load_flat(*(resumed := tiny_run(1)), run)
+    resumed = tiny_run(1)
+    load_flat(*resumed, run)
     assert gradients_of(resumed[0]) == expected
     go(*resumed, stop + 1, 9)
     assert state_of(*resumed) == state_of(*straight)
@@ -64,7 +66,8 @@ def test_gradients_that_a_step_has_used_are_left_out(run, moment):
     if not saves:
         save()
     assert manifest_of(saves[0]).contents.gradients == {}
-    load_flat(*(resumed := tiny_run(1)), run)
+    resumed = tiny_run(1)
+    load_flat(*resumed, run)
     assert all(parameter.grad is None for parameter in resumed[0].parameters())
 
 
@@ -94,7 +97,8 @@ def test_a_roll_back_clears_the_gradients_that_caused_it(run, set_to_none):
     save_flat(model, opt, run)
     expected = gradients_of(model)
     backward(model, 1)
-    (gradient := model[1].bias.grad).fill_(torch.nan)
+    gradient = model[1].bias.grad
+    gradient.fill_(torch.nan)
     load_flat(model, None, run)
     assert model[1].bias.grad.isnan().all()
     load_flat(model, opt, run)
@@ -123,7 +127,8 @@ def _accumulate_apart(rank, run):
     with pytest.raises(CheckpointError, match="on one rank alone"):
         save_flat(wrapped, opt, run)
     save_flat(wrapped, opt, run, group=dist.group.WORLD)
-    load_flat(*(resumed := tiny_run(1)), run, group=dist.group.WORLD)
+    resumed = tiny_run(1)
+    load_flat(*resumed, run, group=dist.group.WORLD)
     return gradients_of(resumed[0]) == gradients_of(model)
 
 
@@ -144,7 +149,8 @@ def _accumulate_shards(rank, run):
     model, opt = build()
     model(torch.ones(3) + rank).square().sum().backward()
     save_flat(model, opt, run)
-    load_flat(*(resumed := build()), run)
+    resumed = build()
+    load_flat(*resumed, run)
     return torch.equal(resumed[0].weight.grad.full_tensor(), model.weight.grad.full_tensor())
 
 

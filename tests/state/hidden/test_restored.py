@@ -43,7 +43,8 @@ def test_a_cache_is_not_restored_without_the_number_that_it_was_made_for(run, ke
 
     save_flat(*with_optimizer(built(48)), run)
     with pytest.warns(CheckpointWarning, match=r"angles \(see cached_length\)"):
-        load_flat(*with_optimizer(resumed := built(16)), run)
+        resumed = built(16)
+        load_flat(*with_optimizer(resumed), run)
     assert torch.equal(resumed.angles, built(16).angles)
     for io in ("auto", "plain"):
         load_flat(*with_optimizer(built(48)), run, io=io)
@@ -51,9 +52,11 @@ def test_a_cache_is_not_restored_without_the_number_that_it_was_made_for(run, ke
 
 def test_a_load_of_weights_fills_only_those_that_have_no_values(run):
     save_flat(*with_optimizer(Rotary()), run)
-    load_flat(other := Rotary(base=2.0), None, run)
+    other = Rotary(base=2.0)
+    load_flat(other, None, run)
     assert torch.equal(other.angles, Rotary(base=2.0).angles)
-    load_flat(*with_optimizer(longer := Rotary(length=8)), run)
+    longer = Rotary(length=8)
+    load_flat(*with_optimizer(longer), run)
     assert torch.equal(longer.angles, Rotary(length=8).angles)
     with torch.device("meta"):
         empty = Rotary()

@@ -22,7 +22,8 @@ def with_hook(model, hooked=True):
 
 @pytest.mark.parametrize("hooked", [False, True])
 def test_a_meta_model_gets_mapped_weights_with_its_ties(run, hooked):
-    save_flat(model := tiny_run(0, 2)[0], None, run)
+    model = tiny_run(0, 2)[0]
+    save_flat(model, None, run)
     other = with_hook(on_meta(tiny_model), hooked)
     other[1].bias.requires_grad_(False)
     weight = other[0].weight
@@ -51,8 +52,10 @@ def test_training_on_mapped_weights_is_exact_and_leaves_the_checkpoint_alone(run
 
 
 def test_mapped_weights_outlive_their_checkpoint(run):
-    save_flat(model := nn.Linear(300, 300), None, run, keep=1)
-    load_flat(other := on_meta(lambda: nn.Linear(300, 300)), None, run, assign=True)
+    model = nn.Linear(300, 300)
+    save_flat(model, None, run, keep=1)
+    other = on_meta(lambda: nn.Linear(300, 300))
+    load_flat(other, None, run, assign=True)
     for _ in range(4):
         save_flat(nn.Linear(300, 300), None, run, keep=1)
     assert steps_in(run) == [5]
@@ -86,8 +89,10 @@ def test_a_refused_model_stays_on_the_meta_device(run, hooked):
 
 
 def test_a_recurrent_layer_uses_its_mapped_weights(run):
-    save_flat(model := nn.LSTM(3, 4), None, run)
-    load_flat(other := on_meta(lambda: nn.LSTM(3, 4)), None, run, assign=True)
+    model = nn.LSTM(3, 4)
+    save_flat(model, None, run)
+    other = on_meta(lambda: nn.LSTM(3, 4))
+    load_flat(other, None, run, assign=True)
     batch = torch.randn(5, 3)
     assert frozen(other(batch)) == frozen(model(batch))
 
@@ -95,8 +100,10 @@ def test_a_recurrent_layer_uses_its_mapped_weights(run):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("norm", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
 def test_a_weight_that_is_computed_from_mapped_ones_is_right(run, norm):
-    save_flat(model := norm(nn.Linear(3, 4)), None, run)
-    load_flat(other := on_meta(lambda: norm(nn.Linear(3, 4))), None, run, assign=True)
+    model = norm(nn.Linear(3, 4))
+    save_flat(model, None, run)
+    other = on_meta(lambda: norm(nn.Linear(3, 4)))
+    load_flat(other, None, run, assign=True)
     batch = torch.randn(5, 3)
     assert frozen(other(batch)) == frozen(model(batch))
 
@@ -105,7 +112,8 @@ def test_weights_that_a_hook_renames_are_assigned_too(run):
     def upgrade(module, state, *args):
         state.update({f"0.{key}": state.pop(key) for key in list(state)})
 
-    save_flat(model := nn.Linear(80, 80), None, run)
+    model = nn.Linear(80, 80)
+    save_flat(model, None, run)
     other = on_meta(lambda: nn.Sequential(nn.Linear(80, 80)))
     other.register_load_state_dict_pre_hook(upgrade)
     load_flat(other, None, run, assign=True)
@@ -117,15 +125,19 @@ def test_parameters_that_share_only_their_memory_still_do(run):
         shared = torch.randn(4)
         return nn.ParameterList([nn.Parameter(shared), nn.Parameter(shared)])
 
-    save_flat(model := make(), None, run)
-    load_flat(other := make(), None, run, assign=True)
+    model = make()
+    save_flat(model, None, run)
+    other = make()
+    load_flat(other, None, run, assign=True)
     assert other[0].data_ptr() == other[1].data_ptr()
     assert state_of(other) == state_of(model)
 
 
 def test_assigned_weights_keep_the_saved_dtype(run):
-    save_flat(model := tiny_model().bfloat16(), None, run)
-    load_flat(other := on_meta(tiny_model), None, run, assign=True)
+    model = tiny_model().bfloat16()
+    save_flat(model, None, run)
+    other = on_meta(tiny_model)
+    load_flat(other, None, run, assign=True)
     assert state_of(other) == state_of(model)
 
 
@@ -149,9 +161,11 @@ def test_a_weight_that_a_hook_assigns_gets_its_optimizer_state(run):
         model(torch.ones(4)).square().sum().backward()
         opt.step()
 
-    step(*(saved := build(0)))
+    saved = build(0)
+    step(*saved)
     save_flat(*saved, run)
-    load_flat(*(resumed := build(1)), run, assign=True)
+    resumed = build(1)
+    load_flat(*resumed, run, assign=True)
     assert resumed[0].weight.is_contiguous()
     step(*saved)
     step(*resumed)

@@ -175,7 +175,8 @@ def test_a_refusal_says_so_when_hooks_touched_too_much_to_undo(run):
 
 
 def test_a_hook_that_raises_makes_the_load_partial(run):
-    save_flat(model := linear(), None, run)
+    model = linear()
+    save_flat(model, None, run)
     model.register_load_state_dict_post_hook(lambda *args: 1 / 0)
     with pytest.raises(CheckpointError, match=r"partial.*ZeroDivisionError"):
         load_flat(model, None, run)
@@ -183,7 +184,8 @@ def test_a_hook_that_raises_makes_the_load_partial(run):
 
 
 def test_a_post_hook_runs_once_sees_the_new_values_and_may_forgive(run):
-    save_flat(model := nn.Linear(WIDE, WIDE, bias=False), None, run)
+    model = nn.Linear(WIDE, WIDE, bias=False)
+    save_flat(model, None, run)
     other, seen = linear(), []
 
     def hook(module, keys):
@@ -208,7 +210,8 @@ def test_a_post_hook_runs_once_sees_the_new_values_and_may_forgive(run):
 )
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_what_a_pre_hook_does_to_a_value_is_loaded(run, double, mode):
-    save_flat(model := linear(), None, run)
+    model = linear()
+    save_flat(model, None, run)
     other = linear()
     other.register_load_state_dict_pre_hook(lambda _, s, *a: s.update(weight=double(s["weight"])))
     for _ in range(2):  # The file is not written through.
@@ -218,7 +221,8 @@ def test_what_a_pre_hook_does_to_a_value_is_loaded(run, double, mode):
 
 
 def test_a_tensor_that_a_hook_keeps_is_moved_out_of_the_file(run):
-    save_flat(model := linear(), None, run)
+    model = linear()
+    save_flat(model, None, run)
     other, kept = linear(), []
     other.register_load_state_dict_pre_hook(lambda _, state, *a: kept.append(state["weight"][1:]))
     load_flat(other, None, run)
@@ -260,7 +264,8 @@ def test_an_override_of_load_state_dict_cannot_hide_a_missing_weight(run, kind):
 
 
 def test_an_override_runs_to_its_end_when_a_size_is_left_out(run):
-    save_flat(model := Silent(linear(), linear()), None, run)
+    model = Silent(linear(), linear())
+    save_flat(model, None, run)
     other = Silent(linear(), linear(3))
     assert load_flat(other, None, run, strict=False).missing == ["1.weight", "1.bias"]
     assert other.finished
@@ -269,7 +274,8 @@ def test_an_override_runs_to_its_end_when_a_size_is_left_out(run):
 
 def test_a_lazy_module_that_never_ran_is_saved_as_such(run):
     save_flat(nn.LazyLinear(3), None, run)
-    load_flat(model := nn.LazyLinear(3), None, run)
+    model = nn.LazyLinear(3)
+    load_flat(model, None, run)
     assert is_lazy(model.weight)
 
 
@@ -284,7 +290,8 @@ def test_quantized_modules_give_the_same_output(run, kind):
         if kind == "embedding":
             config = {nn.Embedding: quantization.float_qparams_weight_only_qconfig}
             return quantization.quantize_dynamic(nn.Sequential(nn.Embedding(9, 8)), config)
-        (model := observed())(torch.randn(5, WIDE))
+        model = observed()
+        model(torch.randn(5, WIDE))
         return quantization.convert(model.eval())
 
     model, other = make(0), make(1)
@@ -323,7 +330,8 @@ def test_a_subclass_of_parameter_keeps_its_class(run):
 
 
 def test_a_pending_backward_pass_notices_the_load(run):
-    save_flat(model := linear(), None, run)
+    model = linear()
+    save_flat(model, None, run)
     loss = model(torch.ones(WIDE, requires_grad=True)).sum()
     load_flat(model, None, run)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

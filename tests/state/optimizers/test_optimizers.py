@@ -264,7 +264,8 @@ def test_several_models_and_optimizers_are_restored_together(run, form):
 def test_a_tensor_learning_rate_stays_the_same_object(run):
     model = layers("a")
     save_flat(model, optim.Adam(model.parameters(), lr=torch.tensor(0.5)), run)
-    opt = optim.Adam(model.parameters(), lr=(lr := torch.tensor(0.1)))
+    lr = torch.tensor(0.1)
+    opt = optim.Adam(model.parameters(), lr=lr)
     load_flat(model, opt, run)
     assert opt.param_groups[0]["lr"] is lr
     assert lr == 0.5
@@ -322,7 +323,8 @@ def test_a_tensor_that_all_parameters_share_stays_shared(run):
     for parameter in model.parameters():
         opt.state[parameter]["count"] = count
     save_flat(model, opt, run)
-    load_flat(model, opt := optim.SGD(model.parameters()), run)
+    opt = optim.SGD(model.parameters())
+    load_flat(model, opt, run)
     assert opt.state[model.weight]["count"] is opt.state[model.bias]["count"]
     assert opt.state[model.bias]["count"] == 3
 
@@ -336,7 +338,8 @@ def test_groups_that_share_a_tensor_lr_get_their_own_saved_ones(run):
     opt = build()
     opt.param_groups[1]["lr"] = torch.tensor(0.5)
     save_flat(model, opt, run)
-    load_flat(model, opt := build(), run)
+    opt = build()
+    load_flat(model, opt, run)
     assert [group["lr"] for group in opt.param_groups] == [0.25, 0.5]
 
 
@@ -359,5 +362,6 @@ def test_dropping_a_name_drops_its_optimizer_state(run):
     opt.step()
     save_flat(model, opt, run)
     body = nn.Sequential(nn.Linear(2, 2))
-    assert load_flat(body, new := optim.Adam(body.parameters()), run, rename={"1.": None}).step == 1
+    new = optim.Adam(body.parameters())
+    assert load_flat(body, new, run, rename={"1.": None}).step == 1
     assert frozen(new.state[body[0].weight]) == frozen(opt.state[model[0].weight])

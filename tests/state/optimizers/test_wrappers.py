@@ -105,7 +105,8 @@ def trained(model, opt):
 @pytest.mark.parametrize("direction", [1, -1])
 @pytest.mark.parametrize("kind", [Nested, TakenApart, Beside, Attributes, Forgetful, Scheduled])
 def test_state_follows_its_parameter(run, kind, direction):
-    trained(*(first := build(kind, 0)))
+    first = build(kind, 0)
+    trained(*first)
     save_flat(*first, run)
     model, opt = build(kind, 1, direction)
     load_flat(model, opt, run)
@@ -115,7 +116,8 @@ def test_state_follows_its_parameter(run, kind, direction):
 
 @pytest.mark.parametrize("kind", [Nested, TakenApart, Beside])
 def test_it_does_so_in_extra_too(run, kind):
-    trained(*(first := build(kind, 0)))
+    first = build(kind, 0)
+    trained(*first)
     save_flat(first[0], None, run, extra={"opt": first[1]})
     model, opt = build(kind, 1, -1)
     load_flat(model, None, run, extra={"opt": opt})
@@ -123,7 +125,8 @@ def test_it_does_so_in_extra_too(run, kind):
 
 
 def test_another_order_is_refused_where_the_state_cannot_follow(run):
-    trained(*(first := build(Copied, 0)))
+    first = build(Copied, 0)
+    trained(*first)
     save_flat(*first, run)
     model, opt = build(Copied, 1, -1)
     with refused("by position", model):
@@ -131,7 +134,8 @@ def test_another_order_is_refused_where_the_state_cannot_follow(run):
 
 
 def test_an_inner_optimizer_that_its_owner_leaves_out_is_restored_or_named(run, tmp_path):
-    trained(*(first := build(Forgetful, 0)))
+    first = build(Forgetful, 0)
+    trained(*first)
     save_flat(first[0], None, run, extra={"opt": first[1]})
     torch.save({"model": first[0].state_dict(), "opt": first[1].state_dict()}, tmp_path / "old.pt")
     model, opt = build(Forgetful, 1)
@@ -153,7 +157,9 @@ def test_an_inner_optimizer_that_a_file_holds_only_as_a_placeholder_is_an_error(
 
 @pytest.mark.parametrize("kind", [Nested, Beside, Derived])
 def test_its_state_is_found_in_a_file_under_any_key(tmp_path, kind):
-    trained(*(first := build(kind, 0)))
+    first = build(kind, 0)
+    trained(*first)
     torch.save({"model": first[0].state_dict(), "mine": first[1].state_dict()}, tmp_path / "old.pt")
-    load_flat(*(second := build(kind, 1)), tmp_path / "old.pt")
+    second = build(kind, 1)
+    load_flat(*second, tmp_path / "old.pt")
     assert trained(*second) == trained(*first)
