@@ -12,8 +12,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from mmweights.format.records import MAX_STEP
-from mmweights.store.retention import Policy, Rolling
-from mmweights.store.run import wait_for_saves
+from mmweights.store.request import Policy, Rolling
 from mmweights.store.url import Location, Url
 from mmweights.store.windows import Progress
 
@@ -25,6 +24,7 @@ _ON_ANOTHER_HOST = re.compile(r"[\w.-]+@(\[[\w:]+\]|[\w.-]+):(?![0-9])|[\w.-]{2,
 
 
 def to_path(path: StrPath) -> Path:
+    """Return a path on a mounted filesystem. Refuse one that only looks like that."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or a PathLike; found {type(path).__name__}")
     text = os.fsdecode(path)
@@ -44,6 +44,7 @@ def to_path(path: StrPath) -> Path:
 
 
 def to_location(path: StrPath) -> Location:
+    """Return a path on a mounted filesystem, or a URL in a bucket."""
     if isinstance(path, str) and path.lower().startswith("file:/"):
         return _from_file_url(path)
     return Url.parse(path) if isinstance(path, str) and "://" in path else to_path(path)
@@ -56,29 +57,24 @@ def _from_file_url(url: str) -> Path:
     return to_path(url2pathname(parts.path))
 
 
-def to_source(path: StrPath) -> Location:
-    """Where to read, once this process has finished saving there."""
-    if isinstance(source := to_location(path), Path):
-        wait_for_saves(source)
-    return source
-
-
 def to_mirror(mirror: StrPath | None, run: Location) -> Location | None:
     if mirror is None:
         return None
     if isinstance(run, Url):
         raise ValueError("with mirror=, path must be a directory")
-    if isinstance(found := to_location(mirror), Url):
-        return found
-    if os.path.realpath(found) == os.path.realpath(run):
+    location = to_location(mirror)
+    if isinstance(location, Url):
+        return location
+    if os.path.realpath(location) == os.path.realpath(run):
         raise ValueError(f"mirror must be another directory than the run; both are {run}")
-    return found.absolute()
+    return location.absolute()
 
 
 def whole_number(value: Any, name: str, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer; found {value!r}")
-    if not least <= (number := operator.index(value)) <= MAX_STEP:
+    number = operator.index(value)
+    if not least <= number <= MAX_STEP:
         raise ValueError(f"{name} must be from {least} to 2**63 - 1; found {number}")
     return number
 
@@ -106,11 +102,10 @@ def one_of(value: str, name: str, *choices: str) -> str:
     return value
 
 
-def flags(**given: Any) -> list[bool]:
-    for name, value in given.items():
-        if isinstance(value, str):  # From a command line or a config file, where "False" is true.
-            raise TypeError(f"{name} must be True or False; found the string {value!r}")
-    return list(map(bool, given.values()))
+def flag(value: Any, name: str) -> bool:
+    if isinstance(value, str):  # From a command line or a config file, where "False" is true.
+        raise TypeError(f"{name} must be True or False; found the string {value!r}")
+    return bool(value)
 
 
 def reporter(progress: Progress | None) -> Progress | None:
@@ -130,7 +125,10 @@ def io_mode(io: str) -> str:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Records come by the thousand and form no cycles; each full collection walks all of torch."""
+    """Turn off the garbage collector.
+
+    Records come by the thousand and form no cycles, and each full collection walks all of torch.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

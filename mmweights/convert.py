@@ -11,20 +11,18 @@ from mmweights.errors import CheckpointError, join_first_few
 from mmweights.export import pretrained, safetensors, scratch, torch_file
 from mmweights.format.lightning import VERSION_KEY
 from mmweights.format.records import MANIFEST, Contents
-from mmweights.mirror import fetch
-from mmweights.mirror.download import download
-from mmweights.saving import add_step
+from mmweights.run import Run
+from mmweights.saving import save_step
 from mmweights.sources import detect, foreign, index, native
 from mmweights.sources.keys import split
 from mmweights.state import decode, encode
-from mmweights.store import commit, fs, listing
-from mmweights.store.draft import Request
-from mmweights.store.opening import open_first
-from mmweights.store.reader import has_optimizer
+from mmweights.store import fs, listing
+from mmweights.store.manifests import has_optimizer
+from mmweights.store.request import SaveRequest
 from mmweights.store.url import Location, Url
 from mmweights.store.windows import Progress
 from mmweights.tensors import layout
-from mmweights.tensors.writer import Options
+from mmweights.tensors.writer import WriteOptions
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pt.tar", ".pth.tar")
 _FOREIGN_SUFFIXES = (".json", ".onnx", ".gguf", ".h5", ".npy", ".npz", ".pkl", ".safetensor")
@@ -57,7 +55,7 @@ def convert(job: Conversion, progress: Progress | None = None) -> dict[str, Any]
         source, contents = file, foreign.read(file, notes)
     else:
         wants_optimizer = not job.weights_only and kind != "safetensors"
-        source, contents = native.read(job.source, job.step, wants_optimizer, True, progress)
+        source, contents = native.read(Run(job.source), job.step, wants_optimizer, True, progress)
         labels = contents.extra.get(encode.LABELS)
         if isinstance(labels, dict) and all(type(s) is str for s in (*labels, *labels.values())):
             contents.labels.update(contents.extra.pop(encode.LABELS))
@@ -90,10 +88,9 @@ def convert(job: Conversion, progress: Progress | None = None) -> dict[str, Any]
         notes.append("from_pretrained cannot read a PEFT model's names: use --pretrained.")
     if kind == "mmweights":
         contents = replace(contents, step=contents.step or 0)
-        resumable = bool(contents.optimizers)
-        request = Request(step=contents.step, overwrite=job.force, resumable=resumable)
+        request = SaveRequest(contents.step, overwrite=job.force)
         snapshot = encode.of_decoded(contents)
-        target = add_step(job.target, snapshot, request, Options(progress=progress)).path
+        target = save_step(Run(job.target), snapshot, request, WriteOptions(progress=progress)).path
         files = sorted(target.iterdir())
     else:
         if kind == "safetensors":
@@ -122,16 +119,15 @@ def _download(job: Conversion, progress: Progress | None) -> dict[str, Any]:
         raise CheckpointError(
             f"{job.source} is an mmweights checkpoint already; pass --weights-only"
         )
-    reader, _ = open_first(
-        job.source, job.step, lambda _: None, fetch.open_checkpoint, fetch.locate
-    )
-    with reader:
+    source, run = Run(job.source), Run(job.target)
+    with source.open(job.step, lambda _: None).reader as reader:
         saved = reader.manifest
     if saved.header.step is None:
         raise CheckpointError(f"{job.source} has no step, so it cannot go into a run")
-    found = next(c for c in fetch.locate(job.source) if c.header and c.header.id == saved.header.id)
-    target = download(found, job.target, progress)
-    commit.roll_back(job.target, saved.header.step)
+    found = next(c for c in source.checkpoints() if c.id == saved.header.id)
+    target = run.download(found, progress)
+    if run.checkpoints()[0].step > saved.header.step:
+        run.roll_back(saved.header.step)
     return {
         **{"source": str(reader.path), "target": str(target), "format": "mmweights"},
         **{"step": saved.header.step, "weights": len(saved.contents.weights)},

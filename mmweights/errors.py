@@ -52,21 +52,23 @@ class CheckpointWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn at the line that called into the package."""
     package = os.path.dirname(__file__) + os.sep
-    frame, level = sys._getframe(), 1
+    frame = sys._getframe()
+    level = 1
     while frame.f_back and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(printable(message), CheckpointWarning, stacklevel=level)
 
 
 def log_done(action: str, step: int | None, where: object, count: int, began: float) -> None:
-    """The one line for each save, retirement, upload and resume. `began` is by perf_counter."""
+    """Log the one line of a save, retirement, upload or resume. `began` is by perf_counter."""
     what = "a tree" if step is None else f"step {step}"
     seconds = time.perf_counter() - began
     log.info("%s %s: %s in %.2f s, %s", action, what, size(count), seconds, printable(str(where)))
 
 
 def roll_back_command(mirror: object, step: int | str = "STEP") -> str:
-    """Without the mirror in it, the next load would fetch the later steps again."""
+    """Return the command that rolls a run back. It names the mirror, or a load would undo it."""
     return f"mmweights prune RUN --after {step}" + (f" --mirror {mirror}" if mirror else "")
 
 
@@ -85,6 +87,7 @@ def printable(text: str) -> str:
 
 
 def size(count: float) -> str:
+    """Return a number of bytes as text, such as "1.5 GiB"."""
     power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
     return f"{count / 1024**power:,.1f} {'KMGT'[power - 1]}iB" if power else f"{count:.0f} B"
 

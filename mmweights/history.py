@@ -5,11 +5,14 @@ from pathlib import Path
 
 from mmweights import arguments
 from mmweights.arguments import StrPath
-from mmweights.mirror import fetch
+from mmweights.run import Run
+from mmweights.store.checkpoint import not_rolled_back
 
 
 @dataclass(frozen=True)
 class Listed:
+    """One checkpoint of a run."""
+
     step: int
     path: Path | str  # A str is a URL.
     metric: float | None
@@ -17,6 +20,11 @@ class Listed:
 
 
 def checkpoints(path: StrPath) -> list[Listed]:
-    """The checkpoints of a run, in a directory or at a URL, oldest first."""
-    found = reversed(fetch.locate(arguments.to_source(path)))
-    return [Listed(c.step, c.location, c.header.metric, c.header.time) for c in found if c.header]
+    """Return the checkpoints of a run, in a directory or at a URL, oldest first."""
+    run = Run(arguments.to_location(path))
+    run.join()
+    listed = []
+    for checkpoint in reversed(not_rolled_back(run.checkpoints())):
+        if header := checkpoint.header:
+            listed.append(Listed(checkpoint.step, checkpoint.location, header.metric, header.time))
+    return listed

@@ -1,24 +1,25 @@
-"""load_flat, open_flat and load."""
+"""load_flat, open_flat and load. A load takes the same steps for one rank as for many."""
 
 import os
 import time
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from mmweights import arguments, collective
+from mmweights import arguments
 from mmweights.arguments import StrPath
 from mmweights.errors import CheckpointError, NoCheckpointError, join_first_few, log_done, warn
 from mmweights.format import contents
 from mmweights.format.records import Node
-from mmweights.mirror.remote import Mirror
+from mmweights.group import Group
 from mmweights.ranks import shards
-from mmweights.ranks.channel import connect, position, together
+from mmweights.ranks.gloo import connect
+from mmweights.ranks.job import rank_and_world_size
+from mmweights.run import Run, first_step
 from mmweights.sources import converted, detect, foreign, native, numbered
 from mmweights.state import decode, reentry, stages
 from mmweights.state.live import Live, Models, modules_in
@@ -26,9 +27,9 @@ from mmweights.state.names import Rename, renamer
 from mmweights.state.plan import Load
 from mmweights.state.restore import Restore, is_resume
 from mmweights.store import listing
-from mmweights.store.opening import Find, open_first
+from mmweights.store.checkpoint import STEP_NAME
 from mmweights.store.reader import Reader
-from mmweights.store.url import Location, Url
+from mmweights.store.url import Location
 from mmweights.store.windows import Progress
 from mmweights.tensors import codec
 from mmweights.tensors.loader import Loader
@@ -87,91 +88,152 @@ def load_flat(
         io: Map the files, read them with plain calls, or choose by filesystem.
         progress: Called with the bytes done and the bytes in all of each pass, from any thread.
     """
-    began, channel = time.perf_counter(), connect(modules_in(model), group)
-    with together(channel, first=True):
-        source, wanted = arguments.to_source(path), arguments.wanted_step(step)
-        second = arguments.to_mirror(mirror, source)
-        arguments.flags(strict=strict, missing_ok=missing_ok, verify=verify, assign=assign, rng=rng)
-        io_mode, progress = arguments.io_mode(io), arguments.reporter(progress)
-        wait_for_copies()  # A save to another run may still be reading the model.
-        with arguments.collector_paused():
-            live, new_name = Live(model, opt, extra), renamer(rename)
-
-    def check(reader: Reader) -> tuple[Restore, set[str] | None]:
-        if (saved := reader.manifest.contents).is_tree:
-            raise CheckpointError(f"{reader.path} was written by save(); read it with load()")
-        (own, others), left = contents.for_rank(saved, *position()), None
-        if saved.is_pipeline:
-            own, others, left = stages.recut(saved, own, others, live, new_name, bool(channel))
-        loader, resuming = Loader(reader, verify, progress), is_resume(live, own)
-        sharded = shards.in_use() and shards.any_sharded(modules_in(model))
-        rename_weight, optimizer_keys = new_name, dict[str, str]()
-        if own.converted:
-            rename_weight = converted.renamer(own, live, new_name)
-            own, optimizer_keys = converted.with_optimizers(own, live)
-        load = Load(
-            loader,
-            live.names,
-            new_name,
-            strict,
-            assign,
-            resuming,
-            sharded,
-            rename_weight,
-            optimizer_keys,
-        )
-        restore = Restore(live, own, others, load)
-        restore.match(with_rng=resuming if rng is None else rng)
-        loader.check()
-        return restore, left
-
-    run = source if second and isinstance(source, Path) else None
-    opener = partial(foreign.reader, step=wanted, io=io_mode, live=live, run=run)
-    find: Find = partial(foreign.locate, folders=not missing_ok, mirror=second)
-    if channel:
-        find = partial(collective.locate, channel, find, bool(second) or isinstance(source, Url))
-    with arguments.collector_paused(), reentry.loading(modules_in(model)):
-        try:
-            reader, (restore, left) = open_first(
-                source, wanted, check, opener, find, partial(together, channel)
+    began = time.perf_counter()
+    ranks = connect(group, modules_in(model))
+    with arguments.collector_paused():
+        with first_step(ranks, "check the load"):  # 1. Check the arguments, and wait for saves.
+            location = arguments.to_location(path)
+            run = Run(location, arguments.to_mirror(mirror, location), arguments.io_mode(io))
+            options = _LoadOptions(
+                step=arguments.wanted_step(step),
+                rename=renamer(rename),
+                strict=arguments.flag(strict, "strict"),
+                missing_ok=arguments.flag(missing_ok, "missing_ok"),
+                verify=arguments.flag(verify, "verify"),
+                assign=arguments.flag(assign, "assign"),
+                rng=None if rng is None else arguments.flag(rng, "rng"),
+                progress=arguments.reporter(progress),
             )
-        except NoCheckpointError as error:
-            if not missing_ok:
-                raise
-            with together(channel):
-                _allow_fresh_start(source, wanted, error)
-            return Loaded()
-        with reader:
-            untaken = collective.untaken(channel, left) if channel and left is not None else []
-            with together(channel):
-                restore.apply(untaken)
-        report, header, size = restore.report, reader.manifest.header, reader.manifest.size
-        done = header.step or 0
-        loaded = Loaded(reader.path, done, restore.extra, report.missing, report.unexpected)
-        del reader, restore  # Before the collector resumes and walks their records.
-    log_done("Resumed from" if live.optimizers else "Loaded", done, loaded.path, size, began)
-    if second and wanted is None:
-        Mirror.at(second).mark_later_as_damaged(header)
-    for message in report.warnings:
+            run.wait_before_reading()
+            wait_for_copies()  # An overlapped save to another run may still be reading the model.
+            live = Live(model, opt, extra)
+        with reentry.loading(live.wrapped):
+            outcome = _load(run, live, options, ranks)
+    loaded = outcome.loaded  # 7. Report.
+    if loaded.path:
+        action = "Resumed from" if live.optimizers else "Loaded"
+        log_done(action, loaded.step, loaded.path, outcome.size, began)
+    for message in outcome.warnings:
         warn(message)
     return loaded
 
 
-def _allow_fresh_start(source: Location, step: int | str | None, error: Exception) -> None:
+@dataclass(frozen=True)
+class _LoadOptions:
+    """The checked arguments of `load_flat`."""
+
+    step: int | str | None
+    rename: Rename
+    strict: bool
+    missing_ok: bool
+    verify: bool
+    assign: bool
+    rng: bool | None
+    progress: Progress | None
+
+
+class _Outcome(NamedTuple):
+    """What is left to report. It refers to no records, so the collector need never walk those."""
+
+    loaded: Loaded
+    size: int
+    warnings: list[str]
+
+
+class _Match(NamedTuple):
+    """A checkpoint that fits the live objects."""
+
+    restore: Restore
+    left_to_others: set[str] | None  # Of a pipeline's checkpoint, the weights of other stages.
+
+
+def _load(run: Run, live: Live, options: _LoadOptions, group: Group) -> _Outcome:
+    """Take steps 2 to 6 on every rank of a group. Nothing live changes before the last."""
+
+    def check(reader: Reader) -> _Match:
+        loader = Loader(reader, options.verify, options.progress)
+        match = _match(loader, live, options, group)  # 3. Match names, shapes and ties.
+        loader.check()  # 4. Verify. On damage on any rank, `open` tries the next checkpoint.
+        return match
+
+    # 2. Choose. A file in another format is the only candidate, and otherwise the run has them.
+    source = foreign.file_or_run(run, live, group, takes_folders=not options.missing_ok)
+    try:
+        opened = source.open(options.step, check, group)
+    except NoCheckpointError as error:
+        if not options.missing_ok:
+            raise
+        with group.step("start afresh"):
+            _allow_fresh_start(run.path, options.step, error)
+        return _Outcome(Loaded(), 0, [])
+    with opened.reader as reader:
+        restore, left_to_others = opened.result
+        untaken = _taken_by_no_rank(left_to_others, group)  # 5. Agree.
+        with group.step("apply"):
+            restore.apply(untaken)  # 6. Apply.
+    report = restore.report
+    step = reader.manifest.header.step or 0
+    loaded = Loaded(reader.path, step, restore.extra, report.missing, report.unexpected)
+    return _Outcome(loaded, reader.manifest.size, report.warnings)
+
+
+def _match(loader: Loader, live: Live, options: _LoadOptions, group: Group) -> _Match:
+    """Find this rank's part of a checkpoint, and raise unless it fits the live objects."""
+    saved = loader.reader.manifest.contents
+    if saved.is_tree:
+        raise CheckpointError(f"{loader.reader.path} was written by save(); read it with load()")
+    own, others = contents.for_rank(saved, *rank_and_world_size())
+    left_to_others = None
+    if saved.is_pipeline:
+        is_shared = group.size > 1
+        own, others, left_to_others = stages.recut(
+            saved, own, others, live, options.rename, is_shared
+        )
+    resuming = is_resume(live, own)
+    rename_weight = options.rename
+    optimizer_keys: dict[str, str] = {}
+    if own.converted:
+        rename_weight = converted.renamer(own, live, options.rename)
+        own, optimizer_keys = converted.with_optimizers(own, live)
+    load = Load(
+        loader=loader,
+        names=live.names,
+        rename=options.rename,
+        strict=options.strict,
+        assign=options.assign,
+        resuming=resuming,
+        is_sharded=shards.in_use() and shards.any_sharded(live.wrapped),
+        rename_weight=rename_weight,
+        optimizer_keys=optimizer_keys,
+    )
+    restore = Restore(live, own, others, load)
+    restore.match(with_rng=resuming if options.rng is None else options.rng)
+    return _Match(restore, left_to_others)
+
+
+def _taken_by_no_rank(left_to_others: set[str] | None, group: Group) -> list[str]:
+    """Return the weights of a pipeline that every rank has left to the others."""
+    if left_to_others is None:
+        return []
+    return group.all_reduce(
+        "agree on the stages", lambda: left_to_others, lambda sets: sorted(set.intersection(*sets))
+    )
+
+
+def _allow_fresh_start(path: Location, step: int | str | None, error: Exception) -> None:
     """Raise unless this is a run that has not begun, and nobody else's either."""
-    is_one_checkpoint = listing.STEP_NAME.fullmatch(os.path.basename(source))
+    is_one_checkpoint = STEP_NAME.fullmatch(os.path.basename(path))
     if is_one_checkpoint or (isinstance(step, int) and step > 0):
         raise CheckpointError(f"{error} missing_ok forgives only a run that has not begun.")
-    if not isinstance(source, Path):
+    if not isinstance(path, Path):
         return
-    if others := numbered.checkpoints_in(source):
+    if others := numbered.checkpoints_in(path):
         raise CheckpointError(
-            f"cannot start afresh in {source}: it holds training checkpoints that are not a run of "
+            f"cannot start afresh in {path}: it holds training checkpoints that are not a run of "
             f"mmweights: {join_first_few(others)}. To go on from one, pass its own path to "
-            "load_flat, and "
-            "save_flat it. For a new run, use another directory."
+            "load_flat, and save_flat it. For a new run, use another directory."
         )
-    if listing.foreign_files(source) or listing.folders_with_checkpoints(source):
+    if listing.foreign_files(path) or listing.folders_with_checkpoints(path):
         warn(f"Starting at step 0: {error}")
 
 
@@ -179,7 +241,8 @@ class _MappedWeights(Mapping[str, Tensor]):
     """A checkpoint's weights by name. One in shards is put together when it is asked for."""
 
     def __init__(self, loader: Loader, nodes: dict[str, Node]) -> None:
-        self._nodes, self._loader = nodes, loader
+        self._nodes = nodes
+        self._loader = loader
         self._loader.hold_weakly()
         weakref.finalize(self, loader.reader.close).atexit = False
 
@@ -206,9 +269,11 @@ def open_flat(
     The tensors are mapped: they cost no memory until read, and writing to one does not change the
     checkpoint. They stay valid after it has been retired.
     """
-    source = arguments.to_source(path)
+    run = Run(arguments.to_location(path))
+    wanted = arguments.wanted_step(step)
+    run.wait_before_reading()
 
-    def attempt(reader: Reader) -> _MappedWeights:
+    def check(reader: Reader) -> _MappedWeights:
         nodes = contents.weights(reader.manifest.contents)
         loader = Loader(reader, verify)
         for row in contents.rows(nodes):
@@ -216,7 +281,7 @@ def open_flat(
         loader.check()
         return _MappedWeights(loader, nodes)
 
-    return foreign.open_any(source, arguments.wanted_step(step), attempt, takes_nan=True)[1]
+    return foreign.file_or_run(run).open(wanted, check, takes_nan=True).result
 
 
 def load(
@@ -231,13 +296,13 @@ def load(
     A checkpoint from `save_flat` comes back as a dict of "step", "model", "optimizer" and "extra".
     A torch.save file comes back as it was saved, and safetensors as a state_dict.
     """
-    source = arguments.to_source(path)
-
+    run = Run(arguments.to_location(path), io=arguments.io_mode(io))
+    progress = arguments.reporter(progress)
+    run.wait_before_reading()
     with arguments.collector_paused():
-        options = arguments.reporter(progress), verify, arguments.io_mode(io)
-        if file := isinstance(source, Path) and detect.find(source):
+        if file := isinstance(run.path, Path) and detect.find(run.path):
             return foreign.load(file, verify)
-        found = native.read(source, None, True, False, *options)[1]
+        _, found = native.read(run, None, mapped=False, progress=progress, verify=verify)
     if found.is_tree:
         return found.tree
     whole = {"step": found.step, "model": decode.state_dict(found)}

@@ -1,33 +1,34 @@
-"""save_flat and save."""
+"""save_flat and save. A save takes the same steps for one rank as for many: see `save_step`."""
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat
 
 from torch import Tensor
 
-from mmweights import arguments, collective
+from mmweights import arguments
 from mmweights.arguments import StrPath
 from mmweights.errors import CheckpointError, warn_of_divergence
-from mmweights.format import contents
-from mmweights.format.manifest import checksum, pack
-from mmweights.format.records import File, Header
-from mmweights.mirror.upload import Upload, Uploads
-from mmweights.ranks import shards, solo
-from mmweights.ranks.channel import Channel, connect, position, together
+from mmweights.group import ALONE, Group
+from mmweights.mirror.upload import Upload
+from mmweights.ranks.gloo import connect
+from mmweights.ranks.job import world_group
+from mmweights.ranks.solo import LoneSave
+from mmweights.run import Run, first_step
+from mmweights.run.jobs import Job
+from mmweights.run.peers import AlreadySavedError
+from mmweights.run.uploads import Ticket
 from mmweights.state import capture, reentry, wrappers
+from mmweights.state.capture import Snapshot
 from mmweights.state.live import Live, Models, modules_in
-from mmweights.store.commit import Packed
-from mmweights.store.draft import Draft, Request, StepDraft, TreeDraft
-from mmweights.store.run import Job, wait_for_saves
+from mmweights.store.checkpoint import Checkpoint
+from mmweights.store.request import Claim, SaveRequest
 from mmweights.store.windows import Progress
-from mmweights.tensors.plan import Block
-from mmweights.tensors.writer import Options, TensorWriter
+from mmweights.tensors.writer import Timing, WriteOptions
 from mmweights.transfer.devices import QueuedScalar, follow_queued_work
+from mmweights.writing import Writing
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,14 @@ class Saved:
     path: Path
     step: int
     _job: Job | None = field(default=None, repr=False, compare=False)
-
-    _uploads: Uploads | None = field(default=None, repr=False, compare=False)
+    _ticket: Ticket | None = field(default=None, repr=False, compare=False)
 
     def wait(self) -> None:
-        """Wait for a background save and for the mirror, and raise the error if either failed."""
+        """Wait for a background save and for the mirror. Raise for as long as either lacks it."""
         if self._job:
             self._job.wait()
-        if self._uploads:
-            self._uploads.wait()
+        if self._ticket:
+            self._ticket.wait()
 
 
 def save_flat(
@@ -94,157 +94,166 @@ def save_flat(
         io: Map the files, write them with plain calls, or choose by filesystem.
         progress: Called with the bytes done and the bytes in all, from any thread.
     """
-
-    def checked() -> tuple[Path, Live, Request, Options]:
-        run = arguments.to_path(path)
-        if overlap:
-            follow_queued_work()  # Before the metric and the gradients are read.
-        request = Request(
-            step=None if step is None else arguments.whole_number(step, "step", 0),
-            metric=score(metric),
-            mode=arguments.one_of(mode, "mode", "min", "max"),
-            policy=arguments.policy(keep, keep_best, keep_every),
-            mirror=arguments.to_mirror(mirror, run),
-            overwrite=arguments.flags(overwrite=overwrite)[0],
-        )
-        options = _options(io, progress, blocking, overlap, share, safetensors)
-        return run, Live(model, opt, extra), request, options
-
-    return save_step(connect(modules_in(model), group), checked)
-
-
-def save_step(
-    channel: Channel | None,
-    checked: Callable[[], tuple[Path, Live, Request, Options]],
-    then: Callable[[], object] = bool,
-) -> Saved:
-    """`then` runs once the checkpoint is durable, on one rank for each disk."""
+    ranks = connect(group, modules_in(model))
     with arguments.collector_paused():
-        with together(channel, first=True):  # One rank's mistake must not leave the rest waiting.
-            run, live, request, options = checked()
-            wait_for_saves(run)
-            reentry.check_not_in_load_or_step(live)
-            snapshot = capture.of_training(live, options.overlap)
-            request = replace(request, **snapshot.for_request())
-            if not channel and position()[1] > 1:
-                _refuse_local_gradients(live, snapshot)
-        if channel:
-            name, header, *work = collective.save(
-                channel, run.absolute(), snapshot, request, options, then
+        with first_step(ranks, "capture"):  # One rank's mistake must not leave the rest waiting.
+            directory = arguments.to_path(path)
+            run = Run(directory, arguments.to_mirror(mirror, directory))
+            options = WriteOptions(
+                io=arguments.io_mode(io),
+                progress=arguments.reporter(progress),
+                timing=_timing(blocking, overlap),
+                share=arguments.flag(share, "share"),
+                safetensors=arguments.flag(safetensors, "safetensors"),
             )
-            saved = Saved(run / name, header.step or 0, *work)  # type: ignore[arg-type]
-        else:
-            saved = add_step(
-                run, snapshot, replace(request, writer=solo.writer(run)), options, then
+            if options.timing is Timing.OVERLAP:
+                follow_queued_work()  # Before the metric and the gradients are read.
+            request = SaveRequest(
+                step=None if step is None else arguments.whole_number(step, "step", 0),
+                metric=to_metric(metric),
+                mode=arguments.one_of(mode, "mode", "min", "max"),
+                overwrite=arguments.flag(overwrite, "overwrite"),
+                policy=arguments.policy(keep, keep_best, keep_every),
             )
-    if saved._uploads:
-        saved._uploads.raise_earlier_failure()  # Only now, so that it costs no checkpoint.
-    return saved
+            snapshot = take_snapshot(run, Live(model, opt, extra), options, ranks)
+        return save_step(run, snapshot, request, options, ranks)
 
 
-def _refuse_local_gradients(live: Live, snapshot: capture.Snapshot) -> None:
-    is_accumulating = any(snapshot.contents.gradients.values())
-    if is_accumulating and any(map(wrappers.may_hold_local_gradients, live.wrapped)):
+def take_snapshot(run: Run, live: Live, options: WriteOptions, group: Group) -> Snapshot:
+    """Take step 1: wait for the run's last save, and gather the state. No file is touched."""
+    run.join()
+    reentry.check_not_in_load_or_step(live)
+    snapshot = capture.of_training(live, overlap=options.timing is Timing.OVERLAP)
+    is_lone_rank = group.size == 1 and world_group() is not None
+    must_share_gradients = is_lone_rank and any(snapshot.contents.gradients.values())
+    if must_share_gradients and any(map(wrappers.may_hold_local_gradients, live.wrapped)):
         raise CheckpointError(
             "cannot save on one rank alone while each rank accumulates its own gradients, as under "
             "no_sync(). Save after the optimizer's step, or on all ranks with group=."
         )
+    return snapshot
 
 
-def add_step(
-    run: Path,
-    snapshot: capture.Snapshot,
-    request: Request,
-    options: Options,
-    then: Callable[[], object] = bool,
+def save_step(
+    run: Run, snapshot: Snapshot, request: SaveRequest, options: WriteOptions, group: Group = ALONE
 ) -> Saved:
-    """The steps of a save in one process."""
-    with ExitStack() as cleanup:
-        tensors, require_replica = _tensor_writer(run, snapshot, request, options)
-        cleanup.push(tensors)
-        if not tensors.is_deferred:
-            require_replica()
-        # Absolute, since a background save must not follow a later chdir.
-        draft = cleanup.enter_context(StepDraft(run.absolute()))
-        found, meanwhile = draft.look(request.step), draft.run.jobs.copy()
-        if request.writer:
-            if other := solo.saved_already(request, found):
-                require_replica()
-                if other.header:
-                    snapshot.lineage.add(other.header.id)
-                return Saved(run / other.path.name, other.step)
-            request = replace(request, step=solo.step_for(request, found))
-        draft.begin(request, found)
-        snapshot.lineage.add(draft.header.id)
-        uploads = Uploads.of(draft.run, request.mirror).for_a_save() if request.mirror else None
+    """Add a snapshot to a run. Every rank of the group takes these steps, in this order."""
+    with Writing(snapshot, options, group) as writing:
+        save = _StepSave(run, writing, replace(request, claim=snapshot.claim()), group)
+        save.plan()  # 2. Lay out the tensors, and compare the ranks' arguments.
+        try:
+            save.begin()  # 3. Lock the run, admit the step and make its draft.
+        except AlreadySavedError as other_rank:
+            return save.accept(other_rank.checkpoint)
+        earlier_failures = run.failures.for_a_save()
+        writing.copy()  # 4. Copy all that cannot wait.
 
-        def send(header: Header, files: list[File]) -> None:
-            then()
-            if uploads:
-                uploads.add(Upload(draft.target, header, files, request.policy, request.overwrite))
-            if not header.finite:
-                warn_of_divergence(run / draft.target.name, request.mirror)
+        def remaining_steps() -> None:
+            writing.sync()  # 5. Copy the rest, make the files durable, and build the manifest.
+            save.check_late_replica()
+            writing.publish()  # 6. Make the checkpoint appear.
+            writing.retire_expired(run)  # 7. Retire what the policy no longer keeps, and unlock.
+            save.upload()  # 8. Queue the checkpoint for the mirror.
+            save.warn_if_diverged()
 
-        job = _write(draft, snapshot, tensors, options, send, require_replica)
-        cleanup.pop_all()
-    for other_threads in meanwhile:  # Its failure is raised now, and does not cost a second save.
-        other_threads.wait()
-    return Saved(run / draft.target.name, draft.header.step or 0, job, uploads)
+        job = writing.run_now_or_later(run, remaining_steps)
+    if earlier_failures:  # 9. Report them only now, so that they cost no checkpoint.
+        run.failures.report(earlier_failures[0])
+    return save.result(job)
 
 
-def _tensor_writer(
-    run: Path, snapshot: capture.Snapshot, request: Request, options: Options
-) -> tuple[TensorWriter, Callable[[], None]]:
-    """Return the writer, and what refuses a lone rank's save if it is not the others' replica."""
-    if not request.writer:
-        return TensorWriter(snapshot.table, snapshot.contents, options), lambda: None
+class _StepSave:
+    """The steps that only the save of a run's step has. `Writing` has those of any checkpoint."""
 
-    def is_replicated(block: Block) -> bool:
-        is_sharded = shards.is_sharded(snapshot.table.wholes[block.row])
-        return bool(block.parameters) and not is_sharded
+    def __init__(self, run: Run, writing: Writing, request: SaveRequest, group: Group) -> None:
+        self._run = run
+        self._writing = writing
+        self._request = request
+        self._group = group
+        self._lone: LoneSave | None = None  # For a rank that saves without the others of its job.
+        self._ticket: Ticket | None = None
 
-    check = solo.replica_check(run, request.writer, request.step)
-    tensors = TensorWriter(snapshot.table, snapshot.contents, options, is_replicated)
-    replicated = list(filter(is_replicated, tensors.blocks))
+    def plan(self) -> None:
+        if self._group.size == 1:
+            self._plan_alone()
+        else:
+            self._plan_together()
+        self._ticket = self._run.ticket(self._group)
 
-    @cache
-    def require_replica() -> None:
-        check(checksum(pack([request.model, str(tensors.digests(replicated))])))
+    def _plan_alone(self) -> None:
+        self._lone = LoneSave.begin(self._run.directory, self._request.step)
+        self._writing.plan(hashes_parameters=self._lone is not None)
+        if self._lone:
+            self._request = replace(self._request, writer=self._lone.writer)
+            if not self._writing.is_deferred:
+                self._require_replica()
 
-    return tensors, require_replica
+    def _plan_together(self) -> None:
+        request = self._request
+        timing = self._writing.options.timing
+        call = request.step, timing is Timing.BLOCKING, timing is Timing.OVERLAP, self._run.mirror
 
+        def plan_own_part() -> tuple[object, bool]:
+            self._writing.plan()
+            return call, self._writing.is_deferred
 
-def _write(
-    draft: Draft,
-    snapshot: capture.Snapshot,
-    tensors: TensorWriter,
-    options: Options,
-    then: Callable[[Header, list[File]], None] = lambda header, files: None,
-    before_commit: Callable[[], None] = lambda: None,
-) -> Job | None:
-    """Copy the tensors, then commit and close the draft, now or in the background."""
-    outline = snapshot.table.outline(contents.saved_by(snapshot.contents, *position()))
-    snapshot.table.release()
-    draft.push(tensors)
-    tensors.start(draft.path, draft.header.id, draft.previous)
+        def compare(plans: list[tuple[object, bool]]) -> tuple[SaveRequest, bool]:
+            calls = {call for call, _ in plans}
+            if len(calls) > 1:
+                raise CheckpointError(
+                    "the ranks called save_flat with different (step, blocking, overlap, mirror): "
+                    f"{calls}"
+                )
+            # The other ranks need only what to keep. The metric may still be on a GPU.
+            for_others = replace(request, metric=None, claim=Claim())
+            return for_others, all(is_deferred for _, is_deferred in plans)
 
-    @cache
-    def written() -> tuple[Packed, Header, list[File]]:
-        own = tensors.finish()
-        before_commit()
-        whole = draft.review(outline.manifest(snapshot.complete(draft.header), [own]))
-        return Packed.of(whole), whole.header, [*whole.files]
+        for_others, is_deferred = self._group.all_reduce("plan", plan_own_part, compare)
+        self._writing.is_deferred = is_deferred
+        if self._group.rank != 0:
+            self._request = for_others
 
-    def commit() -> None:
-        with draft:
-            packed, header, files = written()
-            draft.commit(packed)
-        then(header, files)
+    def begin(self) -> None:
+        begun = self._run.begin(self._request, self._group, self._writing.cleanup)
+        self._writing.write_into(begun)
+        self._writing.snapshot.lineage.add(begun.header.id)
+        self._run.join()  # Another thread's save may have held the lock, and be about to fail.
 
-    if options.shows_first:
-        draft.show_first(written()[0])
+    def accept(self, checkpoint: Checkpoint) -> Saved:
+        """Take another rank's checkpoint for this save's, as it holds the same parameters."""
+        self.check_late_replica()
+        if checkpoint.id:
+            self._writing.snapshot.lineage.add(checkpoint.id)
+        return Saved(self._path_of(checkpoint.path), checkpoint.step)
 
-    return draft.run.do(commit, options.blocking)
+    def check_late_replica(self) -> None:
+        """Make the check of a lone rank that `plan` put off, as it would have waited for a GPU."""
+        if self._lone and self._writing.is_deferred:
+            self._require_replica()
+
+    def _require_replica(self) -> None:
+        assert self._lone
+        self._lone.require_replica(self._writing.digest_of_parameters(self._request.claim.model))
+
+    def upload(self) -> None:
+        writing = self._writing
+        if self._ticket:
+            sizes = {file.stored: file.size for file in writing.own_files}
+            policy = self._request.policy
+            overwrite = self._request.overwrite
+            self._ticket.upload(Upload(writing.target, writing.header, sizes, policy, overwrite))
+
+    def warn_if_diverged(self) -> None:
+        if not self._writing.header.finite:
+            warn_of_divergence(self._path_of(self._writing.target), self._run.mirror)
+
+    def result(self, job: Job | None) -> Saved:
+        step = self._writing.header.step or 0
+        return Saved(self._path_of(self._writing.target), step, job, self._ticket)
+
+    def _path_of(self, checkpoint: Path) -> Path:
+        """Return a checkpoint's path in the form in which the caller gave the run's."""
+        return Path(self._run.path, checkpoint.name)
 
 
 def save(
@@ -255,50 +264,48 @@ def save(
     progress: Progress | None = None,
 ) -> None:
     """Save nested tensors and plain values as the directory `path`, replacing it atomically."""
-    save_tree(tree, Path(os.path.realpath(arguments.to_path(path))), _options(io, progress))
+    target = Path(os.path.realpath(arguments.to_path(path)))
+    options = WriteOptions(io=arguments.io_mode(io), progress=arguments.reporter(progress))
+    Run(target).join()
+    save_tree(tree, target, options)
 
 
 def save_tree(
     tree: Any,
     target: Path,
-    options: Options,
-    over_file: bool = False,
+    options: WriteOptions,
+    replaces_file: bool = False,
     role_of: Callable[[str], str] | None = None,
-) -> Job | None:
-    """`over_file` replaces a file or a link, which unlike a checkpoint is gone for a moment.
+) -> None:
+    """Write a checkpoint with no run around it.
 
-    The caller of a background save waits for the one before it to the same target.
+    `replaces_file` lets it take the place of a file or a link, which is then gone for a moment.
     """
-    if options.blocking:
-        wait_for_saves(target)
-    with arguments.collector_paused(), ExitStack() as cleanup:
-        draft = cleanup.enter_context(TreeDraft(target))
-        snapshot = capture.of_tree(tree, role_of)
-        draft.begin(over_file)
-        tensors = TensorWriter(snapshot.table, snapshot.contents, options)
-        job = _write(draft, snapshot, tensors, options)
-        cleanup.pop_all()
-    return job
+    folder = Run(target.parent)
+    with arguments.collector_paused(), Writing(capture.of_tree(tree, role_of), options) as writing:
+        writing.plan()
+        writing.write_into(folder.begin_tree(target.name, replaces_file, writing.cleanup))
+        writing.copy()
+
+        def remaining_steps() -> None:
+            writing.sync()
+            writing.publish()
+            writing.retire_expired(folder)
+
+        writing.run_now_or_later(folder, remaining_steps)
 
 
-def _options(
-    io: str,
-    progress: Any,
-    blocking: Any = True,
-    overlap: Any = False,
-    share: Any = False,
-    safetensors: Any = False,
-) -> Options:
-    blocking, overlap, share, safetensors = arguments.flags(
-        blocking=blocking, overlap=overlap, share=share, safetensors=safetensors
-    )
+def _timing(blocking: Any, overlap: Any) -> Timing:
+    blocking = arguments.flag(blocking, "blocking")
+    overlap = arguments.flag(overlap, "overlap")
     arguments.require_background(overlap, blocking)
-    return Options(
-        arguments.io_mode(io), arguments.reporter(progress), blocking, overlap, share, safetensors
-    )
+    if blocking:
+        return Timing.BLOCKING
+    return Timing.OVERLAP if overlap else Timing.BACKGROUND
 
 
-def score(metric: Any) -> SupportsFloat | None:
+def to_metric(metric: Any) -> SupportsFloat | None:
+    """Return a metric's present value. That of a tensor on a GPU is read later, with no wait."""
     if metric is None:
         return None
     if type(metric) is Tensor and metric.is_cuda and metric.numel() == 1:

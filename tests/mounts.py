@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from mmweights.store.run import give_back_spares
+from mmweights.store.room import give_back_spares
 
 
 def command(*args):

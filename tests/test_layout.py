@@ -59,5 +59,32 @@ def test_only_ranks_imports_torch_distributed():
 
 
 def test_the_store_and_the_command_line_start_without_torch():
-    light = [module for module in TREES if layer_of(module) in ("format", "store", "cli")]
+    light = [
+        module
+        for module in TREES
+        if layer_of(module) in ("format", "store", "mirror", "run", "cli")
+    ]
     python("-c", f"import sys, {', '.join(light)}; assert 'torch' not in sys.modules")
+
+
+def layers_used_by(layer):
+    modules = [module for module in TREES if layer_of(module) == layer]
+    return {layer_of(used) for module in modules for used in modules_used_by(module)}
+
+
+def test_ranks_know_of_no_disk():
+    assert layers_used_by("ranks").isdisjoint({"store", "mirror", "run"})
+
+
+def test_the_commands_and_plugins_reach_disks_and_mirrors_through_run():
+    # These have records, and the reader.
+    allowed = {
+        f"mmweights.store.{n}" for n in ("checkpoint", "request", "reader", "url", "windows")
+    }
+    upper = [m for m in TREES if layer_of(m) in ("cli", "lightning", "transformers", "fit", "loop")]
+    assert [
+        (module, used)
+        for module in upper
+        for used in modules_used_by(module) - allowed
+        if layer_of(used) in ("store", "mirror")
+    ] == []

@@ -314,12 +314,15 @@ def test_the_commands_take_its_folder_and_show_steps_and_roles(capsys):
 
 def test_a_logger_that_would_upload_checkpoints_is_warned_of():
     from lightning.pytorch.loggers import CSVLogger
-    from lightning.pytorch.loggers.utilities import _scan_checkpoints
 
     trainer = fit(1)
-    with pytest.warns(CheckpointWarning, match="log_model"):
-        assert _scan_checkpoints(trainer.checkpoint_callback, {}) == []
     trainer.logger = CSVLogger(".")
     trainer.logger._log_model = True  # As those of Weights & Biases and MLflow keep it.
     with pytest.warns(CheckpointWarning, match="log_model"):
         trainer.save_checkpoint("more.ckpt")
+
+
+def test_the_import_changes_nothing_in_lightning():
+    from lightning.pytorch.loggers import utilities
+
+    assert utilities.Path is Path

@@ -25,7 +25,8 @@ from mmweights.ranks import merge
 from mmweights.state import capture
 from mmweights.state.live import Live
 from mmweights.store.commit import Packed
-from mmweights.store.draft import Request, StepDraft
+from mmweights.store.draft import StepDraft
+from mmweights.store.request import SaveRequest
 from mmweights.transfer.views import dense_strides
 
 SCALE = 1024  # Every size of the stand-in model counts this many times.
@@ -103,14 +104,16 @@ def measure(base: merge.Offer, ranks: int, run: Path) -> Cost:
     began = time.perf_counter()
     merged = merge.Merged([pickle.loads(offer) for offer in offers], ranks)
     with StepDraft(run) as draft:
-        draft.begin(Request(step=1), draft.look())
+        request = SaveRequest(step=1)
+        checkpoints = draft.lock_and_scan()
+        draft.begin(request, draft.new_header(request, checkpoints, []), checkpoints)
         plan = time.perf_counter() - began
         reports = [
             pickle.dumps(_written(base, r, ranks, d)) for r, d in enumerate(merged.assignments)
         ]
         began = time.perf_counter()
         whole = merged.manifest(draft.header, [pickle.loads(report) for report in reports])
-        draft.commit(Packed.of(whole))
+        draft.publish(Packed.of(whole))
     commit = time.perf_counter() - began
     del merged, whole
     began = time.perf_counter()

@@ -1,29 +1,31 @@
 """The arguments and the text layout that the commands share."""
 
 import argparse
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from math import isfinite
 from pathlib import Path
+from time import gmtime, strftime
 from typing import TypeVar
 
 from mmweights import arguments
 from mmweights.errors import NoCheckpointError, UnreadableError, printable
 from mmweights.format import contents, lightning
-from mmweights.format.records import Manifest
+from mmweights.format.records import MANIFEST, Manifest
 from mmweights.format.values import tensor_row
-from mmweights.mirror import fetch
-from mmweights.store import listing
-from mmweights.store.opening import open_first
+from mmweights.run import Run
+from mmweights.run.opened import Opened
+from mmweights.store.checkpoint import Checkpoint
 from mmweights.store.reader import Reader
-from mmweights.store.url import Location, Url
+from mmweights.store.url import Location
 
 T = TypeVar("T")
 
 
 def checked(check: Callable[[str], T]) -> Callable[[str], T]:
-    """An argument type that shows the check's own message."""
+    """Return an argument type that shows the check's own message."""
 
     def parse(text: str) -> T:
         try:
@@ -51,81 +53,71 @@ def matches(name: str, pattern: str) -> bool:
     return pattern in name or fnmatchcase(name, pattern)
 
 
-def locate(where: Location) -> list[listing.Checkpoint]:
-    """A run's checkpoints, or else those that stand alone in a folder, as Lightning's do."""
-    return fetch.locate(where) or (listing.trees(where) if isinstance(where, Path) else [])
+def require_checkpoints(run: Run) -> list[Checkpoint]:
+    """Return a run's checkpoints, or else those in a folder such as Lightning's, newest first."""
+    checkpoints = run.checkpoints() or run.trees()
+    if not checkpoints:
+        raise NoCheckpointError(f"there is no mmweights checkpoint in {run.path}")
+    return checkpoints
 
 
-def step_of(checkpoint: listing.Checkpoint) -> int:
-    with suppress(UnreadableError):
-        if checkpoint.header and checkpoint.header.step is None:
-            with fetch.open_checkpoint(checkpoint) as reader:
-                return lightning.step_of(reader.manifest) or 0
+def step_of(run: Run, checkpoint: Checkpoint) -> int:
+    """Return a checkpoint's step. One of Lightning's has it in its contents."""
+    if checkpoint.header and checkpoint.header.step is None:
+        with suppress(UnreadableError), run.read(checkpoint) as reader:
+            return lightning.step_of(reader.manifest) or 0
     return checkpoint.step
 
 
-def role_of(manifest: Manifest) -> Callable[[int], str | None]:
-    """Of a row. The files of 0.1.0's Lightning plugin all have the model's."""
-    is_lightnings = lightning.is_lightnings(manifest)
+def open_and_check(
+    location: Location, step: int | str | None, check: Callable[[Reader], T]
+) -> Opened[T]:
+    """Open a checkpoint in any format. Torch is imported only for one that is not ours."""
+    run = Run(location)
+    if isinstance(location, Path) and location.name != MANIFEST:
+        is_ours = location.is_dir() and run.checkpoints(step=None)
+        if not is_ours:
+            from mmweights.sources import foreign
 
-    def role(row: int) -> str | None:
-        info = manifest.tensors[row]
-        if is_lightnings:
-            return lightning.role_of(info.name.removeprefix("tree."))
-        return next((manifest.files[shard.file].role for shard in info.shards), None)
-
-    return role
-
-
-def checkpoints(where: Location) -> list[listing.Checkpoint]:
-    """Oldest first, and at least one."""
-    if not (found := locate(where)):
-        raise NoCheckpointError(f"there is no mmweights checkpoint in {where}")
-    return found[::-1]
+            return foreign.file_or_run(run).open(step, check, takes_nan=True)
+    return run.open(step, check, takes_nan=True)
 
 
-def is_complete(checkpoint: listing.Checkpoint) -> bool:
-    """Whether the manifest reads and the files have their sizes. `verify` reads their bytes."""
-    try:
-        with fetch.open_checkpoint(checkpoint) as reader:
-            for index in range(len(reader.manifest.files)):
-                reader.file(index)
-    except UnreadableError:
-        return False
-    return True
-
-
-def open_any(
-    where: Location, step: int | str | None, attempt: Callable[[Reader], T]
-) -> tuple[Reader, T]:
-    """Other formats need torch, which is not imported for a checkpoint of ours."""
-    is_run = isinstance(where, Path) and where.is_dir() and listing.locate(where, None)
-    if isinstance(where, Url) or is_run or listing.is_ours(where.name):
-        return open_first(where, step, attempt, fetch.open_checkpoint, fetch.locate, takes_nan=True)
-    from mmweights.sources import foreign
-
-    return foreign.open_any(where, step, attempt, takes_nan=True)
+def roles(manifest: Manifest) -> list[str | None]:
+    """Return, for each row, whether it is the model's, the optimizer's or extra."""
+    if lightning.is_lightnings(manifest):  # An older plugin put all in the model's files.
+        return [lightning.role_of(info.name.removeprefix("tree.")) for info in manifest.tensors]
+    files = manifest.files
+    return [files[info.shards[0].file].role if info.shards else None for info in manifest.tensors]
 
 
 def rows_by_name(manifest: Manifest) -> dict[str, int]:
-    """Every name of every tensor. Rows that share a name (parts, ranks) are numbered."""
-    named: dict[str, int] = {}
-    seen: dict[str, int] = {}
+    """Return every name of every tensor. Rows that share a name (parts, ranks) are numbered."""
+    rows: dict[str, int] = {}
+    counts: Counter[str] = Counter()
     for row, info in enumerate(manifest.tensors):
-        seen[info.name] = count = seen.get(info.name, 0) + 1
-        named[info.name if count == 1 else f"{info.name}#{count}"] = row
-    for first, *others in filter(None, manifest.ties):
-        if first in named:
-            named.update({name: named[first] for name in others if name not in named})
+        counts[info.name] += 1
+        is_first = counts[info.name] == 1
+        rows[info.name if is_first else f"{info.name}#{counts[info.name]}"] = row
+    for tie in manifest.ties:
+        if tie and tie[0] in rows:
+            for name in tie[1:]:
+                rows.setdefault(name, rows[tie[0]])
     if manifest.contents.is_tree:  # Under the names that open_flat gives them.
-        named = {name.removeprefix("tree."): row for name, row in named.items()}
-    weights = {name: tensor_row(node) for name, node in contents.weights(manifest.contents).items()}
-    known = range(len(manifest.tensors))
-    return named | {name: row for name, row in weights.items() if row is not None and row in known}
+        rows = {name.removeprefix("tree."): row for name, row in rows.items()}
+    for name, node in contents.weights(manifest.contents).items():
+        weight_row = tensor_row(node)
+        if weight_row is not None and weight_row in range(len(manifest.tensors)):
+            rows[name] = weight_row
+    return rows
+
+
+def timestamp(seconds: float) -> str:
+    return strftime("%Y-%m-%dT%H:%M:%SZ", gmtime(seconds))
 
 
 def number(value: float | None) -> float | str | None:
-    """JSON has no infinity and no NaN."""
+    """Return a number for JSON, where infinity and NaN have to be text."""
     return value if value is None or isfinite(value) else str(value)
 
 
@@ -136,6 +128,7 @@ def cell(value: object) -> str:
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:
+    """Return rows as lines of text, with their columns lined up."""
     cells = [[cell(value) for value in row] for row in rows]
     widths = [min(80, max(map(len, column))) for column in zip(*cells)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

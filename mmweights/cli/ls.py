@@ -1,15 +1,13 @@
-"""mmweights ls"""
+"""mmweights ls: list the checkpoints of a run."""
 
 import argparse
 import os
-import time
-from pathlib import Path
 from typing import Any
 
 from mmweights.cli import common
 from mmweights.errors import size
-from mmweights.mirror.remote import Mirror
-from mmweights.store import fs, listing, retention, spare
+from mmweights.run import Run
+from mmweights.store.checkpoint import STEP_NAME, best_first, not_rolled_back
 from mmweights.store.windows import Progress
 
 
@@ -17,64 +15,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=common.path, help="a run's directory or URL")
 
 
-def _usage(directory: Path, counted: set[tuple[int, int]]) -> tuple[int, int]:
-    """A directory's size, and the disk that it takes beyond the files counted before."""
-    length = disk = 0
-    for name in listing.own_files(directory):
-        if found := fs.stat(directory / name):
-            length += found.st_size
-            if (found.st_dev, found.st_ino) not in counted:
-                counted.add((found.st_dev, found.st_ino))
-                disk += found.st_blocks * 512 if hasattr(found, "st_blocks") else found.st_size
-    return length, disk
-
-
-def _usage_of(checkpoint: listing.Checkpoint, counted: set[tuple[int, int]]) -> tuple[int, int]:
-    if not checkpoint.mirror:
-        return _usage(checkpoint.path, counted)
-    held = Mirror.at(checkpoint.mirror).folders.get(checkpoint.path.name, {})
-    length = sum(item.size for item in held.values())
-    return length, length
-
-
 def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
-    found, counted = common.checkpoints(args.run), set[tuple[int, int]]()
-    complete = [c for c in reversed(found) if common.is_complete(c)]
-    valid = retention.not_rolled_back(found[::-1])
-    newest = [c for c in valid if c in complete]
-    best = [c for c in listing.best_first(valid) if c in complete]
-    rows: list[dict[str, Any]] = []
-    for checkpoint in found:
-        header, (length, disk) = checkpoint.header, _usage_of(checkpoint, counted)
+    source = Run(args.run)
+    checkpoints = common.require_checkpoints(source)
+    complete = set(filter(source.is_complete, checkpoints))
+    loadable = not_rolled_back(checkpoints)
+    newest = next((c for c in loadable if c in complete), None)
+    best = next((c for c in best_first(loadable) if c in complete), None)
+    oldest_first = checkpoints[::-1]
+    usage = source.usage(oldest_first)
+    rows = []
+    for checkpoint, own_size in zip(oldest_first, usage.sizes):
+        header = checkpoint.header
         rows.append(
             {
                 "path": str(checkpoint.location),
-                "step": common.step_of(checkpoint),
-                "time": header and time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(header.time)),
+                "step": common.step_of(source, checkpoint),
+                "time": header and common.timestamp(header.time),
                 "metric": header and common.number(header.metric),
-                "bytes": length,
-                "disk_bytes": disk,
-                "newest": checkpoint in newest[:1],
-                "best": checkpoint in best[:1],
+                "bytes": own_size.total,
+                "disk_bytes": own_size.on_disk,
+                "newest": checkpoint is newest,
+                "best": checkpoint is best,
                 "milestone": bool(header and header.milestone),
                 "finite": header and header.finite,
                 "damaged": checkpoint not in complete,
             }
         )
-    spared = _usage(args.run / spare.NAME, counted)[1] if isinstance(args.run, Path) else 0
-    total = sum(row["disk_bytes"] for row in rows) + spared
-    return {"checkpoints": rows, "spare_bytes": spared, "disk_bytes": total}
+    total = sum(own_size.on_disk for own_size in usage.sizes) + usage.spare
+    return {"checkpoints": rows, "spare_bytes": usage.spare, "disk_bytes": total}
 
 
 def show(result: dict[str, Any]) -> str:
     rows: list[list[Any]] = [["step", "time", "metric", "size", "disk", ""]]
-    for c in result["checkpoints"]:
-        c = {**c, "not finite": c["finite"] is False}
-        shown = ("newest", "best", "milestone", "not finite", "damaged")
-        marks = ", ".join(mark for mark in shown if c[mark])
-        name = os.path.basename(c["path"])
-        marks = marks if listing.STEP_NAME.fullmatch(name) else f"{name}  {marks}"
-        sizes = size(c["bytes"]), size(c["disk_bytes"])
-        rows.append([c["step"], c["time"], c["metric"], *sizes, marks])
-    spared = f", {size(result['spare_bytes'])} of it spare" if result["spare_bytes"] else ""
-    return f"{common.table(rows)}\n{size(result['disk_bytes'])} on disk{spared}"
+    for entry in result["checkpoints"]:
+        sizes = size(entry["bytes"]), size(entry["disk_bytes"])
+        rows.append([entry["step"], entry["time"], entry["metric"], *sizes, _remarks(entry)])
+    summary = f"{size(result['disk_bytes'])} on disk"
+    if result["spare_bytes"]:
+        summary += f", {size(result['spare_bytes'])} of it spare"
+    return f"{common.table(rows)}\n{summary}"
+
+
+def _remarks(entry: dict[str, Any]) -> str:
+    """Return a checkpoint's last column: its name if that is not a step's, and its marks."""
+    marks = [mark for mark in ("newest", "best", "milestone") if entry[mark]]
+    if entry["finite"] is False:
+        marks.append("not finite")
+    if entry["damaged"]:
+        marks.append("damaged")
+    name = os.path.basename(entry["path"])
+    return ", ".join(marks) if STEP_NAME.fullmatch(name) else f"{name}  {', '.join(marks)}"

@@ -55,13 +55,14 @@ def _progress_bar() -> Iterator[Progress | None]:
 
 
 def _say(kind: str, message: object, *_: object) -> None:
+    """Print an error or a warning. For a warning, the other arguments say where it was given."""
     lines = map(printable, str(message).split("\n"))
     print(f"mmweights: {kind}: " + "\n".join(lines), file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    module = COMMANDS[args.command][0]
+    module, _ = COMMANDS[args.command]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -69,7 +70,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.simplefilter("always", CheckpointWarning)
             warnings.showwarning = lambda *shown: _say("warning", *shown)
             result = module.run(args, progress)
-        print(json.dumps(result, allow_nan=False) if args.json else module.show(result), flush=True)
+        text = json.dumps(result, allow_nan=False) if args.json else module.show(result)
+        print(text, flush=True)
     except BrokenPipeError:
         # Or the flush at exit would complain of the same pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

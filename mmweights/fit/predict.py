@@ -1,7 +1,6 @@
 """`will_it_fit`: check its arguments, run the trials, and search for the largest batch."""
 
 import math
-import os
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any
@@ -12,8 +11,8 @@ from mmweights import arguments
 from mmweights.arguments import StrPath
 from mmweights.fit import trial
 from mmweights.fit.report import Fit
+from mmweights.run import Run
 from mmweights.state import generators
-from mmweights.store import fs
 
 _MAX_BATCH_SIZE = 1 << 24
 _MAX_GROWTH = 16  # From one try to the next, because samples of that size are made for real.
@@ -52,7 +51,7 @@ def will_it_fit(
     reserved = int(_number_in_range(reserve, "reserve", 0, 1) * (memory or 0))
     checkpoints_kept = arguments.whole_number(keep, "keep", 1)
     checkpoints_kept += arguments.whole_number(keep_best, "keep_best", 0)
-    disk_free = None if path is None else _free_space(path)
+    disk_free = None if path is None else Run(arguments.to_path(path)).free_space()
 
     def peak_at(size: int) -> int:
         return _run_trial(build, step, samples, size).peak.size
@@ -101,13 +100,6 @@ def _number_in_range(value: Any, name: str, least: float, below: float) -> float
     if not least <= float(value) < below:
         raise ValueError(f"{name} must be at least {least} and below {below}; found {value!r}")
     return float(value)
-
-
-def _free_space(path: StrPath) -> int:
-    """Return the free bytes on the disk of a directory, which need not exist yet."""
-    run = arguments.to_path(path).absolute()
-    nearest = next(folder for folder in (run, *run.parents) if os.path.exists(folder))
-    return fs.free_space(nearest)
 
 
 def _run_trial(

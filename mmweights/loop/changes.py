@@ -12,11 +12,14 @@ from mmweights.state.hidden import gradients, modes
 from mmweights.state.live import Live
 from mmweights.tensors import layout
 
-_PARAMETERS, _VALUES = 3, 16  # How many are sampled, and how many values of each.
+_SAMPLED_PARAMETERS = 3
+_SAMPLED_VALUES = 16  # Of each.
 
 
 class _Mark(NamedTuple):
-    steps: int
+    """What could be seen of the weights at one moment."""
+
+    steps: int  # That the optimizers have taken.
     versions: list[int]
     samples: list[Tensor]
     gradients: list[tuple[int, int] | None]  # Of the sampled parameters: an id and a version.
@@ -24,16 +27,30 @@ class _Mark(NamedTuple):
 
 
 class Changes:
-    """This runs at every step, so it reads counters and a few values, and waits for no GPU."""
+    """Compares the weights with how they were at the last `mark`.
 
-    def __init__(self, live: Live) -> None:
-        self._live, self._watches = live, gradients.watch(live)
-        self._parameters = [p for tree in live.models.values() for p in tree.parameters.values()]
-        usable = [p for p in self._parameters if layout.is_copyable(p) and not is_lazy(p)]
-        trained = [p for p in usable if p.requires_grad] or usable
-        self._sampled = trained[:: -max(len(trained) // _PARAMETERS, 1)][:_PARAMETERS]
-        self._with_modes = [o for o in live.stepping.values() if modes.can_switch(o)]
-        self.mark()
+    That runs at every step, so it reads counters and a few values, and waits for no GPU.
+    """
+
+    def __init__(self, live: Live, parameters: list[Tensor], sampled: list[Tensor]) -> None:
+        self._live = live
+        self._parameters = parameters
+        self._sampled = sampled
+        self._watches = gradients.watch(live)
+        self._with_modes = list(filter(modes.can_switch, live.stepping.values()))
+
+    @staticmethod
+    def of(live: Live) -> "Changes":
+        """Begin to watch the live weights, and mark them as they are now."""
+        parameters: list[Tensor] = []
+        for tree in live.models.values():
+            parameters += tree.parameters.values()
+        usable = [p for p in parameters if layout.is_copyable(p) and not is_lazy(p)]
+        trained = [parameter for parameter in usable if parameter.requires_grad] or usable
+        stride = max(len(trained) // _SAMPLED_PARAMETERS, 1)
+        changes = Changes(live, parameters, trained[::-stride][:_SAMPLED_PARAMETERS])
+        changes.mark()
+        return changes
 
     def _now(self) -> _Mark:
         held = (parameter.grad for parameter in self._sampled)
@@ -49,7 +66,8 @@ class Changes:
         self._marked = self._now()
 
     def have_weights_changed(self) -> bool:
-        before, now = self._marked, self._now()
+        before = self._marked
+        now = self._now()
         if before.steps != now.steps:
             return True
         if before.modes != now.modes:  # A schedule-free eval() is saved with the weights it moved.
@@ -65,17 +83,18 @@ class Changes:
         return bool(touched) and touched.isdisjoint(map(id, self._sampled))
 
     def leave_out_later_gradients(self) -> None:
-        """Those of a backward pass after the mark belong to a step that a resume will repeat."""
+        """Have the next save skip gradients from after the mark, as a resume repeats their step."""
         if self._marked.gradients != self._now().gradients:
             gradients.count_as_used(self._live)
 
 
 def _sample(parameter: Tensor) -> Tensor:
+    """Return a copy of a few values from all over a parameter, without copying the rest."""
     values = shards.local_part(parameter)[0].detach()
     while values.ndim > 1 and values.numel() and not values.is_contiguous():
         values = values[0]
     values = values.reshape(-1)
-    return values[:: max(len(values) // _VALUES, 1)].clone()
+    return values[:: max(len(values) // _SAMPLED_VALUES, 1)].clone()
 
 
 def _are_same(first: Tensor, second: Tensor) -> bool:

@@ -1,36 +1,43 @@
 """Checkpointer: load_flat on entering, and save_flat when due or when the job is told to stop."""
 
 import inspect
-import time
 from collections.abc import Mapping, MutableMapping
-from contextlib import suppress
+from contextlib import ExitStack
 from datetime import timedelta
-from typing import Any, Literal, SupportsFloat
+from typing import Any, Literal, NamedTuple, NoReturn, SupportsFloat
 
 from mmweights import arguments
 from mmweights.arguments import StrPath
-from mmweights.errors import ChangedError, MirrorError, UnreadableError, warn
+from mmweights.errors import ChangedError, UnreadableError, warn
 from mmweights.format import contents
 from mmweights.format.records import MANIFEST
+from mmweights.group import Group
 from mmweights.loading import load_flat
-from mmweights.loop import trial
 from mmweights.loop.changes import Changes
 from mmweights.loop.extra import PlainValues
 from mmweights.loop.ranking import Ranking
-from mmweights.loop.signals import Signals
+from mmweights.loop.schedule import Schedule
+from mmweights.loop.signals import Signals, warn_of_earlier_failures
 from mmweights.loop.votes import Votes
-from mmweights.mirror.remote import Mirror
-from mmweights.ranks.channel import Channel, connect, everyone, position, together
-from mmweights.saving import Saved, save_flat, score
+from mmweights.ranks.gloo import connect
+from mmweights.ranks.job import rank_and_world_size, world_group
+from mmweights.run import Run, first_step
+from mmweights.saving import Saved, save_flat, to_metric
 from mmweights.state import capture
 from mmweights.state.extra.refill import Refilled
 from mmweights.state.live import Live, Models
-from mmweights.store import admission
-from mmweights.store.reader import read_manifest
-from mmweights.store.retention import Rolling
-from mmweights.store.run import Run, wait_for_saves
+from mmweights.store.reader import Reader
+from mmweights.store.request import Rolling
+from mmweights.tensors import folder
 
-_AUTO_SECONDS, _AUTO_SHARE = 60.0, 0.01
+
+class _Due(NamedTuple):
+    """What any rank has noticed after a step."""
+
+    was_dropped: bool  # Weights changed under the last save.
+    is_time_up: bool
+    is_better: bool  # The metric would be among the best.
+    signals: list[bool]
 
 
 class Checkpointer:
@@ -62,247 +69,267 @@ class Checkpointer:
         strict: bool = True,
         **options: Any,
     ) -> None:
-        self._steps, self._seconds = _interval(every)
+        self._schedule = Schedule.of(every)
         self._settings = _with_defaults(options)
-        (self._strict,) = arguments.flags(strict=strict)
-        self._run = arguments.to_path(path).absolute()  # As the mirror is, in case of a chdir.
-        self._is_auto, self._model, self._opt = every == "auto", model, opt
+        self._strict = arguments.flag(strict, "strict")
+        directory = arguments.to_path(path).absolute()  # In case of a chdir.
+        self._run = Run(directory, arguments.to_mirror(mirror, directory))
+        self._model = model
+        self._opt = opt
         self._extra = extra if isinstance(extra, MutableMapping) else dict(extra or {})
         self._overlaps = options.pop("overlap", options.get("blocking") is not True)
         self._blocks = options.pop("blocking", False)
-        self._mirror, self._options = arguments.to_mirror(mirror, self._run), options
-        self.step, self.extra = 0, PlainValues(self._extra)
-        self._votes: Votes | None = None
-        self._saved: Saved | None = None
-        self._metric: float | None = None
+        self._options = options
+        self.step = 0
+        self.extra = PlainValues(self._extra)
+        self._metric: float | None = None  # Of the present step.
+        self._is_unsaved = False  # Whether no save of the present step has been begun.
+        self._saved: Saved | None = None  # The last save.
+        self._was_chosen = True  # Whether that was of a step that the caller chose.
+        self._has_overlapped = False
+        self._awaits_first_overlap = False
         self._ranking: Ranking | None = None
-        self._is_open = self._is_unsaved = self._is_on_trial = self._has_overlapped = False
-        self._was_chosen = True  # Whether the last save was of a step that the caller chose.
+        self._block: ExitStack | None = None  # Undoes what entering did.
 
     def __enter__(self) -> "Checkpointer":
-        self._options.setdefault("group", everyone())
-        channel = connect([], self._options["group"])
-        self._check_that_it_can_save(channel)
-        shared = {k: self._options[k] for k in ("group", "io", "progress") if k in self._options}
-        loaded = load_flat(
-            self._model,
-            self._opt,
-            self._run,
-            extra=Refilled(self._extra),
-            strict=self._strict,
-            missing_ok=True,
-            mirror=self._mirror,
-            **shared,
-        )
-        self.step, self._metric = loaded.step, None
-        # A job that was killed during its last upload has no step left to save.
-        if loaded.path and self._mirror:
-            self._is_unsaved = all(c.step != self.step for c in Mirror.at(self._mirror).known())
-        if channel:
-            self._votes = Votes(channel)
-            self._is_unsaved = self._votes.cast([self._is_unsaved], now=True)[0]
-        self._changes = Changes(Live(self._model, self._opt, self._extra))
-        self._last_step = self._last_save = time.monotonic()
-        self._pause, self._usual = 0.0, 0.0
-        self._is_open, self._signals = True, Signals()
+        group = connect(self._options.setdefault("group", world_group()))
+        self._check_that_it_can_save(group)
+        self._votes = Votes.of(group)
+        self._resume()
+        self._changes = Changes.of(self._live())
+        self._schedule.start()
+        self._signals = Signals()
         self._signals.catch()
+        self._block = ExitStack()
+        self._block.callback(self._signals.release)
+        self._block.enter_context(self._run.failures.reserved())
         return self
 
-    def _check_that_it_can_save(self, channel: Channel | None) -> None:
-        settings, is_first_rank = self._settings, not (channel and channel.rank)
-        with together(channel, first=True):
-            wait_for_saves(self._run)
-            trial.check_path(self._run)
-            trial.check_state(Live(self._model, self._opt, self._extra), settings["safetensors"])
-            if is_first_rank:
-                trial.check_disk(self._run)
-            if is_first_rank and "mode" in self._options and not settings["overwrite"]:
-                found = trial.checkpoints(self._run, self._mirror)
-                admission.require_mode(self._run, found, settings["mode"])
-
-    def _is_better(self, metric: float) -> bool:
-        if not self._ranking:  # Made only now, as it takes the headers of the whole run.
-            found = trial.checkpoints(self._run, self._mirror)
-            self._ranking = Ranking(found, self._settings["mode"], self._settings["keep_best"])
-        return self._ranking.would_take(metric)
-
     def after_step(self, step: int, metric: SupportsFloat | None = None) -> None:
-        """Call this on every rank when a step is complete. It may save, and it may exit."""
+        """Call this on every rank when a step is complete. It may save, and it may exit.
+
+        If a save has failed in the background, this raises its error, once. The loop may go on.
+        """
         self._require_open()
         before = self.step
-        self._report(step, metric)
-        self._time_the_step()
-        is_dropped = self._was_dropped(wait=self._is_on_trial)
-        is_late = time.monotonic() - self._last_save >= self._seconds
-        (is_dropped, is_late, *stops), is_better = self._agree([is_dropped, is_late])
+        self._note_step(step, metric)
+        self._schedule.note_step()
+        due = self._agree_on_what_is_due()
         keep_every = self._settings["keep_every"]
         is_milestone = bool(keep_every) and self.step % keep_every == 0 and self.step != before
-        is_multiple = bool(self._steps) and self.step // self._steps > before // self._steps
-        is_chosen = is_multiple or is_milestone
-        if any(stops):
-            self._finish(is_chosen)
-            self._signals.exit(stops)
-        if is_chosen or is_late or is_dropped or is_better:
+        is_chosen = is_milestone or self._schedule.passed_a_multiple(before, self.step)
+        if any(due.signals):
+            self._save_for_good(is_chosen)
+            self._exit(due.signals)
+        if is_chosen or due.is_time_up or due.was_dropped or due.is_better:
             # An overlapped save may be dropped, and no later step could stand in for these.
-            overlap = self._overlaps and not (is_milestone or is_better)
+            overlap = self._overlaps and not (is_milestone or due.is_better)
             self._save(self._blocks, overlap, is_chosen)
+        self._raise_failure()
 
     def save(self, step: int | None = None, metric: SupportsFloat | None = None) -> Saved:
         """Save now. When this returns, the checkpoint is durable on the local disk."""
         self._require_open()
-        self._report(self.step if step is None else step, metric)
-        return self._save(blocking=True, overlap=False, is_chosen=True)
+        self._note_step(self.step if step is None else step, metric)
+        saved = self._save(blocking=True, overlap=False, is_chosen=True)
+        self._raise_failure()
+        return saved
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        assert self._block
         try:
-            if kind is None:
-                self._leave()
+            with self._block:
+                if kind is None:
+                    self._leave()
         finally:
-            self._is_open = False
-            self._signals.release()
+            self._block = None
 
-    def _leave(self) -> None:
-        is_dropped = self._was_dropped(wait=True)
-        found = [self._changes.have_weights_changed(), is_dropped or self._has_moved_on()]
-        if self._votes:
-            self._votes.forget()
-            found = self._votes.cast(found, now=True)
-        has_changed, is_outdated = found
-        if has_changed:
-            if is_dropped or self._is_unsaved:
-                warn(
-                    f"Step {self.step} was not saved on leaving, as the weights have changed since "
-                    "it was reported. Call after_step or save before you break or change them."
-                )
-            self._wait()
-        else:
-            self._is_unsaved |= is_outdated
-            self._changes.leave_out_later_gradients()
-            self._finish(is_chosen=True)
-        stops = self._signals.flags()
-        if self._votes:
-            stops = self._votes.cast(stops, now=True)
-        if any(stops):
-            self._signals.exit(stops)
-
-    def _has_moved_on(self) -> bool:
-        """Return whether `extra` has changed since this step was saved, as at an epoch's end."""
-        if self._is_unsaved or not self._saved or not self._extra:
-            return False
-        try:
-            saved = read_manifest(self._saved.path / MANIFEST).contents
-        except UnreadableError:
-            return True
-        own, _ = contents.for_rank(saved, *position())
-        return capture.has_moved_on(Live(self._model, self._opt, self._extra), own)
+    def _live(self) -> Live:
+        return Live(self._model, self._opt, self._extra)
 
     def _require_open(self) -> None:
-        if not self._is_open:
+        if not self._block:
             raise RuntimeError("use it in a with block: with Checkpointer(...) as run:")
 
-    def _report(self, step: int, metric: SupportsFloat | None) -> None:
+    def _check_that_it_can_save(self, group: Group) -> None:
+        """Raise now what the first save would raise only after a thousand steps."""
+        settings = self._settings
+        with first_step(group, "try a save"):
+            self._run.wait_before_reading()
+            self._run.require_directory()
+            snapshot = capture.try_out(self._live())
+            if settings["safetensors"]:
+                folder.plan(snapshot.contents, snapshot.table)
+            if group.rank == 0:
+                self._run.require_writable()
+                if "mode" in self._options and not settings["overwrite"]:
+                    self._run.require_mode(settings["mode"])
+
+    def _resume(self) -> None:
+        shared = {k: self._options[k] for k in ("group", "io", "progress") if k in self._options}
+        loaded = load_flat(
+            self._model,
+            self._opt,
+            self._run.path,
+            extra=Refilled(self._extra),
+            strict=self._strict,
+            missing_ok=True,
+            mirror=self._run.mirror,
+            **shared,
+        )
+        self.step = loaded.step
+        self._metric = None
+        # A job that was killed during its last upload may have no step left to make a save due.
+        is_not_mirrored = False
+        if loaded.path and self._run.mirror:
+            is_not_mirrored = all(c.step != self.step for c in self._run.known_in_mirror())
+        (self._is_unsaved,) = self._votes.cast([is_not_mirrored], now=True)
+
+    def _note_step(self, step: int, metric: SupportsFloat | None) -> None:
         """Note that the present weights are those of this step."""
-        step, checked = arguments.whole_number(step, "step", 0), score(metric)
-        self.step, self._metric = step, None if checked is None else float(checked)
+        step = arguments.whole_number(step, "step", 0)
+        metric = to_metric(metric)
+        self.step = step
+        self._metric = None if metric is None else float(metric)
         self._is_unsaved = True
         self._changes.mark()
 
-    def _time_the_step(self) -> None:
-        now = time.monotonic()
-        took, self._last_step = now - self._last_step, now
-        if self._pause and self._is_auto:  # The step after a save pays for some of it too.
-            cost = self._pause + max(took - self._usual, 0)
-            self._seconds = max(_AUTO_SECONDS, cost / _AUTO_SHARE)
-        self._pause, self._usual = 0.0, took
+    def _agree_on_what_is_due(self) -> _Due:
+        # The first overlapped save shows whether this loop allows them, so the next step awaits it.
+        must_wait = self._awaits_first_overlap
+        self._awaits_first_overlap = False
+        own_flags = [self._was_dropped(must_wait), self._schedule.is_time_up()]
+        flags, is_better = self._votes.cast_with_metric(
+            [*own_flags, *self._signals.flags()], now=must_wait, is_better=self._is_better()
+        )
+        was_dropped, is_time_up, *signals = flags
+        return _Due(was_dropped, is_time_up, is_better, signals)
 
-    def _agree(self, flags: list[bool]) -> tuple[list[bool], bool]:
-        """Return any rank's flags and signals, and whether the first rank's metric is better."""
-        flags, is_better = [*flags, *self._signals.flags()], None
-        if self._metric is not None:
-            counts = not self._votes or self._votes.is_first_rank
-            is_better = counts and self._is_better(self._metric)
-        is_on_trial, self._is_on_trial = self._is_on_trial, False
-        if not self._votes:
-            return flags, bool(is_better)
-        return self._votes.cast_with_metric(flags, is_on_trial, is_better)
+    def _is_better(self) -> bool | None:
+        """Return whether the metric would be among the best, or None if this step has none."""
+        if self._metric is None:
+            return None
+        if not self._votes.is_first_rank:  # Only the first rank's metric is saved.
+            return False
+        if not self._ranking:  # Made only now, as it takes the headers of the whole run.
+            mode = self._settings["mode"]
+            count = self._settings["keep_best"]
+            self._ranking = Ranking.of(self._run.known_checkpoints(), mode, count)
+        return self._ranking.would_take(self._metric)
 
     def _save(self, blocking: bool, overlap: bool, is_chosen: bool) -> Saved:
-        began = time.monotonic()
+        self._schedule.note_start_of_save()
         if self._was_dropped(wait=True):  # This one takes its place, and so its mark.
-            is_chosen, overlap = is_chosen or self._was_chosen, False
-        if self._votes:
-            self._votes.forget()
+            is_chosen = is_chosen or self._was_chosen
+            overlap = False
+        self._votes.forget()
         options: dict[str, Any] = {"keep": Rolling(not is_chosen), **self._options}
         self._saved = save_flat(
             self._model,
             self._opt,
-            self._run,
+            self._run.path,
             step=self.step,
             metric=self._metric,
             extra=self._extra,
-            mirror=self._mirror,
+            mirror=self._run.mirror,
             blocking=blocking,
             overlap=overlap,
             **options,
         )
         if self._ranking:
             self._ranking.add(self.step, self._metric)
-        # The first overlapped save shows whether this loop allows them, so the next step awaits it.
-        self._is_on_trial = overlap and not self._has_overlapped
+        self._awaits_first_overlap = overlap and not self._has_overlapped
         self._has_overlapped |= overlap
-        self._is_unsaved, self._was_chosen = False, is_chosen or "keep" in self._options
-        self._last_step = self._last_save = time.monotonic()
-        self._pause = self._last_save - began
+        self._is_unsaved = False
+        self._was_chosen = is_chosen or "keep" in self._options
+        self._schedule.note_end_of_save()
         return self._saved
 
+    def _error_of_last_save(self, wait: bool) -> BaseException | None:
+        job = self._saved._job if self._saved else None
+        if job and wait:
+            job.join()
+        return job.error if job else None
+
     def _was_dropped(self, wait: bool) -> bool:
-        """Whether weights changed under the last save. Any other failure is raised."""
-        job = self._saved and self._saved._job
-        if not job or not (wait or job.done.is_set()):
+        """Return whether weights changed under the last save. If so, later ones do not overlap."""
+        error = self._error_of_last_save(wait)
+        if not isinstance(error, ChangedError):
+            return False
+        self._error_of_last_save(wait=True)  # So that the run has noted the failure by now.
+        self._run.failures.forget(error)
+        if self._overlaps:
+            self._overlaps = False
+            warn(f"Saving again, and from now on without overlap: {error}")
+        return True
+
+    def _raise_failure(self) -> None:
+        """Raise a failure in the background, unless it is that of a save that will be repeated."""
+        for error in self._run.failures.unreported():
+            is_of_last_save = error is self._error_of_last_save(wait=False)
+            if not (is_of_last_save and isinstance(error, ChangedError)):
+                self._ranking = None  # It may count the metric of a checkpoint that is not there.
+                self._run.failures.report(error)
+
+    def _save_for_good(self, is_chosen: bool) -> None:
+        """Save the present step unless that is done, and wait for the disk and the mirror."""
+        is_lost = self._error_of_last_save(wait=True) is not None
+        lacks_its_mark = is_chosen and not self._was_chosen
+        if is_lost or self._is_unsaved or lacks_its_mark:
+            self._save(blocking=True, overlap=False, is_chosen=is_chosen)
+        if self._saved:
+            self._saved.wait()
+
+    def _exit(self, signals: list[bool]) -> NoReturn:
+        warn_of_earlier_failures(self._run)
+        self._signals.exit(signals)
+
+    def _leave(self) -> None:
+        """Save the last step if the weights are still its own, and pass on any signal."""
+        was_dropped = self._was_dropped(wait=True)
+        own_flags = [self._changes.have_weights_changed(), self._has_extra_changed()]
+        self._votes.forget()
+        have_weights_changed, has_extra_changed = self._votes.cast(own_flags, now=True)
+        if have_weights_changed:
+            if was_dropped or self._is_unsaved:
+                warn(
+                    f"Step {self.step} was not saved on leaving, as the weights have changed since "
+                    "it was reported. Call after_step or save before you break or change them."
+                )
+            self._run.wait()
+        else:
+            self._is_unsaved |= has_extra_changed
+            self._changes.leave_out_later_gradients()
+            self._save_for_good(is_chosen=True)
+        signals = self._votes.cast(self._signals.flags(), now=True)
+        if any(signals):
+            self._exit(signals)
+        self._run.wait()
+
+    def _has_extra_changed(self) -> bool:
+        """Return whether `extra` has changed since this step was saved, as at an epoch's end."""
+        if self._is_unsaved or not self._saved or not self._extra:
             return False
         try:
-            job.wait()
-        except ChangedError as error:
-            if self._overlaps:
-                self._overlaps = False
-                warn(f"Saving again, and from now on without overlap: {error}")
+            with Reader.on_disk(self._saved.path / MANIFEST) as reader:
+                saved = reader.manifest.contents
+        except UnreadableError:
             return True
-        return False
-
-    def _finish(self, is_chosen: bool) -> None:
-        """Save the present step unless that is done, and wait for the disk and the mirror."""
-        lacks_its_mark = is_chosen and not self._was_chosen
-        if self._was_dropped(wait=True) or self._is_unsaved or lacks_its_mark:
-            with suppress(MirrorError):  # That of an earlier upload. This one has yet to be tried.
-                self._save(blocking=True, overlap=False, is_chosen=is_chosen)
-        self._wait()
-
-    def _wait(self) -> None:
-        for work in Run.at(self._run).unfinished():
-            work.wait()
-
-
-def _interval(every: Any) -> tuple[int, float]:
-    """In steps, or else in seconds."""
-    if every == "auto":
-        return 0, _AUTO_SECONDS
-    if isinstance(every, timedelta) and every >= timedelta(0):
-        return 0, every.total_seconds()
-    if isinstance(every, str | timedelta | float):
-        raise ValueError(f"every must be a number of steps, a timedelta or 'auto'; found {every!r}")
-    return arguments.whole_number(every, "every", 1), float("inf")
+        own, _ = contents.for_rank(saved, *rank_and_world_size())
+        return capture.has_moved_on(self._live(), own)
 
 
 def _with_defaults(options: dict[str, Any]) -> dict[str, Any]:
     """Check save_flat's keywords now, and not at the first save. Return all of them."""
     if given := options.keys() & {"step", "metric"}:
         raise TypeError(f"pass {given.pop()} to after_step")
-    (bound := inspect.signature(save_flat).bind(None, **options)).apply_defaults()
-    arguments.policy(*map(bound.arguments.get, ("keep", "keep_best", "keep_every")))
-    arguments.flags(
-        **{name: bound.arguments[name] for name in ("overwrite", "share", "safetensors")}
-    )
+    call = inspect.signature(save_flat).bind(None, **options)
+    call.apply_defaults()
+    settings = dict(call.arguments)
+    arguments.policy(settings["keep"], settings["keep_best"], settings["keep_every"])
+    for name in ("overwrite", "share", "safetensors"):
+        arguments.flag(settings[name], name)
     arguments.require_background(options.get("overlap"), options.get("blocking"))
-    arguments.one_of(bound.arguments["mode"], "mode", "min", "max")
-    arguments.io_mode(bound.arguments["io"])
-    return dict(bound.arguments)
+    arguments.one_of(settings["mode"], "mode", "min", "max")
+    arguments.io_mode(settings["io"])
+    return settings

@@ -13,7 +13,8 @@ class PlainValues(MutableMapping[str, Any]):
         self._whole = whole
 
     def __getitem__(self, key: str) -> Any:
-        if handlers.for_value(value := self._whole[key]):
+        value = self._whole[key]
+        if handlers.for_value(value):
             raise KeyError(key)
         return value
 

@@ -2,17 +2,26 @@
 
 from math import isnan
 
-from mmweights.store import listing
-from mmweights.store.listing import Checkpoint
+from mmweights.store.checkpoint import Checkpoint, best_first, recorded_mode
 
 
 class Ranking:
-    def __init__(self, found: list[Checkpoint], mode: str, count: int) -> None:
-        self._sign, self._count = (1 if mode == "min" else -1), count
-        ranked = listing.best_first(found) if listing.recorded_mode(found) == mode else []
+    """The best few metrics of a run."""
+
+    def __init__(self, mode: str, count: int) -> None:
+        self._sign = 1 if mode == "min" else -1
+        self._count = count
         self._scores: dict[int, float] = {}  # By step. The lowest is the best.
-        for checkpoint in ranked:
-            self.add(checkpoint.step, checkpoint.header.metric if checkpoint.header else None)
+
+    @staticmethod
+    def of(checkpoints: list[Checkpoint], mode: str, count: int) -> "Ranking":
+        ranking = Ranking(mode, count)
+        if recorded_mode(checkpoints) == mode:
+            for checkpoint in best_first(checkpoints):
+                ranking.add(
+                    checkpoint.step, checkpoint.header.metric if checkpoint.header else None
+                )
+        return ranking
 
     def would_take(self, metric: float) -> bool:
         if isnan(metric) or not self._count:

@@ -12,13 +12,17 @@ from typing import Any, NoReturn
 from mmweights.errors import warn
 from mmweights.loop import workers
 from mmweights.loop.workers import STOPS
+from mmweights.run import Run
 
 
 class Signals:
+    """Notes the signals that arrive between `catch` and `release`."""
+
     def __init__(self) -> None:
         self.received: list[int] = []
-        self._earlier: dict[int, Any] = {}
-        self._pid, self._made_marker = os.getpid(), False
+        self._earlier_handlers: dict[int, Any] = {}
+        self._pid = os.getpid()
+        self._made_marker = False
 
     def catch(self) -> None:
         if threading.current_thread() is not threading.main_thread():
@@ -30,12 +34,12 @@ class Signals:
             self._made_marker = True
             workers.notify()
         for number in STOPS:
-            self._earlier[number] = signal.signal(number, self._note) or signal.SIG_DFL
+            self._earlier_handlers[number] = signal.signal(number, self._note) or signal.SIG_DFL
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._pid:  # A fork has inherited this handler.
             if not workers.is_worker(frame):
-                signal.signal(number, self._earlier.get(number, signal.SIG_DFL))
+                signal.signal(number, self._earlier_handlers.get(number, signal.SIG_DFL))
                 signal.raise_signal(number)
             return
         if number not in self.received:
@@ -45,22 +49,35 @@ class Signals:
             signal.signal(number, signal.default_int_handler if is_interactive else signal.SIG_DFL)
 
     def flags(self) -> list[bool]:
+        """Return, for each signal in STOPS, whether it has arrived."""
         return [number in self.received for number in STOPS]
 
     def release(self) -> None:
-        for number, handler in self._earlier.items():
+        for number, handler in self._earlier_handlers.items():
             signal.signal(number, handler)
         if self._made_marker:
             workers.marker_file(self._pid).unlink(missing_ok=True)
             workers.notify()
-        self._made_marker, self._earlier = False, {}
+        self._made_marker = False
+        self._earlier_handlers = {}
 
     def exit(self, flags: Iterable[bool]) -> NoReturn:
-        """`flags` has those of all ranks. A handler hears only of what this rank was sent."""
-        earlier = self._earlier
+        """Call the earlier handlers of this rank's signals, and exit. `flags` has any rank's."""
+        handlers = self._earlier_handlers
         self.release()
         for number in self.received:
-            if callable(earlier[number]) and earlier[number] is not signal.default_int_handler:
-                earlier[number](number, sys._getframe())
-        first = self.received or [number for number, is_set in zip(STOPS, flags) if is_set]
-        sys.exit(128 + first[0])
+            handler = handlers[number]
+            if callable(handler) and handler is not signal.default_int_handler:
+                handler(number, sys._getframe())
+        numbers = self.received or [number for number, is_set in zip(STOPS, flags) if is_set]
+        sys.exit(128 + numbers[0])
+
+
+def warn_of_earlier_failures(run: Run) -> None:
+    """Turn a run's failures into warnings, once the last save before a stop is safe.
+
+    Raising one would hide the exit status by which a scheduler knows that the job can go on.
+    """
+    for error in run.failures.unreported():
+        run.failures.forget(error)
+        warn(f"The last step is saved, but an earlier save to {run.path} failed: {error}")

@@ -26,18 +26,21 @@ _CAN_PROTECT = hasattr(signal, "pthread_sigmask")
 
 
 def marker_file(pid: int) -> Path:
+    """Return the file that exists while a process catches the signals in STOPS."""
     return Path(tempfile.gettempdir(), f"mmweights-catches-signals-{pid}")
 
 
 def notify() -> None:
     """Have this process's workers look at its marker file again. Others ignore the signal."""
-    for child in multiprocessing.active_children() if _CAN_PROTECT else ():
+    if not _CAN_PROTECT:
+        return
+    for child in multiprocessing.active_children():
         with suppress(ProcessLookupError):
             os.kill(child.pid or os.getpid(), signal.SIGURG)
 
 
 def is_worker(frame: FrameType | None) -> bool:
-    """For a fork that has yet to set its handlers. It has the stack of the call that made it."""
+    """Return whether a DataLoader made this fork, which still has the stack of that call."""
     while frame and "dataloader" not in frame.f_globals.get("__name__", ""):
         frame = frame.f_back
     return frame is not None
@@ -65,16 +68,19 @@ class _Protection:
     """A worker's handlers. It leaves alone those that the user's code has set."""
 
     def __init__(self, set_torchs_handlers: Callable[[], None]) -> None:
-        self._set_torchs_handlers, self._is_watching = set_torchs_handlers, False
+        self._set_torchs_handlers = set_torchs_handlers
+        self._is_watching = False
+
+    def drop_inherited_handlers(self) -> None:
+        """Give a fork the handlers that it would have had without mmweights."""
         for number in STOPS:
-            is_inherited = getattr(signal.getsignal(number), "__module__", "").startswith(
-                __package__
-            )
-            if is_inherited or number == signal.SIGTERM:
+            module = getattr(signal.getsignal(number), "__module__", "")
+            if module.startswith(__package__) or number == signal.SIGTERM:
                 signal.signal(number, _default(number))
-        set_torchs_handlers()
+        self._set_torchs_handlers()
 
     def follow_the_trainer(self, *_: object) -> None:
+        """Ignore the signals while the trainer catches them, and otherwise act on them."""
         if _trainer_catches_signals():
             self._watch_for_sigterm()
             for number in STOPS:
@@ -88,7 +94,7 @@ class _Protection:
             self._set_torchs_handlers()
 
     def _watch_for_sigterm(self) -> None:
-        """A worker that is stuck in native code runs no handler, but its other threads run."""
+        """Start a thread that sees SIGTERM. A worker stuck in native code runs no handler."""
         if not self._is_watching:
             self._is_watching = True
             reading, writing = os.pipe()
@@ -105,8 +111,10 @@ def _end_on_sigterm(signals: int) -> None:
 
 
 def _start(set_torchs_handlers: Callable[[], None]) -> None:
+    """Set a new worker's handlers. This runs in the place of torch's call that does so."""
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
     protection = _Protection(set_torchs_handlers)
+    protection.drop_inherited_handlers()
     signal.signal(signal.SIGURG, protection.follow_the_trainer)
     signal.siginterrupt(signal.SIGURG, False)
     protection.follow_the_trainer()

@@ -1,144 +1,154 @@
-"""Find and open checkpoints in a mirror, or in a run and its mirror together."""
+"""Read a checkpoint from a bucket, fetching only the ranges that are asked for."""
 
 import tempfile
 import threading
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
-from mmweights.errors import DamageError, UnreadableError
-from mmweights.format.records import MANIFEST
-from mmweights.mirror.backend import with_retries
+from mmweights.errors import DamageError
+from mmweights.format.records import Manifest
+from mmweights.mirror.backend import Backend, with_retries
 from mmweights.mirror.remote import THREADS, Mirror, key_of
-from mmweights.store import fs, listing, retention, windows
-from mmweights.store.listing import Checkpoint
-from mmweights.store.reader import Reader, read_header
-from mmweights.store.url import Location, Url
+from mmweights.store import fs, windows
+from mmweights.store.files import Damage, DiskFiles, FileExtents, Files, checksum_tasks, wrong_size
+from mmweights.store.reader import Reader
 from mmweights.store.windows import DataFile, Progress, Task
 
-_REQUEST, _GAP = 8 << 20, 64 << 10  # The most to ask for at once, and to fetch without need.
+_LARGEST_REQUEST = 8 << 20
+_LARGEST_GAP = 64 << 10  # Fetched without need, to spare a request.
 
 
-def locate(
-    where: Location, step: int | str | None = "all", mirror: Location | None = None
-) -> list[Checkpoint]:
-    """Like listing.locate. One that is in both places comes with local files, and then without."""
-    most = None if step is not None else listing.RECENT
-    if isinstance(where, Url):
-        return retention.not_rolled_back(Mirror.at(where).scan(most))
-    local = listing.locate(where, step)
-    if not mirror or listing.is_checkpoint(where) or fs.is_file(where):
-        return local
-    remote = Mirror.at(mirror).scan(most)
-    mirrored = {c.header.id: c for c in remote if c.header}
-    found = [
-        replace(mirrored[c.header.id], may_be_local=True)
-        if c.header and c.header.id in mirrored
-        else c
-        for c in local
-    ]
-    return listing.newest_first(retention.not_rolled_back(found + remote))
+def open_in_bucket(
+    mirror: Mirror, folder: str, io: str, local_copy: Path | None, run: Path | None
+) -> Reader:
+    """Open a checkpoint. Those of its files that are in `local_copy` are read from there."""
+    manifest = mirror.read_manifest(folder)
+    return Reader(manifest, _BucketFiles(manifest, mirror, folder, io, local_copy, run))
 
 
-def open_checkpoint(checkpoint: Checkpoint, io: str = "auto", run: Path | None = None) -> Reader:
-    """`run` is this process's own, which under a mirror need not be that of other ranks."""
-    if not checkpoint.mirror:
-        is_step = run and listing.STEP_NAME.fullmatch(checkpoint.path.name)
-        own = run / checkpoint.path.name / MANIFEST if run and is_step else checkpoint.manifest
-        return Reader(own if fs.stat(own) else checkpoint.manifest, io)
-    local = run / checkpoint.path if run and checkpoint.may_be_local else None
-    with suppress(UnreadableError), ExitStack() as unless_whole:
-        if local and checkpoint.header and read_header(local).id == checkpoint.header.id:
-            reader = unless_whole.enter_context(Reader(local / MANIFEST, io))
-            if all(fs.stat(local / file.stored) for file in reader.manifest.files):
-                unless_whole.pop_all()
-                return reader
-    if isinstance(checkpoint.mirror, Url):
-        return _Fetching(checkpoint, io, local, run)
-    return Reader(checkpoint.mirror / checkpoint.manifest, io)
+@dataclass
+class _Request:
+    """A range of one file, and the tasks within it."""
 
+    file: DataFile
+    start: int
+    stop: int
+    tasks: list[Task]
 
-_Request = tuple[int, int, list[Task]]  # A range of one file, and the tasks within it.
+    def can_take(self, task: Task) -> bool:
+        is_near = task.file is self.file and task.start - self.stop <= _LARGEST_GAP
+        return is_near and task.stop - self.start <= _LARGEST_REQUEST
 
 
 def _requests(tasks: list[Task]) -> list[_Request]:
     """Group tasks that lie close together, or one within another."""
     requests: list[_Request] = []
     for task in sorted(tasks, key=lambda task: (task.file.fd, task.start)):
-        if requests:
-            start, stop, held = requests[-1]
-            is_near = held[0].file is task.file and task.start - stop <= _GAP
-            if is_near and task.stop - start <= _REQUEST:
-                held.append(task)
-                requests[-1] = start, max(stop, task.stop), held
-                continue
-        requests.append((task.start, task.stop, [task]))
+        if requests and requests[-1].can_take(task):
+            requests[-1].tasks.append(task)
+            requests[-1].stop = max(requests[-1].stop, task.stop)
+        else:
+            requests.append(_Request(task.file, task.start, task.stop, [task]))
     return requests
 
 
-class _Fetching(Reader):
+class _BucketFiles(Files):
     """Fetches ranges into sparse files with no names, since all is checked before any is used."""
 
-    must_check = True
+    must_verify = True
 
     def __init__(
-        self, checkpoint: Checkpoint, io: str, local: Path | None, run: Path | None
+        self,
+        manifest: Manifest,
+        mirror: Mirror,
+        folder: str,
+        io: str,
+        local_copy: Path | None,
+        run: Path | None,
     ) -> None:
-        ExitStack.__init__(self)
-        assert checkpoint.mirror
-        self._mirror, self._folder = Mirror.at(checkpoint.mirror), checkpoint.path.name
-        self.path, self.io, self._files = checkpoint.location, io, {}
-        self.manifest = self._mirror.read_manifest(self._folder)
-        self._sizes = {n: item.size for n, item in self._mirror.folders[self._folder].items()}
-        self._local, self._keys = local, dict[DataFile, str]()
-        # On the run's disk, as the system's temporary folder may be small.
-        around = (run, *run.absolute().parents) if run else ()
-        self._scratch = next((d for d in around if fs.is_directory(d) and fs.may_change(d)), None)
+        self.path = mirror.location / folder
+        self._manifest = manifest
+        self._mirror = mirror
+        self._folder = folder
+        self._items = mirror.folders.get(folder, {})
+        self._io = io
+        self._run = run
+        self._local_copy = local_copy
+        self._local_files = DiskFiles(manifest, local_copy, io) if local_copy else None
+        self._open_files: dict[int, DataFile] = {}
+        self._keys: dict[DataFile, str] = {}  # Of the files that are to be fetched.
+        self._cleanup = ExitStack()
 
-    def file(self, index: int) -> DataFile:
-        name, size = self.manifest.files[index].stored, self.manifest.files[index].size
-        if index not in self._files and self._local and fs.stat(self._local / name):
-            self._directory = self._local
-            return super().file(index)
-        if index not in self._files:
-            if name not in self._sizes:
-                raise DamageError(f"{self.path / name} is missing")
-            if self._sizes[name] != size:
-                raise DamageError(self._wrong_size(index, self._sizes[name], b""))
-            fd = self.enter_context(tempfile.TemporaryFile(dir=self._scratch)).fileno()  # noqa: SIM115
-            fs.resize(fd, size)
-            file = DataFile(self.path / name, fd, self.io != "plain" and fs.is_local(fd))
-            self._files[index], self._keys[file] = file, key_of(self._folder, name)
-        return self._files[index]
+    def open(self, index: int) -> DataFile:
+        if index not in self._open_files:
+            name = self._manifest.files[index].stored
+            if self._local_copy and self._local_files and fs.stat(self._local_copy / name):
+                self._open_files[index] = self._local_files.open(index)
+            else:
+                self._open_files[index] = self._make_empty_copy(index)
+        return self._open_files[index]
 
-    def fetch(
-        self, checks: Iterable[Task], progress: Progress | None, keep: bool = True
-    ) -> list[Task]:
-        tasks, backend = list(checks), self._mirror.backend
+    def _make_empty_copy(self, index: int) -> DataFile:
+        record = self._manifest.files[index]
+        path = self.path / record.stored
+        item = self._items.get(record.stored)
+        if item is None:
+            raise DamageError(f"{path} is missing")
+        if item.size != record.size:
+            raise wrong_size(self._manifest, index, path, item.size)
+        scratch = tempfile.TemporaryFile(dir=_scratch_directory(self._run))  # noqa: SIM115
+        fd = self._cleanup.enter_context(scratch).fileno()
+        fs.resize(fd, record.size)
+        file = DataFile(path, fd, self._io != "plain" and fs.is_local(fd))
+        self._keys[file] = key_of(self._folder, record.stored)
+        return file
+
+    def verify(self, extents: FileExtents, damage: Damage) -> Iterator[Task]:
+        return checksum_tasks(self, extents, self._manifest.window, damage)
+
+    def fetch(self, tasks: Iterable[Task], progress: Progress | None, keep: bool) -> list[Task]:
+        tasks = list(tasks)
+        backend = self._mirror.backend
         requests = _requests([task for task in tasks if task.file in self._keys])
-        total, done, counting = (
-            sum(stop - start for start, stop, _ in requests),
-            0,
-            threading.Lock(),
-        )
+        total = sum(request.stop - request.start for request in requests)
+        done = 0
+        counting = threading.Lock()
 
-        def get(job: _Request) -> None:
+        def serve(request: _Request) -> None:
             nonlocal done
-            start, stop, request = job
-            file = request[0].file
-            try:
-                data = with_retries(backend.read, self._keys[file], start, stop)
-            except FileNotFoundError:
-                raise DamageError(f"{file.path} was removed while it was being read") from None
-            for _, first, last, action, args, _ in request:
-                action(data[first - start : last - start], *args)
-            if keep:
-                fs.write(file.fd, data, start)
+            self._serve(backend, request, keep)
             with counting:
-                done += stop - start
+                done += request.stop - request.start
                 if progress:
                     progress(done, total)
 
-        windows.in_parallel(get, requests, THREADS)
+        windows.in_parallel(serve, requests, THREADS)
         return [task for task in tasks if task.file not in self._keys]
+
+    def _serve(self, backend: Backend, request: _Request, keep: bool) -> None:
+        file = request.file
+        try:
+            data = with_retries(backend.read, self._keys[file], request.start, request.stop)
+        except FileNotFoundError:
+            raise DamageError(f"{file.path} was removed while it was being read") from None
+        for task in request.tasks:
+            task.action(data[task.start - request.start : task.stop - request.start], *task.args)
+        if keep:
+            fs.write(file.fd, data, request.start)
+
+    def close(self) -> None:
+        with self._cleanup:
+            if self._local_files:
+                self._local_files.close()
+
+
+def _scratch_directory(run: Path | None) -> Path | None:
+    """Return a directory on the run's disk, as the system's temporary folder may be small."""
+    if run is None:
+        return None
+    for directory in (run, *run.absolute().parents):
+        if fs.is_directory(directory) and fs.may_change(directory):
+            return directory
+    return None

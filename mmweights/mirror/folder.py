@@ -10,7 +10,8 @@ from pathlib import Path
 
 from mmweights.errors import MirrorError
 from mmweights.mirror.backend import Item, TransientError
-from mmweights.store import fs, listing
+from mmweights.store import fs
+from mmweights.store.checkpoint import STEP_NAME
 
 PARTIAL = ".partial"  # What a manifest is called until it is whole.
 _TRANSIENT_ERRORS = {
@@ -50,7 +51,7 @@ class Folder:
             names = fs.list_directory(self._path)
             items = self._files("", recursive=False)
             for name in names:
-                if listing.STEP_NAME.fullmatch(name):
+                if STEP_NAME.fullmatch(name):
                     items |= self._files_unless_linked(name)
             return items
 

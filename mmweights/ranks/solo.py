@@ -1,92 +1,82 @@
-"""A rank that saves without the others, any of which may be making the same call."""
+"""A rank that saves without a group, while any of the others may be making the same call.
+
+Such ranks never wait for each other. They leave notes in the job's store, and the first one counts.
+"""
+
+from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mmweights.errors import CheckpointError
-from mmweights.ranks.channel import job_cache, position
-from mmweights.ranks.meeting import store
-from mmweights.store.draft import Request
-from mmweights.store.listing import Checkpoint
+from mmweights.ranks import meeting
+from mmweights.ranks.job import job_cache, rank_and_world_size
 
 
-def _set_once(shared: Any, key: str, value: str, replacing: str = "") -> str:
-    """The value that the first rank to come set this key to. This waits for nobody."""
-    try:
-        return str(shared.compare_set(key, replacing, value), "utf-8")
-    except RuntimeError:  # The rank that served the store has finished.
-        return value
+@dataclass(frozen=True)
+class LoneSave:
+    """One call of such a rank. It may be used in the background, and after the job has ended."""
 
+    run: Path
+    job: str  # An id that all ranks of this job share.
+    rank: int
+    call: int  # How many times this rank has saved to the run, this time included.
+    key: str  # The same on each rank that makes this call.
+    store: Any
 
-def writer(run: Path) -> tuple[str, int, int] | None:
-    """Job, rank and call number of this save; None outside a job of several ranks."""
-    rank, world = position()
-    if world == 1:
-        return None
-    made, shared = job_cache(), store("lone")
-    token = made.setdefault("token", secrets.token_hex(8))
-    made["job"] = _set_once(shared, "job", made.get("job", token))
-    if _set_once(shared, f"{made['job']}/{rank}", token) != token:  # This rank was restarted.
-        made["job"] = _set_once(shared, "job", token, replacing=made["job"])
-        _set_once(shared, f"{made['job']}/{rank}", token)
-    calls = "calls", os.path.realpath(run)
-    made[calls] = made.get(calls, 0) + 1
-    return made["job"], rank, made[calls]
+    @staticmethod
+    def begin(run: Path, step: int | None) -> LoneSave | None:
+        """Count a save and return it. Return None outside a job of several ranks."""
+        rank, world_size = rank_and_world_size()
+        if world_size == 1:
+            return None
+        store = meeting.store("lone")
+        job = _job_id(store, rank)
+        real_path = os.path.realpath(run)
+        call = job_cache().get(("calls", real_path), 0) + 1
+        job_cache()["calls", real_path] = call
+        return LoneSave(run, job, rank, call, f"{job}/{real_path}/{step}/{call}", store)
 
+    @property
+    def writer(self) -> tuple[str, int, int]:
+        """What a checkpoint's header records of this save."""
+        return self.job, self.rank, self.call
 
-def replica_check(run: Path, writer: tuple[str, int, int], step: Any) -> Callable[[int], None]:
-    """Return a function that refuses any digest of the parameters but the first rank's.
+    def require_replica(self, digest: int) -> None:
+        """Raise unless the first rank to make this call had the same digest of its parameters.
 
-    One rank's checkpoint may stand for another's only if they hold the same parameters. The
-    function may be called in the background, and after the process group is gone.
-    """
-    job, rank, call = writer
-    key, shared = f"{job}/{os.path.realpath(run)}/{step}/{call}", store("lone")
-
-    def require_replica(digest: int) -> None:
-        first = _set_once(shared, key, f"{rank} {digest}").split()
-        if int(first[0]) != rank and int(first[1]) != digest:
+        One rank's checkpoint may stand for another's only if they hold the same parameters.
+        """
+        first = _set_once(self.store, self.key, f"{self.rank} {digest}")
+        first_rank, first_digest = map(int, first.split())
+        if first_rank != self.rank and first_digest != digest:
             raise CheckpointError(
-                f"cannot save to {run}: ranks {first[0]} and {rank} hold different parameters, so "
-                "either's checkpoint would be only part of the model. Pipeline stages must save "
-                "together, as in save_flat({f'stage{n}': stage}, ..., group=dist.group.WORLD). "
-                "Replicas that save at different times must pass step=."
+                f"cannot save to {self.run}: ranks {first_rank} and {self.rank} hold different "
+                "parameters, so either's checkpoint would be only part of the model. Pipeline "
+                "stages must save together, as in save_flat({f'stage{n}': stage}, ..., "
+                "group=dist.group.WORLD). Replicas that save at different times must pass step=."
             )
 
-    return require_replica
+
+def _job_id(store: Any, rank: int) -> str:
+    """Return an id that all ranks share, and that changes when torchrun restarts them."""
+    cache = job_cache()
+    token = cache.setdefault("token", secrets.token_hex(8))
+    job = _set_once(store, "job", cache.get("job", token))
+    was_restarted = _set_once(store, f"{job}/{rank}", token) != token
+    if was_restarted:
+        job = _set_once(store, "job", token, replacing=job)
+        _set_once(store, f"{job}/{rank}", token)
+    cache["job"] = job
+    return job
 
 
-def _peers(request: Request, found: list[Checkpoint]) -> list[tuple[Checkpoint, int]]:
-    """What other ranks of this job saved of the same model, and by how many calls they led."""
-    mine = request.writer
-    return [
-        (c, theirs[2] - mine[2])
-        for c in found
-        if mine and c.header and (theirs := c.header.writer)
-        if theirs[0] == mine[0] and theirs[1] != mine[1] and c.header.model == request.model
-    ]
-
-
-def step_for(request: Request, found: list[Checkpoint]) -> int | None:
-    """With no step given, that of another rank's checkpoint from the same call."""
-    same = (c.step for c, ahead in _peers(request, found) if not ahead)
-    return next(same, None) if request.step is None else request.step
-
-
-def saved_already(request: Request, found: list[Checkpoint]) -> Checkpoint | None:
-    """When every rank of DDP makes the same call, one checkpoint is enough.
-
-    Rank 0's replaces another's, because DDP takes its buffers from rank 0, unless the others
-    have already saved a later step.
-    """
-    same, later = None, None
-    for peer, calls_ahead in _peers(request, found):
-        ahead = calls_ahead if request.step is None else peer.step - request.step
-        if ahead == 0 and calls_ahead >= 0:
-            same = peer
-        elif ahead > 0 and calls_ahead > 0:
-            later = peer
-    return (same or later) if later or position()[0] else None
+def _set_once(store: Any, key: str, value: str, replacing: str = "") -> str:
+    """Set a key unless another rank has done so, and return the value that it now has."""
+    try:
+        return str(store.compare_set(key, replacing, value), "utf-8")
+    except RuntimeError:  # The rank that served the store has finished.
+        return value

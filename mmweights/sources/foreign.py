@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,15 +23,17 @@ from mmweights.format.records import (
     Shard,
     pieces,
 )
-from mmweights.mirror import fetch
+from mmweights.group import ALONE, Group
+from mmweights.run import Run
+from mmweights.run.choosing import require_shared
+from mmweights.run.opened import Opened, open_and_check
 from mmweights.sources import detect, keys
 from mmweights.sources.storages import Storages, Stored, damaged
 from mmweights.state import capture, decode, encode
 from mmweights.state.live import Live
-from mmweights.store import fs, listing
-from mmweights.store.opening import open_first
+from mmweights.store import fs
+from mmweights.store.files import Files
 from mmweights.store.reader import Reader
-from mmweights.store.url import Location
 from mmweights.store.windows import DataFile, Task
 from mmweights.transfer import views
 from mmweights.transfer.pieces import with_bytes
@@ -39,41 +41,53 @@ from mmweights.transfer.pieces import with_bytes
 T = TypeVar("T")
 
 
-def locate(
-    path: Location, step: int | str | None, folders: bool = True, mirror: Location | None = None
-) -> list[listing.Checkpoint]:
-    """Like fetch.locate. Without `folders`, a directory can only be ours."""
-    may_be_other = isinstance(path, Path) and (folders or not fs.is_directory(path))
-    if file := may_be_other and detect.find(Path(path)):
-        return [listing.Checkpoint(file, step if isinstance(step, int) else 0, None)]
-    return fetch.locate(path, step, mirror)
+@dataclass(frozen=True)
+class ForeignFile:
+    """A file in another format, which opens as a `Run` does."""
+
+    path: Path
+    io: str
+    live: Live | None  # Helps to tell what is what in somebody's dict.
+
+    def open(
+        self,
+        step: int | str | None,
+        check: Callable[[Reader], T],
+        group: Group = ALONE,
+        takes_nan: bool = False,
+    ) -> Opened[T]:
+        """Open it and have the caller check it. Naming a file is enough to read its NaN."""
+        return open_and_check(self.path, partial(self._read, step), check, group)
+
+    def _read(self, step: int | str | None) -> Reader:
+        with ExitStack() as unless_returned:
+            storages = unless_returned.enter_context(Storages(self.io))
+            found = _sorted(self.path, detect.read(self.path, storages, []), self.live)
+            if step not in (None, found.step):
+                raise CheckpointError(f"{self.path} is one checkpoint, and has no step {step!r}")
+            files = _ForeignFiles(self.path, found, storages)
+            _warn_of_placeholders(self.path, storages)
+            unless_returned.pop_all()
+        return Reader(files.manifest, files)
 
 
-def reader(
-    checkpoint: listing.Checkpoint,
-    step: int | str | None = None,
-    io: str = "auto",
-    live: Live | None = None,
-    run: Path | None = None,
-) -> Reader:
-    """For what `locate` found. `live` helps to tell what is what in somebody's dict."""
-    if checkpoint.mirror or not detect.find(path := checkpoint.manifest):
-        return fetch.open_checkpoint(checkpoint, io, run)
-    with ExitStack() as unless_returned:
-        storages = unless_returned.enter_context(Storages(io))
-        found = _sorted(path, detect.read(path, storages, []), live)
-        if step not in (None, found.step):
-            raise CheckpointError(f"{path} is one checkpoint, and has no step {step!r}")
-        opened = _Foreign(path, found, storages)
-        opened.push(unless_returned.pop_all())
-    _warn_of_placeholders(path, storages)
-    return opened
+def file_or_run(
+    run: Run, live: Live | None = None, group: Group = ALONE, takes_folders: bool = True
+) -> Run | ForeignFile:
+    """Return the file in another format that a run's path stands for, or else the run."""
+    path = run.path
+    if not isinstance(path, Path):
+        return run
 
+    def look() -> Path | None:
+        return detect.find(path) if takes_folders or not fs.is_directory(path) else None
 
-def open_any(
-    path: Location, step: int | str | None, attempt: Callable[[Reader], T], takes_nan: bool = False
-) -> tuple[Reader, T]:
-    return open_first(path, step, attempt, partial(reader, step=step), locate, takes_nan=takes_nan)
+    def compare(files: list[Path | None]) -> list[Path | None]:
+        require_shared(path, [file is not None for file in files])
+        return files
+
+    file = group.reduce_scatter("look for another format", look, compare)
+    return ForeignFile(file, run.io, live) if file else run
 
 
 def read(path: Path, notes: list[str], verify: bool = True, owned: bool = False) -> Contents:
@@ -111,11 +125,10 @@ def _sorted(path: Path, found: Contents, live: Live | None) -> Contents:
         return found
 
 
-class _Foreign(Reader):
+class _ForeignFiles(Files):
     """Each storage is an extent. Tensors that the file does not hold as they are go to scratch."""
 
     def __init__(self, path: Path, found: Contents, storages: Storages) -> None:
-        ExitStack.__init__(self)
         self.path, self._storages = path, storages
         self._scratch: DataFile | None = None
         snapshot = capture.of_tree(found.tree) if found.is_tree else encode.of_decoded(found)
@@ -160,7 +173,13 @@ class _Foreign(Reader):
         stored = Stored(scratch, offset, tensor.nbytes, 0, "cpu")
         return stored, 0, views.dense_strides(tensor.shape, order)
 
-    def checks(
+    def open(self, index: int) -> DataFile:
+        return self._files[index]
+
+    def close(self) -> None:
+        self._storages.close()
+
+    def verify(
         self, extents: Iterable[tuple[int, Extent]], bad: set[tuple[int, int]]
     ) -> Iterator[Task]:
         """A CRC-32 cannot be taken window by window in any order, so this leaves no tasks."""

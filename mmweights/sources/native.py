@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from mmweights.format.records import Contents
-from mmweights.mirror import fetch
+from mmweights.run import Run
 from mmweights.state.decode import decoded
-from mmweights.store.opening import open_first
 from mmweights.store.reader import Reader
 from mmweights.store.url import Location
 from mmweights.store.windows import Progress
@@ -18,13 +17,12 @@ from mmweights.tensors.loader import Loader
 
 
 def read(
-    path: Location,
+    run: Run,
     step: int | str | None,
     with_optimizer: bool = True,
     mapped: bool = True,
     progress: Progress | None = None,
     verify: bool = True,
-    io: str = "auto",
 ) -> tuple[Location, Contents]:
     """The checkpoint chosen, and its decoded contents, mapped or in memory of their own."""
 
@@ -48,9 +46,8 @@ def read(
         loader.check()
         return contents
 
-    found = fetch.locate(path) if step is not None else []
+    found = run.checkpoints() if step is not None else []
     is_tree = bool(found and found[0].header and found[0].header.step is None)
-    opener = partial(fetch.open_checkpoint, io=io)
-    reader, contents = open_first(path, None if is_tree else step, attempt, opener, fetch.locate)
-    reader.close()
-    return reader.path, contents
+    opened = run.open(None if is_tree else step, attempt)
+    opened.reader.close()
+    return opened.reader.path, opened.result

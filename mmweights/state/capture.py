@@ -21,7 +21,7 @@ from mmweights.state.modules.capture import capture_module
 from mmweights.state.names import prefix_of
 from mmweights.state.optimizers.capture import capture_optimizer
 from mmweights.state.optimizers.record import parameters, per_parameter_state
-from mmweights.store.admission import Claim
+from mmweights.store.request import Claim
 from mmweights.tensors import classes, codec
 from mmweights.tensors.table import ROLES, Table
 
@@ -41,14 +41,18 @@ class Snapshot:
         metric = None if header.metric is None else float(header.metric)
         return replace(header, metric=metric, cleared=self.cleared)
 
-    def for_request(self) -> dict[str, Any]:
-        """Return the fields of a Request by which a run tells this state from any other."""
-        lineage = self.lineage
-        return {
-            "model": checksum(pack(sorted(self._parameter_shapes().items()))),
-            "resumable": contents.has_optimizer(self.contents),
-            "claim": Claim(contents.held(self.contents), lineage.owned(), lineage.related()),
-        }
+    def claim(self) -> Claim:
+        """Return what a run needs in order to tell this state from any other."""
+        model = None
+        if not self.contents.converted:  # Another format does not say what is a parameter.
+            model = checksum(pack(sorted(self._parameter_shapes().items())))
+        return Claim(
+            holds=contents.held(self.contents),
+            owned=self.lineage.owned(),
+            related=self.lineage.related(),
+            model=model,
+            resumable=contents.has_optimizer(self.contents),
+        )
 
     def _parameter_shapes(self) -> dict[str, Shape | None]:
         """Return each parameter's shape by name, or each weight's if there are no parameters."""

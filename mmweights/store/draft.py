@@ -1,242 +1,288 @@
-"""One new checkpoint, from taking the lock to retiring what it replaces."""
+"""One new checkpoint on one disk, from taking the lock to retiring what it replaces."""
+
+from __future__ import annotations
 
 import threading
 import time
-from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import SupportsFloat
+from typing import TypeVar, cast
 
-from mmweights.errors import CheckpointError, DamageError, log_done, printable
+from mmweights.errors import CheckpointError, DamageError, log_done
 from mmweights.format.records import MAX_STEP, Header, Manifest
-from mmweights.mirror.remote import Mirror
-from mmweights.store import admission, fs, listing, retention, spare
-from mmweights.store.admission import Claim
-from mmweights.store.commit import Packed, Transaction, new_id
-from mmweights.store.listing import Checkpoint
-from mmweights.store.reader import read_header
-from mmweights.store.retention import Policy, Rule, Sweep
-from mmweights.store.url import Location
+from mmweights.store import admission, commit, fs, leftovers, listing, removal, room, spare
+from mmweights.store.checkpoint import (
+    Checkpoint,
+    directory_name,
+    later_than,
+    not_rolled_back,
+    recorded_mode,
+    second_name,
+)
+from mmweights.store.commit import Packed
+from mmweights.store.directory import Rule
+from mmweights.store.manifests import read_header
+from mmweights.store.request import SaveRequest
+from mmweights.store.transaction import Transaction, new_id
+
+_AnyDraft = TypeVar("_AnyDraft", bound="Draft")
+_MOST_ROLLBACKS = 8  # That a header records.
 
 
-@dataclass(frozen=True)
-class Request:
-    """What a save asks of a run."""
+class Draft:
+    """Begin it, write data files into `path`, publish it, and close it.
 
-    step: int | None = None
-    metric: SupportsFloat | None = None  # Made a float only for the manifest, as that may wait.
-    mode: str = "min"
-    policy: Policy = field(default_factory=Policy)
-    overwrite: bool = False
-    model: int | None = None
-    resumable: bool = False
-    claim: Claim = field(default_factory=Claim)
-    writer: tuple[str, int, int] | None = None  # Job, rank and call, if ranks save on their own.
-    mirror: Location | None = None
-    prefix: str = "step"
-    keeps_later: bool = False  # With `overwrite`: they stay on the disk, and a load skips them.
-    sweep: Sweep | None = None
-
-    def header(self, step: int) -> Header:
-        recorded = {f.name: getattr(self, f.name) for f in fields(Header) if hasattr(self, f.name)}
-        recorded["step"] = step
-        recorded["milestone"] = self.policy.is_milestone(step)
-        recorded["rolling"] = bool(self.policy.rolling and self.policy.rolling.includes_this_save)
-        recorded["keep_best"] = self.policy.keep_best
-        return Header(**recorded, id=new_id(), time=time.time())
-
-
-def _refusal(target: Path, reason: str) -> CheckpointError:
-    return CheckpointError(f"cannot save to {target}: {reason}")
-
-
-class Draft(Transaction):
-    """Enter it, begin, write data files into `path`, and commit. Closing removes what is left."""
+    Closing releases the lock, and removes the draft unless it was published.
+    """
 
     path: Path
     target: Path
     header: Header
     previous: Path | None = None  # The manifest of the newest checkpoint so far.
 
-    def __init__(self, directory: Path, only: str | None = None) -> None:
-        super().__init__(directory, only)
+    def __init__(self, change: Transaction) -> None:
+        self._change = change
+        self._began = time.perf_counter()
+        self._is_open = False
+        self._is_visible = False
         # Ctrl-C can make the caller close a draft just as a background thread takes it over.
-        self._turn, self._open = threading.RLock(), False
-        self._began, self._is_shown = time.perf_counter(), False
+        self._turn = threading.RLock()
 
-    def _make(self, target: Path, header: Header, found: list[Checkpoint]) -> None:
-        self.target, self.header = target, header
-        self.previous = next((c.manifest for c in found if c.header), None)
-        self.path = self.make_draft(header.id, target)
-        self._open = True
-        self.callback(self._discard)
+    def __enter__(self: _AnyDraft) -> _AnyDraft:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._change.close()
+
+    def review(self, manifest: Manifest) -> Manifest:
+        """Return the manifest to publish, now that the files are written. This may still refuse."""
+        return manifest
+
+    def publish_unsynced(self, manifest: Packed) -> None:
+        """Have the checkpoint appear before its files are durable. `publish` then only syncs."""
+        if self.target.exists():  # What it replaces must not go before it is durable.
+            commit.make_durable(self.path)
+            commit.publish(self._change, self.path, self.header.id, manifest, self.target)
+        else:
+            commit.publish_unsynced(self.path, manifest, self.target)
+        self._is_visible = True
+
+    def publish(self, manifest: Packed) -> None:
+        """Make the checkpoint visible and durable."""
+        with self._while_open():
+            if not self.previous:  # No earlier save vouches for the path that leads here.
+                commit.sync_parents(self._change.directory)
+            if self._is_visible:
+                commit.make_durable(self.target)
+            else:
+                commit.publish(self._change, self.path, self.header.id, manifest, self.target)
+            log_done("Saved", self.header.step, self.target, manifest.size, self._began)
+
+    def retire_expired(self, is_in_use: removal.InUse) -> None:
+        """Retire what the published checkpoint makes unneeded, and warn of failed housekeeping."""
+        with self._while_open():
+            self._retire_others(is_in_use)
+            # Such a save's caller waits for the copy, a third of which would go on new pages.
+            if self._is_visible:
+                with suppress(OSError):
+                    spare.make_like(self.target)
+            self._change.warn_of_failures()
+
+    def _retire_others(self, is_in_use: removal.InUse) -> None:
+        """Do nothing, as no other checkpoint depends on one that has no run around it."""
+
+    def _make(self, target: Path, header: Header, checkpoints: list[Checkpoint]) -> None:
+        self.target = target
+        self.header = header
+        self.previous = next((c.manifest for c in checkpoints if c.header), None)
+        self.path = commit.make_draft(self._change, header.id, target)
+        self._is_open = True
+        self._change.before_close(self._discard)
 
     def _discard(self) -> None:
         with self._turn, suppress(OSError):  # The next save clears it.
-            self._open = False
+            self._is_open = False
             spare.remove(self.path)
 
-    def review(self, whole: Manifest) -> Manifest:
-        """Return the manifest to commit, now that the files are written. This may still refuse."""
-        return whole
-
-    def show_first(self, manifest: Packed) -> None:
-        """For a draft that is not durable yet. Then `commit` has only the syncs left to do."""
-        if self.target.exists():
-            self.make_durable(self.path)
-            self.publish(self.path, self.header.id, manifest, self.target)
-        else:
-            self.show(self.path, manifest, self.target)
-        self._is_shown = True
-
-    def commit(self, manifest: Packed) -> None:
+    @contextmanager
+    def _while_open(self) -> Iterator[None]:
         with self._turn:
-            if not self._open:
+            if not self._is_open:
                 raise CheckpointError(f"the save of {self.target} was interrupted")
-            if not self.previous:  # No earlier save vouches for the path that leads here.
-                self.sync_parents()
-            if self._is_shown:
-                self.make_durable(self.target)
-            else:
-                self.publish(self.path, self.header.id, manifest, self.target)
-            log_done("Saved", self.header.step, self.target, manifest.size, self._began)
-            self._retire_others()
-            if self._is_shown:  # Its caller waits for the copy, a third of which goes on new pages.
-                with suppress(OSError):
-                    spare.make_like(self.target)
-            self.warn_of_failures()
-
-    def _retire_others(self) -> None:
-        """Nothing else depends on a checkpoint that stands alone."""
+            yield
 
 
 class TreeDraft(Draft):
-    """For a checkpoint that stands alone."""
+    """The draft of a checkpoint with no run around it, as `save` and Lightning write."""
 
     def __init__(self, target: Path) -> None:
-        super().__init__(target.parent, target.name)
+        super().__init__(Transaction(target.parent, only=target.name))
         self.target = target
 
-    def begin(self, over_file: bool) -> None:
-        target, is_directory = self.target, fs.is_directory(self.target, follow=False)
-        if not (is_directory or over_file) and fs.stat(target):
+    def begin(self, replaces_file: bool) -> None:
+        target = self.target
+        if fs.is_directory(target, follow=False):
+            _refuse_if_from_save_flat(target)
+        elif not replaces_file and fs.stat(target):
             raise _refusal(target, "a checkpoint is a directory, and that is a file")
-        if is_directory and listing.scan(target):
-            raise _refusal(target, "it is a run that save_flat wrote")
-        with suppress(DamageError):
-            if is_directory and read_header(target).step is not None:
-                raise _refusal(target, "it is a checkpoint that save_flat wrote")
-        self.take_lock()
-        found = listing.locate(target) if listing.is_checkpoint(target) else []
-        self.clear_leftovers(found)
-        self._make(target, Header(new_id(), time.time()), found)
+        self._change.take_lock()
+        replaced = listing.locate(target) if listing.is_checkpoint(target) else []
+        leftovers.clear(self._change, replaced)
+        self._make(target, Header(new_id(), time.time()), replaced)
+
+
+def _refuse_if_from_save_flat(directory: Path) -> None:
+    if listing.scan(directory):
+        raise _refusal(directory, "it is a run that save_flat wrote")
+    with suppress(DamageError):
+        if read_header(directory).step is not None:
+            raise _refusal(directory, "it is a checkpoint that save_flat wrote")
+
+
+def _refusal(target: Path, reason: str) -> CheckpointError:
+    return CheckpointError(f"cannot save to {target}: {reason}")
 
 
 class StepDraft(Draft):
-    """For a step of a run."""
+    """The draft of a run's step. Call `lock_and_scan`, `new_header` and `begin`, in that order."""
 
-    def __init__(self, directory: Path) -> None:
-        super().__init__(directory)
+    def __init__(self, run: Path) -> None:
+        super().__init__(Transaction(run))
+        self._run = run
+        self._request = SaveRequest()
         self._replaced: Checkpoint | None = None  # Unless the caller has asked to overwrite it.
-        self.push(partial(_explain_full_disk, directory))
 
-    def look(self, step: int | None = None) -> list[Checkpoint]:
+    def lock_and_scan(self, step: int | None = None) -> list[Checkpoint]:
         """Take the lock, and return those of the run's checkpoints that bear on this save."""
-        if listing.is_checkpoint(self.directory):
+        if listing.is_checkpoint(self._run):
             raise CheckpointError(
-                f"cannot save into {self.directory}: it is one checkpoint, not a run. "
-                f"Pass a run directory, such as {self.directory.parent}."
+                f"cannot save into {self._run}: it is one checkpoint, not a run. "
+                f"Pass a run directory, such as {self._run.parent}."
             )
-        self.take_lock()
-        self.clear_leftovers(found := listing.recent(self.directory, step))
-        for checkpoint in found:  # A save that replaces a step may have been killed half way.
-            usual = listing.directory_name(checkpoint.step, checkpoint.path.name.partition("-")[0])
-            is_newest = checkpoint is next(c for c in found if c.step == checkpoint.step)
-            if (
-                checkpoint.header
-                and is_newest
-                and checkpoint.path.name == listing.second_name(usual)
-            ):
-                self.replace_directory(checkpoint.path, self.directory / usual)
-                found = listing.recent(self.directory, step)
-                break
-        self.run.claim_spare()
-        return found
+        self._change.take_lock()
+        checkpoints = listing.recent(self._run, step)
+        leftovers.clear(self._change, checkpoints)
+        if unfinished := _under_second_name(checkpoints):
+            commit.replace_directory(self._change, unfinished.path, _usual_path(unfinished))
+            checkpoints = listing.recent(self._run, step)
+        room.claim_spare(self._change.known.real_path)
+        return checkpoints
 
-    def begin(self, request: Request, found: list[Checkpoint]) -> None:
-        self._request = request
-        directory, step, metric = self.directory, request.step, request.metric
-        mirror = Mirror.at(request.mirror) if request.mirror else None
-        mirrored = mirror.known() if mirror else []
+    def new_header(
+        self, request: SaveRequest, checkpoints: list[Checkpoint], elsewhere: list[Checkpoint]
+    ) -> Header:
+        """Return a request's header. `elsewhere` has the run's checkpoints in other places."""
+        step = request.step
         if step is None:
-            loadable = retention.not_rolled_back((found or listing.locate(directory)) + mirrored)
-            step = max((c.step for c in loadable), default=0) + 1
+            loadable = not_rolled_back((checkpoints or listing.locate(self._run)) + elsewhere)
+            step = max((checkpoint.step for checkpoint in loadable), default=0) + 1
         if step > MAX_STEP:
-            raise CheckpointError(f"{directory} has no step after {step - 1}")
-        same = next((c for c in found if c.step == step), None)
-        header = _with_rollbacks(request.header(step), found + mirrored, request.overwrite)
+            raise CheckpointError(f"{self._run} has no step after {step - 1}")
+        policy = request.policy
+        header = Header(
+            id=new_id(),
+            time=time.time(),
+            step=step,
+            metric=cast("float | None", request.metric),  # The save makes it a float in the end.
+            mode=request.mode,
+            model=request.claim.model,
+            writer=request.writer,
+            milestone=policy.is_milestone(step),
+            rolling=bool(policy.rolling and policy.rolling.includes_this_save),
+            resumable=request.claim.resumable,
+            keep_best=policy.keep_best,
+            prefix=request.style.prefix,
+        )
+        return _with_rollbacks(header, checkpoints + elsewhere, request.overwrite)
+
+    def begin(self, request: SaveRequest, header: Header, checkpoints: list[Checkpoint]) -> None:
+        """Admit the step and make its draft, or refuse it."""
+        self._request = request
+        same_step = next((c for c in checkpoints if c.step == header.step), None)
         if not request.overwrite:
-            if mirror:
-                mirror.guard(header, found)
-            if metric is not None and not listing.recorded_mode(found):
-                found = self.run.history.scan(directory)
-            valid, is_intact = retention.not_rolled_back(found), self.run.verified.recheck
-            retires = request.policy.keep is not None
-            admission.admit(directory, valid, header, request.claim, retires, is_intact)
-            self._replaced = next((c for c in valid if c.step == step and c.header), None)
-        if same and same.header:
-            milestone = header.milestone or same.header.milestone
-            rolling = header.rolling and same.header.rolling
+            if request.metric is not None and not recorded_mode(checkpoints):
+                checkpoints = self._change.known.history.scan(self._run)  # An older one may say.
+            self._admit(header, not_rolled_back(checkpoints))
+        if same_step and same_step.header:
+            milestone = header.milestone or same_step.header.milestone
+            rolling = header.rolling and same_step.header.rolling
             header = replace(header, milestone=milestone, rolling=rolling)
-        target = same.path if same else directory / listing.directory_name(step, header.prefix)
+        target = same_step.path if same_step else self._path_for(header)
         if fs.stat(target, follow=False) and not fs.is_directory(target, follow=False):
             raise _refusal(target, "it is a link or a file; remove it")
-        self._make(target, header, found)
+        self._make(target, header, checkpoints)
+
+    def begin_on_other_disk(self, request: SaveRequest, header: Header) -> None:
+        """Take the lock, and make the draft of a step that was admitted somewhere else."""
+        self._request = request
+        checkpoints = self.lock_and_scan(header.step)
+        self._make(self._path_for(header), header, checkpoints)
 
     def try_out(self) -> None:
         """Raise what any save would that needs this directory to be written to."""
-        self.take_lock()
-        spare.remove(self.make_draft(new_id(), self.directory / ".none"))
+        self._change.take_lock()
+        spare.remove(commit.make_draft(self._change, new_id(), self._run / ".none"))
 
-    def review(self, whole: Manifest) -> Manifest:
-        return admission.replacement(self._replaced, whole, self.path) if self._replaced else whole
+    def review(self, manifest: Manifest) -> Manifest:
+        if not self._replaced:
+            return manifest
+        return admission.replacement(self._replaced, manifest, self.path)
 
-    def follow(self, request: Request, header: Header) -> None:
-        """Begin, on another disk, the checkpoint that the first rank has begun."""
-        self._request, found = request, self.look(header.step)
-        self._make(
-            self.directory / listing.directory_name(header.step or 0, header.prefix), header, found
-        )
+    def _admit(self, header: Header, checkpoints: list[Checkpoint]) -> None:
+        is_intact = self._change.known.verified.recheck
+        admission.admit(self._run, checkpoints, header, self._request, is_intact)
+        self._replaced = next((c for c in checkpoints if c.step == header.step and c.header), None)
 
-    def _retire_others(self) -> None:
-        request, step = self._request, self.header.step or 0
-        self.run.rule = Rule(step, request.policy, request.sweep)
-        if request.overwrite and not request.keeps_later:
-            # Not housekeeping: a load would prefer these.
-            for later in retention.after(self.run.history.scan(self.directory), step):
-                self.retire(later.path)
+    def _path_for(self, header: Header) -> Path:
+        return self._run / directory_name(header.step or 0, header.prefix)
+
+    def _retire_others(self, is_in_use: removal.InUse) -> None:
+        request = self._request
+        known = self._change.known
+        step = self.header.step or 0
+        known.rule = Rule(step, request.policy, request.style)
+        if request.overwrite and not request.style.keeps_later:
+            # This is not housekeeping, since a load would prefer these.
+            for later in later_than(step, known.history.scan(self._run)):
+                commit.retire(self._change, later.path)
         if request.policy.retires:
-            with self.housekeeping(self.directory):
-                self.run.verified.add(self.target)
-        self.apply_rule()
+            with self._change.housekeeping(self._run):
+                known.verified.add(self.target)
+        removal.apply_rule(self._change, is_in_use)
 
 
-def _explain_full_disk(run: Path, kind: object, error: BaseException | None, _: object) -> None:
-    if not isinstance(error, OSError) or error.errno not in fs.FULL:
-        return
-    advice = "To keep fewer, pass keep=N, or run: mmweights prune RUN --keep N"
-    with suppress(OSError, CheckpointError):
-        if advice not in str(error):  # Another rank may have said so.
-            count = len(listing.scan(run))
-            held = f"{count} checkpoint{'' if count == 1 else 's'}"
-            error.strerror = f"{error.strerror}. {printable(str(run))} holds {held}. {advice}"
+def _usual_path(checkpoint: Checkpoint) -> Path:
+    prefix = checkpoint.path.name.partition("-")[0]
+    return checkpoint.path.with_name(directory_name(checkpoint.step, prefix))
 
 
-def _with_rollbacks(header: Header, found: list[Checkpoint], overwrite: bool) -> Header:
-    """A mirror drops later steps only after a while. Until then these have a load skip them."""
-    older = [c.header for c in found if c.header]
-    rollbacks = {back for other in older for back in other.rollbacks}
-    if later := [h.time for h in older if overwrite and (h.step or 0) > (header.step or 0)]:
-        rollbacks.add((header.step or 0, max(header.time, *later)))
-    return replace(header, rollbacks=tuple(sorted(rollbacks, key=lambda back: back[1])[-8:]))
+def _under_second_name(checkpoints: list[Checkpoint]) -> Checkpoint | None:
+    """Return a checkpoint whose save was killed just before it took an older one's place."""
+    steps_seen = set()
+    for checkpoint in checkpoints:
+        is_newest_of_its_step = checkpoint.step not in steps_seen
+        steps_seen.add(checkpoint.step)
+        has_second_name = checkpoint.path.name == second_name(_usual_path(checkpoint).name)
+        if checkpoint.header and is_newest_of_its_step and has_second_name:
+            return checkpoint
+    return None
+
+
+def _with_rollbacks(header: Header, checkpoints: list[Checkpoint], overwrite: bool) -> Header:
+    """Record the run's roll-backs in a header, with the one that this save makes.
+
+    Later steps may outlast a roll-back for a while. Until they go, these have a load skip them.
+    """
+    step = header.step or 0
+    earlier_headers = [checkpoint.header for checkpoint in checkpoints if checkpoint.header]
+    rollbacks = {rollback for earlier in earlier_headers for rollback in earlier.rollbacks}
+    times_of_later_steps = [old.time for old in earlier_headers if (old.step or 0) > step]
+    if overwrite and times_of_later_steps:
+        rollbacks.add((step, max(header.time, *times_of_later_steps)))
+    by_time = sorted(rollbacks, key=lambda rollback: rollback[1])
+    return replace(header, rollbacks=tuple(by_time[-_MOST_ROLLBACKS:]))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from mmweights.format.manifest import checksum
 from mmweights.format.records import ALIGNMENT, WINDOW, Extent, File, pieces
-from mmweights.store import fs, run, spare, windows
+from mmweights.store import fs, room, spare, windows
 from mmweights.store.windows import DataFile, Progress, Staging, Task
 
 _ZEROS = bytes(ALIGNMENT)
@@ -177,7 +177,7 @@ class Writer:
         return direct_fd
 
     def _retry_if_full(self, call: Callable[..., T], *args: Any) -> T:
-        return run.retry_if_disk_full(self.draft.parent, partial(call, *args))
+        return room.retry_if_disk_full(self.draft.parent, partial(call, *args))
 
     def watch(self, name: str, watcher: Watcher) -> None:
         """Have each window of a file shown to `watcher` when it is hashed."""

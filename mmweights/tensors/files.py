@@ -221,7 +221,7 @@ class Files:
     ) -> dict[int, str | None]:
         """Link the files that need no change. Return by row how steady the blocks proved to be."""
         try:
-            with Reader(manifest, self.writer.io) as reader:
+            with Reader.on_disk(manifest, self.writer.io) as reader:
                 unchanged, changed = previous.compare(reader, blocks, sources, taken)
         except (UnreadableError, PermissionError):
             return {}

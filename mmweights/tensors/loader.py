@@ -120,7 +120,7 @@ class Loader:
         ahead = BackgroundPass(self._progress)
         ahead.start(self._pending.take_pass())
         self._ahead = ahead
-        self.reader.callback(ahead.cancel)  # Before the files are closed under it.
+        self.reader.before_close(ahead.cancel)  # Before the files are closed under it.
 
     def _wait_for_pass_ahead(self) -> None:
         ahead = self._ahead

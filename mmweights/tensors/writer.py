@@ -1,5 +1,6 @@
 """Get a table's tensors into a draft: at the call, or with `overlap` beside the next step."""
 
+import enum
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -23,22 +24,33 @@ from mmweights.transfer.fingerprints import Fingerprint
 _EARLY_MARK, _MAIN_MARK, _SETTLED_MARK = "e", "", "f"
 
 
+class Timing(enum.Enum):
+    """How much of a save is done when its call returns."""
+
+    BLOCKING = enum.auto()  # All of it.
+    BACKGROUND = enum.auto()  # The copy.
+    OVERLAP = enum.auto()  # Next to nothing. The copy goes on beside the next forward pass.
+    VISIBLE_FIRST = enum.auto()  # All but the syncs, so the checkpoint can be seen already.
+
+
 @dataclass(frozen=True)
-class Options:
+class WriteOptions:
+    """How a snapshot is to be written."""
+
     io: str = "auto"
     progress: Progress | None = None
-    blocking: bool = True
-    overlap: bool = False
+    timing: Timing = Timing.BLOCKING
     share: bool = False
     safetensors: bool = False
-    added: Mapping[str, Path] = field(default_factory=dict)  # Files to go in the checkpoint.
-    shows_first: bool = False  # The checkpoint appears at the call, and only its syncs come later.
+    added: Mapping[str, Path | bytes] = field(default_factory=dict)  # Other files, by name.
 
 
-class TensorWriter(ExitStack):
-    """After `start`, training may go on. After `finish`, on any thread, the files are durable.
+class TensorWriter:
+    """Call `capture`, `start`, `finish` and `close`, in that order.
 
-    Only `overlap` tells these kinds of block apart:
+    After `start`, training may go on. After `finish`, on any thread, the files are durable.
+
+    Only an overlapped save tells these kinds of block apart:
 
     - A late block is copied in `finish`, and checked against a fingerprint that is taken now.
     - An early block may change in the next forward pass. If the early blocks are small they are
@@ -48,53 +60,59 @@ class TensorWriter(ExitStack):
       optimizer's next step need not wait while its file is checked.
     """
 
-    def __init__(
-        self,
-        table: Table,
-        contents: Contents,
-        options: Options,
-        needs_digest: Callable[[Block], bool] = lambda block: False,
+    def __init__(self, options: WriteOptions) -> None:
+        self._options = options
+        self._overlaps = options.timing is Timing.OVERLAP
+        self._fence = Fence()
+        self._fingerprints: dict[int, Fingerprint] = {}
+        self._waiting: list[Block] = []  # Those that `finish` has to copy.
+        self._cleanup = ExitStack()
+
+    def close(self) -> None:
+        try:
+            self._cleanup.close()
+        finally:
+            self._fence.open()
+
+    def capture(
+        self, table: Table, contents: Contents, needs_digest: Callable[[Block], bool] | None
     ) -> None:
-        super().__init__()
-        found = folder.plan(contents, table) if options.safetensors else ModelFolder()
-        self.folder = replace(found, added={**found.added, **options.added})
-        self._options, self._fence = options, Fence()
-        self.callback(self._fence.open)
+        """Plan the blocks, and take their fingerprints and clones behind the devices' work."""
+        model_folder = folder.plan(contents, table) if self._options.safetensors else ModelFolder()
+        self.folder = replace(model_folder, added={**model_folder.added, **self._options.added})
         self._plan = plan.of(table)
         self.blocks = self._plan.blocks
         self._sources = plan.sources(self.blocks, table)
-        self._capture(needs_digest)
-
-    def _capture(self, needs_digest: Callable[[Block], bool]) -> None:
-        """Take the fingerprints and clones, behind all the work that is queued on the devices."""
-        sources, options, planned = self._sources, self._options, self._plan
-        early = {block.row: sources[block.row] for block in planned.early}
-        self.is_deferred = options.overlap and clones.are_possible(early)
+        early = {block.row: self._sources[block.row] for block in self._plan.early}
+        self.is_deferred = self._overlaps and clones.are_possible(early)
         accelerators = devices.accelerators_of(early.values())
-        accelerators.update(device for device in planned.late if device.type != "cpu")
-        if self.is_deferred and not devices.may_be_filling(sources.values()):
+        accelerators.update(device for device in self._plan.late if device.type != "cpu")
+        if self.is_deferred and not devices.may_be_filling(self._sources.values()):
             devices.follow_queued_work(accelerators)
         else:
             devices.wait_for_queued_work(accelerators)
-        self._fingerprints: dict[int, Fingerprint] = {}
-        for rows in planned.late.values():
-            taken = fingerprints.take_flat([sources[row] for row in rows])
-            self._fingerprints.update(zip(rows, taken))
-        wanted = [
-            block.row
-            for block in planned.early
-            if needs_digest(block)
-            or (options.share and block.steady and sources[block.row].is_cuda)
-        ]
-        self._fingerprints.update(fingerprints.take({row: early[row] for row in wanted}))
+        self._take_fingerprints(needs_digest)
         gpus = [device for device in accelerators if device.type == "cuda"]
         if self.is_deferred:
             # After the fingerprints, so that the clones can reuse their device memory.
-            sources.update(clones.take(early))
+            self._sources.update(clones.take(early))
             devices.hold_other_streams(gpus)
         self._wait_for_gpus = devices.mark_streams(gpus)
-        if planned.late:
+        if self._plan.late:
             self._fence.close()
+
+    def _take_fingerprints(self, needs_digest: Callable[[Block], bool] | None) -> None:
+        """Take those of the late blocks, and of early ones that will be compared with others."""
+        sources = self._sources
+        for rows in self._plan.late.values():
+            taken = fingerprints.take_flat([sources[row] for row in rows])
+            self._fingerprints.update(zip(rows, taken))
+        compared = {}
+        for block in self._plan.early:
+            may_be_linked = self._options.share and block.steady and sources[block.row].is_cuda
+            if may_be_linked or (needs_digest and needs_digest(block)):
+                compared[block.row] = sources[block.row]
+        self._fingerprints.update(fingerprints.take(compared))
 
     def digests(self, blocks: list[Block]) -> list[int]:
         """Return numbers that are equal for blocks with equal bytes. This waits for the GPUs."""
@@ -110,24 +128,26 @@ class TensorWriter(ExitStack):
         only: Iterable[int] | None = None,
     ) -> None:
         """Copy all that cannot wait of the blocks, or of those at `only` these positions."""
-        options, own = self._options, ModelFolder() if rank else self.folder
-        writer = Writer(draft, options.io, syncs=not options.shows_first, direct=options.blocking)
-        self.enter_context(writer)
-        self._files = Files(writer, checkpoint_id, rank, options.share, previous, own)
-        # The plan outlives this save, and carries what `_copy_waiting` puts here to the next one.
+        options = self._options
+        syncs = options.timing is not Timing.VISIBLE_FIRST
+        writer = Writer(draft, options.io, syncs=syncs, direct=options.timing is Timing.BLOCKING)
+        self._cleanup.enter_context(writer)
+        model_folder = self.folder if rank == 0 else ModelFolder()
+        self._files = Files(writer, checkpoint_id, rank, options.share, previous, model_folder)
+        # The plan outlives this save, and carries what `_remember_linked` puts here to the next.
         self._linked_before = self._plan.linked.setdefault(draft.parent, {})
         if not (options.share and previous):
             self._linked_before.clear()
-        mine = self.blocks if only is None else [self.blocks[n] for n in sorted(only)]
+        blocks = self.blocks if only is None else [self.blocks[n] for n in sorted(only)]
         if self.is_deferred:
-            self._waiting = mine
+            self._waiting = blocks
             return
-        self._waiting = [block for block in mine if block.late]
+        self._waiting = [block for block in blocks if block.late]
         if self._waiting:
-            early = [block for block in mine if not block.late]
+            early = [block for block in blocks if not block.late]
             self._copy(early, None, _EARLY_MARK, is_last=False)
         else:
-            self._copy(mine, options.progress)
+            self._copy(blocks, options.progress)
         # A background save must not keep live tensors alive.
         self._sources = {block.row: self._sources[block.row] for block in self._waiting}
 
@@ -157,12 +177,19 @@ class TensorWriter(ExitStack):
                 "step may change parameters and optimizer state. Call wait() before any other "
                 "change, or save without overlap."
             )
-        # A file is linked whole or not at all, so one with an early block in it is never settled.
+        self._remember_linked(late)
+
+    def _remember_linked(self, late: list[Block]) -> None:
+        """Note the digests of the late blocks that were linked, for the next save."""
         by_row = {block.row: block for block in late}
-        all_late = filter(set(by_row).issuperset, self._files.rows_of_linked_files)
-        linked = [by_row[row] for rows in all_late for row in rows]
+        linked = []
+        for rows in self._files.rows_of_linked_files:
+            # A file is linked whole or not at all, so one with an early block is never settled.
+            if all(row in by_row for row in rows):
+                linked += [by_row[row] for row in rows]
         self._linked_before.clear()
-        self._linked_before.update(zip((block.row for block in linked), self.digests(linked)))
+        for block, digest in zip(linked, self.digests(linked)):
+            self._linked_before[block.row] = digest
 
     def _settled_rows(self) -> set[int]:
         """Return the blocks that the last save linked, unless any of them has changed since."""
@@ -178,7 +205,6 @@ class TensorWriter(ExitStack):
         is_last: bool = True,
     ) -> None:
         """Link or copy some blocks. After the last come the files that hold no tensors."""
-        options = self._options
         self._wait_for_gpus()
         # Any other block is compared with the previous checkpoint byte for byte.
         out_of_reach = (b.row for b in blocks if b.late or self._sources[b.row].is_cuda)
@@ -188,5 +214,5 @@ class TensorWriter(ExitStack):
         self._files.lay_out(blocks, self._sources, compared, mark)
         if is_last:
             self._files.add_the_rest()
-        hash_now = options.blocking or options.shows_first
-        copies.write(self._files.writer, hash_now, progress, options.overlap)
+        hash_now = self._options.timing in (Timing.BLOCKING, Timing.VISIBLE_FIRST)
+        copies.write(self._files.writer, hash_now, progress, self._overlaps)

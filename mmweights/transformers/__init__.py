@@ -19,4 +19,4 @@ def attach(trainer: Trainer, *, mirror: StrPath | None = None) -> None:
         raise TypeError(f"expected a transformers.Trainer; found {type(trainer).__name__}")
     private.require_support(trainer)
     run = arguments.to_path(trainer.args.output_dir or "")
-    private.put_beneath(trainer, arguments.to_mirror(mirror, run))
+    private.install_overrides(trainer, arguments.to_mirror(mirror, run))

@@ -1,181 +1,143 @@
-"""The saves and loads of one Trainer. This knows only the Trainer's public attributes."""
+"""The saves of one Trainer, and its stop on a signal. This uses only its public attributes."""
 
-import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
-import torch
-
-from mmweights.errors import CheckpointError, DamageError, indented, roll_back_command, warn
+from mmweights import arguments
+from mmweights.errors import CheckpointError, DamageError, warn
 from mmweights.format import validate
-from mmweights.format.records import MANIFEST
-from mmweights.loading import load_flat
-from mmweights.loop.signals import Signals
+from mmweights.group import ALONE, Group
+from mmweights.loop.signals import Signals, warn_of_earlier_failures
 from mmweights.loop.votes import Votes
-from mmweights.mirror.remote import Mirror
-from mmweights.ranks.channel import connect, everyone, together
-from mmweights.saving import save_step
-from mmweights.state import generators, pretrained
+from mmweights.ranks.gloo import connect
+from mmweights.ranks.job import world_group
+from mmweights.run import Run, first_step
+from mmweights.saving import Saved, save_step, take_snapshot
+from mmweights.state import pretrained
 from mmweights.state.live import Live
-from mmweights.store import listing
-from mmweights.store.draft import Request
-from mmweights.store.opening import refuse_if_diverged
-from mmweights.store.reader import has_optimizer, read_manifest
-from mmweights.store.run import Run, wait_for_saves
+from mmweights.store.checkpoint import directory_name
+from mmweights.store.request import SaveRequest
 from mmweights.store.url import Location
-from mmweights.tensors.writer import Options
-from mmweights.transformers import folders
+from mmweights.tensors.writer import Timing, WriteOptions
+from mmweights.transformers import folders, resuming
+
+_STAGING = "_mmweights-staging"  # A push to the Hub skips names that begin with an underscore.
+
+
+class _Written(NamedTuple):
+    """A checkpoint, and the stamp of its files just after its save."""
+
+    run: Run
+    name: str
+    stamp: object
+
+
+def all_ranks() -> Group:
+    return connect(world_group())
 
 
 class Attachment:
+    """What mmweights keeps for one Trainer."""
+
     def __init__(self, mirror: Location | None) -> None:
-        self.mirror = mirror
-        self.signals = Signals()
         self.saved_step: int | None = None
         self.without_weights = False  # The Trainer is writing only what goes beside them.
         self.is_staging = False
         self.restore_generators: Callable[[], None] | None = None
-        self._votes: Votes | None = None
-        self._went_back = False
-        self._runs: set[Path] = set()
-        self._written: tuple[Path, list[object]] | None = None  # The last folder, and its stamp.
+        self._mirror = mirror
+        self._signals = Signals()
+        self._votes = Votes.of(ALONE)
+        self._replaces_later_steps = False
+        self._runs: dict[Path, Run] = {}  # A search for hyperparameters has one for each trial.
+        self._saved: Saved | None = None
+        self._written: _Written | None = None
+
+    def _run_at(self, directory: Path) -> Run:
+        directory = directory.absolute()
+        return self._runs.setdefault(directory, Run(directory, self._mirror))
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        channel = connect([], everyone())
-        self._votes, self.signals = Votes(channel) if channel else None, Signals()
-        self.saved_step = self.restore_generators = None
-        self.signals.catch()
+        """Catch signals for the length of a `train` call."""
+        self._votes = Votes.of(all_ranks())
+        self._signals = Signals()
+        self.saved_step = None
+        self.restore_generators = None
+        self._signals.catch()
         try:
             yield
-            if any(stops := self.stops(now=True)):
-                self.signals.exit(stops)
+            signals = self.signals(now=True)
+            if any(signals):
+                self._signals.exit(signals)
         finally:
-            self.signals.release()
+            self._signals.release()
 
-    def stops(self, now: bool = False) -> list[bool]:
-        """The signals that any rank has had."""
-        return self._votes.cast(self.signals.flags(), now) if self._votes else self.signals.flags()
+    def signals(self, now: bool = False) -> list[bool]:
+        """Return, for each signal that ends a job, whether any rank has had it."""
+        return self._votes.cast(self._signals.flags(), now)
+
+    def exit(self, signals: list[bool]) -> NoReturn:
+        """Wait until the last save is safe, and pass the signals on."""
+        if self._saved:
+            self._saved.wait()
+        for run in self._runs.values():
+            run.join()
+            warn_of_earlier_failures(run)
+        self.wait()
+        self._signals.exit(signals)
+
+    def raise_failure(self) -> None:
+        """Raise a failure in the background that nobody has heard of."""
+        for run in self._runs.values():
+            run.failures.report_oldest()
 
     def wait(self, for_mirror: bool = True) -> None:
-        for directory in self._runs:
-            run = Run.at(directory)
-            for work in run.unfinished() if for_mirror else ():
-                work.wait()
-            wait_for_saves(directory)
+        for run in self._runs.values():
+            run.wait(mirror=for_mirror)
             run.give_back_spare()  # Or a push to the Hub would take it along.
 
-    def warn_if_rewritten(self) -> None:
-        """Now, and not when a resume finds that a callback has spoilt every checkpoint."""
-        written, self._written = self._written, None
-        if written and folders.is_ours(written[0]) and folders.stamp(written[0]) != written[1]:
-            try:
-                folders.require_intact(written[0])
-            except DamageError as error:
-                warn(
-                    f"Something wrote over the files of {written[0]}, so a resume will pass it "
-                    f"over. Have callbacks save into a folder within it: {error}"
-                )
-
-    def resume_from(self, given: str | bool | None, run: Path) -> str | None:
-        """The folder for `resume_from_checkpoint`, on this rank's disk and checked."""
-        wait_for_saves(run)
-        self._went_back = not isinstance(given, bool | None)
+    def resume_from(self, given: str | bool | None, output_dir: Path) -> str | None:
+        """Return the folder for `resume_from_checkpoint`, on this rank's disk and checked."""
+        run = Run(output_dir, self._mirror)
+        group = all_ranks()
+        with first_step(group, "begin training"):
+            run.wait_before_reading()
+        self._replaces_later_steps = not isinstance(given, bool | None)
         if given is True:
-            return str(self._newest(run))
+            return str(resuming.newest_folder(run, group))
         if given:
-            with together(channel := connect([], everyone())):
-                if not (channel and channel.rank):
-                    self._check(Path(given), run)
-        elif self.mirror and (found := Mirror.at(self.mirror).scan(listing.RECENT)):
+            group.broadcast(
+                "check a folder", partial(resuming.check_named_folder, run, Path(given))
+            )
+            return given
+        if mirrored := run.newest_in_mirror():
             raise CheckpointError(
-                f"{self.mirror} already holds step {found[0].step}. Pass "
+                f"{self._mirror} already holds step {mirrored[0].step}. Pass "
                 "resume_from_checkpoint=True, or give a new run another mirror."
             )
-        elif earlier := folders.by_step(run):
-            self._went_back = True
-            warn(f"{run} holds checkpoints up to step {max(earlier)}, which this run will replace.")
-        return given or None
-
-    def _check(self, folder: Path, run: Path) -> None:
-        if folders.is_ours(folder):
-            folders.require_intact(folder)
-        # get_last_checkpoint sees only this disk, which another machine may have left far behind.
-        if self.mirror and (ahead := folders.only_mirrored(run, self.mirror, folder)):
-            raise CheckpointError(
-                f"{self.mirror} holds step {ahead[0].step}, which {run} lacks and a resume from "
-                f"{folder} would delete. Pass resume_from_checkpoint=True, or first run: "
-                f"{roll_back_command(self.mirror)}"
+        if earlier := folders.by_step(output_dir):
+            self._replaces_later_steps = True
+            warn(
+                f"{output_dir} holds checkpoints up to step {max(earlier)}, which this run will "
+                "replace."
             )
-
-    def _newest(self, run: Path) -> Path:
-        channel, problems = connect([], everyone()), list[str]()
-        if channel:
-            found = channel.exchange(
-                bool, lambda all_: [folders.candidates(run, self.mirror)] * len(all_)
-            )
-        else:
-            found = folders.candidates(run, self.mirror)
-        for checkpoint in found:
-            refuse_if_diverged(checkpoint, found)
-            try:
-                with together(channel):
-                    folder = folders.bring_here(checkpoint, run)
-            except DamageError as error:
-                problems.append(str(error))
-                continue
-            for problem in dict.fromkeys(problems):
-                warn(f"Skipped a damaged checkpoint and used {folder}: {problem}")
-            if self.mirror and checkpoint.header:
-                Mirror.at(self.mirror).mark_later_as_damaged(checkpoint.header)
-                self._bring_best(folder, found, run)
-            return folder
-        if problems:
-            raise DamageError(f"no checkpoint in {run} is intact:", *indented(problems))
-        # The same error as the Trainer's own.
-        raise ValueError(f"No valid checkpoint found in output directory ({run})")
-
-    @staticmethod
-    def _bring_best(folder: Path, found: list[listing.Checkpoint], run: Path) -> None:
-        best = json.loads((folder / folders.STATE).read_bytes()).get("best_global_step")
-        if checkpoint := next((c for c in found if c.step == best and c.mirror), None):
-            try:
-                folders.bring_here(checkpoint, run)
-            except DamageError as error:
-                warn(f"The best checkpoint could not be fetched: {error}")
-
-    def load(self, trainer: Any, folder: str, whole: bool) -> None:
-        """The Trainer asks for the generators later, when it has skipped its batches."""
-        if whole and not has_optimizer(Path(folder, MANIFEST)):
-            warn(f"{folder} has only the model, so the optimizer and the schedule start afresh.")
-            whole = False
-        if not whole:
-            load_flat(trainer.model, None, folder, group=everyone())
-            return
-        before, problems = generators.capture_globals(), list[str]()
-        extra = _extra(trainer)
-        if "scaler" in read_manifest(Path(folder, MANIFEST)).contents.objects:
-            # A run may go on in a precision that needs no scaler, as under the stock Trainer.
-            extra.setdefault("scaler", torch.amp.GradScaler(enabled=False))
-        load_flat(trainer.model, trainer.optimizer, folder, extra=extra, group=everyone())
-        self.restore_generators = generators.plan_globals(generators.capture_globals(), problems)
-        generators.plan_globals(before, problems)()
+        return None
 
     @contextmanager
-    def staging(self, run: Path, step: int) -> Iterator[Path]:
-        """A folder for what the Trainer writes itself. A push to the Hub skips its name."""
-        channel, outer = connect([], everyone()), run / "_staging"
-        with together(channel, first=True):
-            wait_for_saves(run)
-            if not (channel and channel.rank):
+    def staging(self, output_dir: Path, step: int) -> Iterator[Path]:
+        """Yield an empty folder for the files that the Trainer writes itself."""
+        group = all_ranks()
+        outer = output_dir / _STAGING
+        with first_step(group, "begin staging"):
+            self._run_at(output_dir).join()
+            if group.rank == 0:
                 shutil.rmtree(outer, ignore_errors=True)
-        (folder := outer / listing.directory_name(step, folders.PREFIX)).mkdir(
-            parents=True, exist_ok=True
-        )
+        folder = outer / directory_name(step, folders.PREFIX)
+        folder.mkdir(parents=True, exist_ok=True)
         try:
             self.is_staging = True
             yield folder
@@ -185,53 +147,78 @@ class Attachment:
         finally:
             self.is_staging = False
 
-    def save(self, trainer: Any, run: Path, staged: Path, with_weights: bool) -> Path:
-        """`with_weights`: the staged files have them, in the form that their library reads."""
-        args, step, channel = trainer.args, trainer.state.global_step, connect([], everyone())
-        best = trainer.state.best_global_step
-        kept = folders.policy(run, step, args.save_total_limit, best)
-        with together(channel):  # Every rank has written what it is going to.
-            self._runs.add(run := run.absolute())
-        files = [] if channel and channel.rank else [p for p in staged.rglob("*") if p.is_file()]
-        held = {file.relative_to(staged).as_posix(): file for file in sorted(files)}
-        added = {
-            n: file for n, file in held.items() if file.stat().st_size and validate.is_alias(n)
-        }
-        others = {name: held[name].read_bytes() for name in held.keys() - added.keys()}
+    def save(self, trainer: Any, output_dir: Path, staged: Path, weights_are_staged: bool) -> Path:
+        """Save the Trainer's state with the staged files, and return the checkpoint's folder.
 
-        def checked() -> tuple[Path, Live, Request, Options]:
-            whole = not args.save_only_model
-            live = Live(
-                trainer.model,
-                trainer.optimizer if whole else None,
-                _extra(trainer) if whole else None,
-            )
-            live.without_base = pretrained.is_adapted(live.models[""].root)
-            request = Request(
-                step=step,
-                policy=kept,
-                mirror=self.mirror,
-                overwrite=self._went_back or not self.mirror,  # As the Trainer does.
-                keeps_later=True,
-                prefix=folders.PREFIX,
-                sweep=folders.rotate,
-            )
-            options = Options(
-                blocking=False, safetensors=not with_weights, added=added, shows_first=True
-            )
-            return run, live, request, options
-
-        folder = run / listing.directory_name(step, folders.PREFIX)
-
-        save_step(channel, checked, partial(shutil.rmtree, staged.parent, ignore_errors=True))
-        for name, data in others.items():  # Empty or hidden, so no manifest can list them.
+        The folder is there on return, as callbacks expect. Its syncs go on in the background.
+        """
+        run = self._run_at(output_dir)
+        group = all_ranks()
+        with group.step("end staging"):  # Every rank has written what it is going to.
+            request = self._request(trainer, output_dir)
+        listed, unlisted = _staged_files(staged) if group.rank == 0 else ({}, {})
+        options = WriteOptions(
+            timing=Timing.VISIBLE_FIRST, safetensors=not weights_are_staged, added=listed
+        )
+        with arguments.collector_paused(), run.failures.reserved():
+            with group.step("capture"):
+                snapshot = take_snapshot(run, _live_state(trainer), options, group)
+            self._saved = save_step(run, snapshot, request, options, group)
+        folder = self._saved.path
+        for name, data in unlisted.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)
-        self.saved_step = step
-        self._written = None if channel and channel.rank else (folder, folders.stamp(folder))
+        run.submit(_STAGING, partial(shutil.rmtree, staged.parent.absolute(), ignore_errors=True))
+        self.saved_step = request.step
+        if group.rank == 0:
+            self._written = _Written(run, folder.name, run.stamp(folder.name))
         return folder
 
+    def _request(self, trainer: Any, output_dir: Path) -> SaveRequest:
+        step = trainer.state.global_step
+        limit = trainer.args.save_total_limit
+        return SaveRequest(
+            step=step,
+            overwrite=self._replaces_later_steps or not self._mirror,  # As the Trainer does.
+            policy=folders.policy(output_dir, step, limit, trainer.state.best_global_step),
+            style=folders.STYLE,
+        )
 
-def _extra(trainer: Any) -> dict[str, Any]:
-    held = {"lr_scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
-    return {key: value for key, value in held.items() if value is not None}
+    def warn_if_rewritten(self) -> None:
+        """Warn now if a callback has spoilt the last checkpoint, and not only at a resume."""
+        written = self._written
+        self._written = None
+        if not written:
+            return
+        folder = written.run.directory / written.name
+        if folders.is_ours(folder) and written.run.stamp(written.name) != written.stamp:
+            try:
+                folders.require_intact(folder)
+            except DamageError as error:
+                warn(
+                    f"Something wrote over the files of {folder}, so a resume will pass it "
+                    f"over. Have callbacks save into a folder within it: {error}"
+                )
+
+
+def _live_state(trainer: Any) -> Live:
+    if trainer.args.save_only_model:
+        live = Live(trainer.model, None, None)
+    else:
+        live = Live(trainer.model, trainer.optimizer, resuming.objects_of(trainer))
+    live.without_base = pretrained.is_adapted(live.models[""].root)
+    return live
+
+
+def _staged_files(staged: Path) -> tuple[dict[str, Path], dict[str, bytes]]:
+    """Return the files that a manifest can list, and the bytes of the empty or hidden ones."""
+    listed = {}
+    unlisted = {}
+    for path in sorted(staged.rglob("*")):
+        if path.is_file():
+            name = path.relative_to(staged).as_posix()
+            if path.stat().st_size and validate.is_alias(name):
+                listed[name] = path
+            else:
+                unlisted[name] = path.read_bytes()
+    return listed, unlisted

@@ -6,7 +6,6 @@ The overrides go beneath the user's class, so that a subclass's own still run ar
 import copy
 import inspect
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +13,17 @@ import transformers
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
-from mmweights.errors import CheckpointError, MirrorError
+from mmweights.errors import CheckpointError
 from mmweights.loading import load_flat
 from mmweights.ranks import shards
-from mmweights.ranks.channel import connect, everyone
 from mmweights.sources import detect
 from mmweights.state import pretrained
 from mmweights.state.names import Tree
 from mmweights.store.url import Location
-from mmweights.transformers import folders
-from mmweights.transformers.attachment import Attachment
+from mmweights.transformers import folders, resuming
+from mmweights.transformers.attachment import Attachment, all_ranks
 
+# Each method, with the parameters that it is expected to begin with.
 _METHODS = {
     "train": "resume_from_checkpoint",
     "_save_checkpoint": "model trial",
@@ -46,9 +45,12 @@ _Base: Any = Trainer
 
 
 def require_support(trainer: Any) -> None:
-    for name, first in _METHODS.items():
-        method, expected = getattr(Trainer, name, None), ["self", *first.split()]
-        if not method or [*inspect.signature(method).parameters][: len(expected)] != expected:
+    """Raise if this version of transformers, or this Trainer's set-up, cannot be attached to."""
+    for name, parameters in _METHODS.items():
+        method = getattr(Trainer, name, None)
+        expected = ["self", *parameters.split()]
+        found = list(inspect.signature(method).parameters) if method else []
+        if found[: len(expected)] != expected:
             raise CheckpointError(
                 f"mmweights cannot attach to transformers {transformers.__version__}: its Trainer "
                 f"has no {name}({', '.join(expected)}). Version 5.27 is known to work."
@@ -64,11 +66,12 @@ def require_support(trainer: Any) -> None:
         raise CheckpointError(f"mmweights does not support {reason}")
 
 
-def put_beneath(trainer: Any, mirror: Location | None) -> None:
-    if not isinstance(trainer, _Beneath):
-        own = type(trainer)
-        bases = (_Beneath,) if own is Trainer else (own, _Beneath)
-        trainer.__class__ = type(own.__name__, bases, {"__module__": own.__module__})
+def install_overrides(trainer: Any, mirror: Location | None) -> None:
+    """Give a Trainer a class that has the overrides between its own class and `Trainer`."""
+    if not isinstance(trainer, _TrainerOverrides):
+        old = type(trainer)
+        bases = (_TrainerOverrides,) if old is Trainer else (old, _TrainerOverrides)
+        trainer.__class__ = type(old.__name__, bases, {"__module__": old.__module__})
     trainer._mmweights = Attachment(mirror)
 
 
@@ -83,7 +86,9 @@ def _without_tokens(args: Any) -> Any:
     return clean
 
 
-class _Beneath(_Base):  # type: ignore[misc]
+class _TrainerOverrides(_Base):  # type: ignore[misc]
+    """Sends a Trainer's saves and loads to its `Attachment`."""
+
     _mmweights: Attachment
     args: Any
     control: Any
@@ -96,67 +101,77 @@ class _Beneath(_Base):  # type: ignore[misc]
     def _maybe_log_save_evaluate(
         self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
     ) -> None:
-        ours = self._mmweights
-        if any(stops := ours.stops()):
+        attachment = self._mmweights
+        signals = attachment.signals()
+        if any(signals):
             self.control.should_evaluate &= self.control.should_save  # There is little time.
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
-        ours.warn_if_rewritten()
-        if any(stops):
-            if ours.saved_step != self.state.global_step:
-                with suppress(MirrorError):  # That of an earlier upload.
-                    self._save_checkpoint(model, trial)
+        attachment.warn_if_rewritten()
+        if any(signals):
+            if attachment.saved_step != self.state.global_step:
+                self._save_checkpoint(model, trial)
                 self.control = self.callback_handler.on_save(self.args, self.state, self.control)
-            ours.wait()
-            ours.signals.exit(stops)
+            attachment.exit(signals)
+        attachment.raise_failure()
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._mmweights.wait()  # It may delete all but the best.
         return super()._finalize_training(*args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        ours, state, run = self._mmweights, self.state, Path(self._get_output_dir(trial=trial))
+        attachment = self._mmweights
+        output_dir = self._get_output_dir(trial=trial)
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
-        best = run / f"{folders.PREFIX}-{state.best_global_step}"
-        if state.best_global_step == state.global_step or best.exists():
-            state.best_model_checkpoint = os.path.join(self._get_output_dir(trial=trial), best.name)
-        with ours.staging(run, state.global_step) as staged:
-            ours.without_weights = self._can_write_the_weights()
-            args = self.args
-            try:
-                self.args = _without_tokens(args)  # The Trainer pickles them beside the model.
-                self.save_model(str(staged), _internal_call=True)
-            finally:
-                self.args, ours.without_weights = args, False
-            if not self.args.save_only_model:
-                self._save_optimizer_and_scheduler(str(staged))
-                self._save_scaler(str(staged))
-                self._save_rng_state(str(staged))
-            if self.is_world_process_zero():
-                self._note_callbacks()
-                state.save_to_json(str(staged / folders.STATE))
-            theirs = not self._can_write_the_weights() or self._on_any_rank(detect.find(staged))
-            folder = ours.save(self, run, staged, with_weights=theirs)
+        best = os.path.join(output_dir, f"{folders.PREFIX}-{self.state.best_global_step}")
+        if self.state.best_global_step == self.state.global_step or os.path.exists(best):
+            self.state.best_model_checkpoint = best
+        with attachment.staging(Path(output_dir), self.state.global_step) as staged:
+            self._write_side_files(staged)
+            folder = attachment.save(self, Path(output_dir), staged, self._has_weights(staged))
         if self.args.push_to_hub:
-            ours.wait(for_mirror=False)
+            attachment.wait(for_mirror=False)
             self._push_from_checkpoint(str(folder))
         elif not self.is_in_train:
-            ours.wait()
+            attachment.wait()
 
-    def _on_any_rank(self, found: object) -> bool:
-        channel = connect([], everyone())
-        return channel.any_of([bool(found)])()[0] if channel else bool(found)
+    def _write_side_files(self, staged: Path) -> None:
+        """Have the Trainer, and a subclass's overrides, write all that mmweights does not."""
+        args = self.args
+        try:
+            self._mmweights.without_weights = self._can_write_the_weights()
+            self.args = _without_tokens(args)  # The Trainer pickles them beside the model.
+            self.save_model(str(staged), _internal_call=True)
+        finally:
+            self.args = args
+            self._mmweights.without_weights = False
+        if not self.args.save_only_model:
+            self._save_optimizer_and_scheduler(str(staged))
+            self._save_scaler(str(staged))
+            self._save_rng_state(str(staged))
+        if self.is_world_process_zero():
+            self._note_callbacks()
+            self.state.save_to_json(str(staged / folders.STATE))
+
+    def _has_weights(self, staged: Path) -> bool:
+        """Return whether another library or a subclass has written the weights on any rank."""
+        if not self._can_write_the_weights():
+            return True
+        (on_any_rank,) = all_ranks().any([detect.find(staged) is not None])
+        return on_any_rank
 
     def _can_write_the_weights(self) -> bool:
-        """Adapters, quantized weights and gathered shards are left to their libraries."""
+        """Return False for adapters, quantized weights and shards, which their libraries write."""
         model = Tree(self.model).root
         is_special = pretrained.is_adapted(model) or getattr(model, "hf_quantizer", None)
         return not (is_special or self.is_fsdp_enabled or shards.any_sharded([model]))
 
     def _note_callbacks(self) -> None:
+        """Put the state of each callback that has one into the Trainer's state."""
+        saved = self.state.stateful_callbacks
         for callback in (*self.callback_handler.callbacks, self.control):
             if isinstance(callback, ExportableState):
-                saved, name = self.state.stateful_callbacks, type(callback).__name__
+                name = type(callback).__name__
                 if isinstance(saved.get(name), list):  # There are several of this class.
                     saved[name].append(callback.state())
                 else:
@@ -167,10 +182,9 @@ class _Beneath(_Base):  # type: ignore[misc]
             super()._save(output_dir, state_dict)
             return
         super()._save(output_dir, {})
-        for empty in (
-            Path(output_dir or "").glob("model.safetensors*") if self.args.should_save else ()
-        ):
-            empty.unlink()
+        if self.args.should_save:
+            for empty in Path(output_dir or "").glob("model.safetensors*"):
+                empty.unlink()
 
     # A checkpoint of ours has these three in its own files. Any other caller needs the Trainer's.
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -190,17 +204,21 @@ class _Beneath(_Base):  # type: ignore[misc]
             if not self._load_stock_weights(resume_from_checkpoint):
                 super()._load_from_checkpoint(resume_from_checkpoint, model)
         elif not self.is_in_train:  # Otherwise they are loaded with the optimizer.
-            self._mmweights.load(self, resume_from_checkpoint, whole=False)
+            resuming.load_weights(self, resume_from_checkpoint)
 
     def _load_stock_weights(self, folder: str) -> bool:
-        """The Trainer's own load does not undo the renaming of weights, and so loses experts."""
-        if can := self._can_write_the_weights() and bool(detect.find(Path(folder))):
-            load_flat(self.model, None, folder)
-        return can
+        """Load a stock folder's weights if mmweights can, and return whether it did.
+
+        The Trainer's own load does not undo the renaming of weights, and so loses experts.
+        """
+        if not self._can_write_the_weights() or not detect.find(Path(folder)):
+            return False
+        load_flat(self.model, None, folder)
+        return True
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint and folders.is_ours(checkpoint):
-            self._mmweights.load(self, checkpoint, whole=True)
+            self._mmweights.restore_generators = resuming.load_training(self, checkpoint)
         else:
             super()._load_optimizer_and_scheduler(checkpoint)
 
@@ -211,7 +229,8 @@ class _Beneath(_Base):  # type: ignore[misc]
             self._mmweights.restore_generators()
 
     def _load_best_model(self) -> None:
-        if folders.is_ours(best := self.state.best_model_checkpoint):
-            self._mmweights.load(self, best, whole=False)
+        best = self.state.best_model_checkpoint
+        if folders.is_ours(best):
+            resuming.load_weights(self, best)
         elif not self._load_stock_weights(best):
             super()._load_best_model()

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from mmweights import Checkpointer, CheckpointWarning, checkpoints, load_flat, save_flat
-from mmweights.loop import checkpointer
+from mmweights.loop import checkpointer, schedule
 from mmweights.transfer import copies
 from tests.support import python, state_of, steps_in, tiny_run, train
 
@@ -62,7 +62,7 @@ def test_saving_by_time(run, monkeypatch, every, pause, expected):
         clock.now += pause
         return save_flat(*args, **options)
 
-    monkeypatch.setattr(checkpointer, "time", clock)
+    monkeypatch.setattr(schedule, "time", clock)
     monkeypatch.setattr(checkpointer, "save_flat", slow_save)
     with Checkpointer(*tiny_run(), run, every=every, keep=None) as saver:
         for step in range(1, 19):

@@ -27,7 +27,6 @@ from mmweights.mirror import remote
 from mmweights.mirror.backend import TransientError
 from mmweights.mirror.bucket import Bucket
 from mmweights.store import fs
-from tests.mounts import wait_until
 from tests.support import flip, python, state_of, steps_in, tiny_run
 
 
@@ -141,7 +140,7 @@ def test_a_new_run_does_not_eat_an_old_one(run, mirror, tmp_path):
         put(tmp_path / "new", mirror, 1)
     with pytest.raises(CheckpointError, match="different model"):
         save_flat(*tiny_run(), tmp_path / "new", step=10, mirror=mirror)
-    remote.Mirror.at(to_location(mirror))._found = []  # As if it had not answered the save.
+    remote.Mirror.at(to_location(mirror))._listing = []  # As if it had not answered the save.
     with pytest.raises(CheckpointError, match="already holds step 10"):
         put(tmp_path / "new", mirror, 1).wait()
     assert keys(mirror) == before
@@ -222,8 +221,7 @@ def test_a_lasting_failure_is_raised_and_costs_no_checkpoint(run, mirror, spy, i
     spy("send", fail)
     with pytest.raises(CheckpointError, match="down"):
         put(run, mirror, 1).wait()
-    uploads = put(run, mirror, 2)._uploads
-    wait_until(lambda: not uploads._is_running)
+    put(run, mirror, 2)._ticket._queue.join()
     broken.clear()
     with pytest.raises(CheckpointError, match="down"):
         put(run, mirror, 3)

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from mmweights import CheckpointError, CheckpointWarning, load_flat, open_flat, save_flat
-from mmweights.ranks import channel, meeting
+from mmweights.ranks import job, meeting
 from mmweights.store import fs
 from tests.ranks.launch import launch
 from tests.ranks.runs import build, local, whole
@@ -187,11 +187,11 @@ def _restarted(rank, root):
     """As under torchrun: the store stays, and each node has its own count of restarts."""
     for attempt in (1, 2, 3):
         os.environ["TORCHELASTIC_RESTART_COUNT"] = str(attempt * rank)
-        channel.job_cache().clear()
+        job.job_cache().clear()
         model, opt = build("plain", seed=attempt)
         if attempt == 2 and rank:  # This attempt ends while one rank is waiting for the other.
             with pytest.raises(RuntimeError):
-                meeting.meet(f"channel/{hash((0, 1))}", rank, 2, timedelta(0))
+                meeting.meet(f"calls/{hash((0, 1))}", rank, 2, timedelta(0))
         elif attempt != 2:
             save_flat(model, opt, root / "together", group=dist.group.WORLD)
             save_flat(model, opt, root / "alone")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from mmweights import CheckpointError, checkpoints, load_flat, open_flat, save_flat
-from mmweights.store.run import Job
+from mmweights.run.jobs import Job
 from mmweights.tensors import loader
 from mmweights.transfer import clones, devices, pieces, ring
 from tests.ranks.launch import launch
@@ -40,8 +40,8 @@ def test_gpt2_small_with_adamw_stays_within_its_counts(tmp_path):
 @contextmanager
 def background_held():
     """Keep the background from starting, so that all that is counted is the caller's."""
-    released, do = threading.Event(), Job._do
-    with mock.patch.object(Job, "_do", lambda *args: (released.wait(60), do(*args))):
+    released, do = threading.Event(), Job.run
+    with mock.patch.object(Job, "run", lambda *args: (released.wait(60), do(*args))):
         try:
             yield
         finally:

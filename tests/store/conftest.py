@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from mmweights.state import generators
-from mmweights.store.run import give_back_spares
+from mmweights.store.room import give_back_spares
 
 
 @pytest.fixture(autouse=True)

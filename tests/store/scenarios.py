@@ -18,6 +18,7 @@ from mmweights.format.records import MANIFEST
 from mmweights.state.hidden.lineage import Lineage
 from mmweights.state.live import Live
 from mmweights.store import fs, listing, spare
+from mmweights.store.checkpoint import directory_name
 
 FROZEN = torch.arange(1024.0)  # Large enough for a file of its own, which saves then share.
 
@@ -43,7 +44,7 @@ def put(run, step, value=None, size=20, again=False, **options):
     value = step if value is None else value
     model, opt = state(value, size)
     if again:
-        adopt(model, run / listing.directory_name(step))
+        adopt(model, run / directory_name(step))
     return save_flat(model, opt, run, step=step, extra={"value": value}, **options)
 
 

@@ -83,8 +83,10 @@ def test_a_failure_is_raised_once_and_loses_nothing(run, gate, heard_by):
         {"wait": lambda *_: saved.wait(), "save": save_flat, "load": load_flat}[heard_by](
             model, opt, run
         )
-    assert os.listdir(run) == ["step-00000001"]
-    assert save_flat(model, opt, run).step == 2
+    # A save does its own work before it raises an earlier failure.
+    kept = [1, 2] if heard_by == "save" else [1]
+    assert sorted(os.listdir(run)) == [f"step-{step:08}" for step in kept]
+    assert save_flat(model, opt, run).step == kept[-1] + 1
 
 
 EXITING = """

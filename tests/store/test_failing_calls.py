@@ -13,7 +13,8 @@ import shutil
 import pytest
 
 from mmweights import CheckpointError, CheckpointWarning, load, load_flat, open_flat
-from mmweights.store.run import Run, give_back_spares
+from mmweights.store.directory import KnownDirectory
+from mmweights.store.room import give_back_spares
 from tests.store.calls import intercepted
 from tests.store.scenarios import SCENARIOS, contents, get, leftovers, put, state
 from tests.support import state_of
@@ -95,7 +96,7 @@ def test_a_failed_call_loses_nothing_and_the_next_save_works(tmp_path, covered, 
 
     def attempt(fault):
         give_back_spares()
-        Run.at(run).warned.clear()
+        KnownDirectory.at(run).warnings.clear()
         shutil.rmtree(work, ignore_errors=True)
         shutil.copytree(template, work, symlinks=True)
         return fault.during(scenario.act, run)

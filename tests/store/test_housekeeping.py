@@ -182,7 +182,7 @@ def test_a_failed_background_save_is_heard_though_another_thread_has_saved_since
         other = thread.submit(save_flat, *state(1), run, **options)
         inside.wait()
         with mock.patch.object(fs, "sync_file", side_effect=OSError(errno.EIO, "I/O error")):
-            put(run, 1, blocking=False)._job.done.wait()
+            put(run, 1, blocking=False)._job.join()
         go_on.set()
         with pytest.raises(OSError, match="I/O error"):
             other.result()

@@ -6,6 +6,7 @@ import pytest
 
 from mmweights import CheckpointError, CheckpointWarning
 from mmweights.store import listing
+from mmweights.store.checkpoint import RECENT, best_first, directory_name
 from tests.store.calls import intercepted
 from tests.store.scenarios import get, put
 from tests.support import flip, steps_in
@@ -34,21 +35,21 @@ def test_the_calls_are_the_same_for_40_checkpoints_as_for_160(tmp_path):
 
 def test_the_older_checkpoints_of_a_long_run_still_count(run):
     put(run, 0, metric=1)
-    grow(run, count := listing.RECENT + 3)
+    grow(run, count := RECENT + 3)
     with pytest.raises(CheckpointError, match="mode='min'"):
         put(run, 99, metric=1, mode="max")
     assert get(run, step="best")[0] == 0
     for step in range(2, count + 1):
-        flip(run / listing.directory_name(step) / "manifest.msgpack", 200)
+        flip(run / directory_name(step) / "manifest.msgpack", 200)
     with pytest.warns(CheckpointWarning, match="damaged"):
         assert get(run)[0] == 1
 
 
 def test_what_another_process_did_to_the_older_ones_is_noticed(run):
-    grow(run, count := listing.RECENT + 3, metric=5)
+    grow(run, count := RECENT + 3, metric=5)
     assert len((history := listing.History()).scan(run)) == count
     put(run, 2, metric=1, overwrite=True)
     for step in range(3, count + 1):
         put(run, step, keep=None)
-    assert listing.best_first(history.scan(run))[0].step == 2
+    assert best_first(history.scan(run))[0].step == 2
     assert steps_in(run) == [*range(1, count + 1)]

@@ -108,8 +108,7 @@ def test_diverged_weights_are_read_only_by_name(run, tmp_path, value, capsys):
     assert load_flat(model, opt, run / "step-00000002").step == 2
     assert main(["convert", str(run), str(tmp_path / "out.pt"), "--step", "3"]) == 0
     assert main(["inspect", str(run)]) == 0
-    with mmweights.open_flat(run) as weights:
-        assert not all(tensor.isfinite().all() for tensor in weights.values())
+    assert not all(tensor.isfinite().all() for tensor in mmweights.open_flat(run).values())
 
 
 def test_the_last_finite_step_is_found_behind_many_that_are_not(run):

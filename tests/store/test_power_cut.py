@@ -12,16 +12,17 @@ import pytest
 
 from mmweights import CheckpointError
 from mmweights.mirror import remote
-from mmweights.mirror.download import download
 from mmweights.mirror.remote import Mirror
+from mmweights.run import Run
 from mmweights.saving import save_step
+from mmweights.state import capture
 from mmweights.state.live import Live
 from mmweights.store import fs, listing
-from mmweights.store.draft import Request
+from mmweights.store.checkpoint import directory_name
 from mmweights.store.reader import Reader
-from mmweights.store.retention import Policy
-from mmweights.store.run import give_back_spares
-from mmweights.tensors.writer import Options
+from mmweights.store.request import Policy, SaveRequest
+from mmweights.store.room import give_back_spares
+from mmweights.tensors.writer import Timing, WriteOptions
 from tests.store import power, scenarios
 from tests.store.calls import intercepted
 from tests.store.scenarios import Scenario, put, steps
@@ -47,17 +48,20 @@ def put_folder(run, step, value, again=False, **options):
     """A model folder, with a file in a folder of its own."""
     model, opt = scenarios.state(value)
     if again:
-        scenarios.adopt(model, run / listing.directory_name(step))
-    live, request = Live(model, opt, {"value": value}), Request(step, policy=Policy(1))
-    given = Options(safetensors=True, added={"inner/config.json": b"{}"}, **options)
-    save_step(None, lambda: (run, live, request, given)).wait()
+        scenarios.adopt(model, run / directory_name(step))
+    live, request = Live(model, opt, {"value": value}), SaveRequest(step, policy=Policy(1))
+    given = WriteOptions(safetensors=True, added={"inner/config.json": b"{}"}, **options)
+    save_step(Run(run), capture.of_training(live), request, given).wait()
 
 
 def verified(run, forgiving=False):
     """As `contents`, with every file checked. `forgiving` passes over what is damaged."""
     found = {}
     for checkpoint in listing.scan(run):
-        with suppress(*[CheckpointError] * forgiving), Reader(checkpoint.manifest) as reader:
+        with (
+            suppress(*[CheckpointError] * forgiving),
+            Reader.on_disk(checkpoint.manifest) as reader,
+        ):
             if bad := reader.find_damage():
                 raise reader.damage(bad)
             found.update([scenarios.get(checkpoint.path)])
@@ -78,7 +82,7 @@ def in_the_mirror(run):
 
 
 def fetch(run):
-    download(Mirror(elsewhere(run)).scan()[0], run)
+    Run(run).download(Mirror(elsewhere(run)).scan()[0])
 
 
 SCENARIOS = {
@@ -93,7 +97,7 @@ SCENARIOS = {
     ),
     "shown first": Scenario(
         lambda run: put_folder(run, 1, 1),
-        lambda run: put_folder(run, 2, 2, blocking=False, shows_first=True),
+        lambda run: put_folder(run, 2, 2, timing=Timing.VISIBLE_FIRST),
         {1: 1},
         {2: 2},
         partial(verified, forgiving=True),

@@ -12,8 +12,9 @@ import torch
 from mmweights import CheckpointError, open_flat
 from mmweights.store import fs
 from mmweights.store.commit import Packed
-from mmweights.store.draft import Request, StepDraft
+from mmweights.store.draft import StepDraft
 from mmweights.store.lock import Lock
+from mmweights.store.request import SaveRequest
 from tests.store.calls import intercepted
 from tests.store.scenarios import FROZEN, contents, get, leftovers, put, state
 from tests.support import python, steps_in
@@ -195,7 +196,8 @@ def test_a_lock_that_nobody_refers_to_is_free(run, fork):
 
 def test_a_background_thread_cannot_commit_a_draft_that_ctrl_c_removed(run):
     with StepDraft(run) as draft:
-        draft.begin(Request(), draft.look())
+        found = draft.lock_and_scan()
+        draft.begin(SaveRequest(), draft.new_header(SaveRequest(), found, []), found)
     with pytest.raises(CheckpointError, match="interrupted"):
-        draft.commit(Packed(b""))
+        draft.publish(Packed(b""))
     assert not list(run.iterdir())

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from mmweights import CheckpointWarning, save_flat
-from mmweights.store.reader import read_header
+from mmweights.store.manifests import read_header
 from mmweights.tensors import finite
 from tests.ranks.launch import launch
 from tests.ranks.runs import build

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from mmweights import CheckpointError, load, save_flat
-from mmweights.store.reader import read_manifest
+from mmweights.store.manifests import read_manifest
 from mmweights.tensors import plan, table
 from tests.support import frozen, tiny_run, train
 

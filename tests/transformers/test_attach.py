@@ -16,8 +16,8 @@ import transformers as hf
 
 from mmweights import CheckpointError, CheckpointWarning, checkpoints, load, load_flat, open_flat
 from mmweights.cli.main import main
+from mmweights.run import Run
 from mmweights.store import fs
-from mmweights.store.run import wait_for_saves
 from mmweights.transformers import attach
 from tests.support import flip, frozen
 from tests.transformers.jobs import SignalAt, digest, model_of, trained, trainer_of
@@ -89,7 +89,7 @@ def test_training_goes_on_and_nothing_is_rotated_until_a_save_is_durable(run, mo
     class Watches(hf.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             if state.global_step == 5:
-                wait_for_saves(run)
+                Run(run).wait(mirror=False)
                 go_on.clear()
             if state.global_step == 7:
                 seen.append(folders(run))
@@ -212,7 +212,7 @@ def test_a_folder_that_was_spared_for_its_upload_is_rotated_afterwards(run, tmp_
             (run / f"checkpoint-{state.global_step}" / "mine.txt").touch()
             assert gate.reached.wait(60)
             if state.global_step == args.max_steps:
-                wait_for_saves(run)
+                Run(run).wait(mirror=False)
                 assert folders(run) == [3, 8]
                 gate.opened.set()
 

@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 
 from mmweights.cli.main import main
-from mmweights.store.reader import read_manifest
+from mmweights.store.manifests import read_manifest
 from tests.ranks.launch import launch
 from tests.support import pretrained
 from tests.transformers.jobs import SignalAt, digest, trained

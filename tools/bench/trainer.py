@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import machine
-from mmweights.store.run import wait_for_saves
+from mmweights.run import Run
 from mmweights.transformers import attach
 
 SAVES = 6
@@ -32,7 +32,7 @@ def turn(ours: bool, limit: int | None, layers: int, directory: Path) -> list[fl
     class Stopwatch(api.TrainerCallback):  # type: ignore[misc]
         def on_step_end(self, *_: Any, **__: Any) -> None:
             # As in a real run, the disk has finished with one save before the next begins.
-            wait_for_saves(None)
+            Run(Path(folder)).wait()
             os.sync()
             machine.prime(6 * sum(p.nbytes for p in model.parameters()))
             self.start = time.perf_counter()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from mmweights import CheckpointError, load, load_flat, save, save_flat
-from mmweights.store.reader import read_manifest
+from mmweights.store.manifests import read_manifest
 from mmweights.tensors.layout import tensors_in
 from tests.state.resuming import assert_exact, refused
 from tests.support import frozen, state_of

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 from mmweights import CheckpointError, load_flat, save_flat
-from mmweights.store.reader import read_manifest
+from mmweights.store.manifests import read_manifest
 from tests.ranks.launch import launch
 from tests.support import frozen, python, state_of, tiny_run, train
 

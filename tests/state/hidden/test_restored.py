@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from mmweights import CheckpointError, CheckpointWarning, load_flat, save_flat
-from mmweights.store.reader import read_manifest
+from mmweights.store.manifests import read_manifest
 from tests.state.resuming import assert_exact, refused
 from tests.support import state_of, tiny_model, tiny_run, train
 

@@ -1,0 +1,148 @@
+"""Thin out a run, or roll it back, on its disk and in its mirror alike."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import NamedTuple
+
+from mmweights.errors import CheckpointError, NoCheckpointError, warn
+from mmweights.mirror import remote
+from mmweights.mirror.remote import Mirror
+from mmweights.run import places
+from mmweights.store import listing, removal, retention
+from mmweights.store.checkpoint import Checkpoint, later_than
+from mmweights.store.directory import KnownDirectory
+from mmweights.store.request import Policy
+from mmweights.store.url import Location, Url
+
+
+class Pruned(NamedTuple):
+    """What went, or would go in a dry run, and what stays. Each is oldest first."""
+
+    removed: list[Checkpoint]
+    kept: list[Checkpoint]
+    reasons: dict[Location, str]  # For those that stay although `keep` does not cover them.
+
+
+class _Copy(ABC):
+    """One of the places that hold a run."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+
+    @abstractmethod
+    def scan(self) -> list[Checkpoint]: ...
+
+    @abstractmethod
+    def is_intact(self, checkpoint: Checkpoint) -> bool: ...
+
+    @abstractmethod
+    def prune(self, policy: Policy, dry_run: bool) -> list[Checkpoint]: ...
+
+    @abstractmethod
+    def roll_back(self, step: int) -> list[Checkpoint]: ...
+
+
+class _OnDisk(_Copy):
+    location: Path
+
+    def scan(self) -> list[Checkpoint]:
+        return listing.locate(self.location)
+
+    def is_intact(self, checkpoint: Checkpoint) -> bool:
+        return KnownDirectory.at(self.location).verified.is_intact(checkpoint)
+
+    def prune(self, policy: Policy, dry_run: bool) -> list[Checkpoint]:
+        if dry_run:
+            return retention.expired(listing.scan(self.location), policy, self.is_intact)
+        return removal.prune(self.location, policy)
+
+    def roll_back(self, step: int) -> list[Checkpoint]:
+        return removal.roll_back(self.location, step)
+
+
+class _InMirror(_Copy):
+    def scan(self) -> list[Checkpoint]:
+        return Mirror.at(self.location).scan()
+
+    def is_intact(self, checkpoint: Checkpoint) -> bool:
+        return places.is_complete(checkpoint)
+
+    def prune(self, policy: Policy, dry_run: bool) -> list[Checkpoint]:
+        checkpoints = self.scan()
+        expired = remote.expired(checkpoints, policy, self.is_intact)
+        if not dry_run:
+            Mirror.at(self.location).retire_all(expired, checkpoints[0].step)
+        return expired
+
+    def roll_back(self, step: int) -> list[Checkpoint]:
+        checkpoints = self.scan()
+        later = later_than(step, checkpoints)
+        Mirror.at(self.location).retire_all(later, checkpoints[0].step)
+        return later
+
+
+Listings = dict[_Copy, list[Checkpoint]]
+
+
+def scan_all(run: Location, mirror: Location | None) -> Listings:
+    """List each place that holds checkpoints.
+
+    The mirror comes first, so that the run is as it was if work on the mirror fails.
+    """
+    copies: list[_Copy] = [_InMirror(mirror)] if mirror else []
+    copies.append(_InMirror(run) if isinstance(run, Url) else _OnDisk(run))
+    listings = {copy: copy.scan() for copy in copies}
+    if not any(listings.values()):
+        raise NoCheckpointError(f"there is no mmweights checkpoint in {run}")
+    for copy, checkpoints in listings.items():
+        if any(copy.location in (c.location, c.manifest) for c in checkpoints):
+            raise CheckpointError(f"{copy.location} is one checkpoint; pass the run directory")
+    if mirror and not listings[copies[0]]:  # A slip would leave the real one as it is.
+        warn(f"There is no mmweights checkpoint in the mirror {mirror}.")
+    return {copy: checkpoints for copy, checkpoints in listings.items() if checkpoints}
+
+
+def recorded_keep_best(listings: Listings) -> int:
+    """Return the most that any save asked for. Older checkpoints do not say, and count as 1."""
+    headers = [c.header for checkpoints in listings.values() for c in checkpoints if c.header]
+    return max((1 if h.keep_best is None else h.keep_best for h in headers), default=1)
+
+
+def prune(listings: Listings, policy: Policy, dry_run: bool) -> Pruned:
+    reasons: dict[Location, str] = {}
+    removed = []
+    for copy, checkpoints in listings.items():
+        kept = retention.reasons_to_keep(checkpoints, policy, copy.is_intact)
+        reasons |= {checkpoint.location: reason for checkpoint, reason in kept.items() if reason}
+        removed += copy.prune(policy, dry_run)
+    return Pruned(removed, _remaining(listings, removed), reasons)
+
+
+def roll_back(listings: Listings, step: int, dry_run: bool) -> Pruned:
+    _require_something_left(listings, step)
+    removed = []
+    for copy, checkpoints in listings.items():
+        removed += later_than(step, checkpoints) if dry_run else copy.roll_back(step)
+    return Pruned(removed, _remaining(listings, removed), {})
+
+
+def _require_something_left(listings: Listings, step: int) -> None:
+    first_step = min(c.step for checkpoints in listings.values() for c in checkpoints)
+    if first_step > step:
+        raise CheckpointError(f"--after {step} would leave nothing: the first step is {first_step}")
+    for copy, checkpoints in listings.items():
+        if any(
+            checkpoint.step <= step and copy.is_intact(checkpoint) for checkpoint in checkpoints
+        ):
+            return
+    raise CheckpointError(
+        f"--after {step} would leave nothing intact: every checkpoint up to that step is damaged"
+    )
+
+
+def _remaining(listings: Listings, removed: list[Checkpoint]) -> list[Checkpoint]:
+    gone = {checkpoint.location for checkpoint in removed}
+    remaining = []
+    for copy in listings:
+        remaining += [c for c in reversed(copy.scan()) if c.location not in gone]
+    return remaining

@@ -1,0 +1,65 @@
+"""What a save asks of a run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, SupportsFloat
+
+
+class Rolling(NamedTuple):
+    """How a Checkpointer thins out the saves that it makes of its own accord."""
+
+    includes_this_save: bool
+    keep: int = 3
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Which checkpoints a run is to keep. `retention.py` applies it."""
+
+    keep: int | None = None
+    keep_best: int = 1
+    keep_every: int | None = None
+    protected: int | None = None  # A step that the caller needs.
+    rolling: Rolling | None = None
+
+    @property
+    def retires(self) -> bool:
+        return self.keep is not None or self.rolling is not None
+
+    def is_milestone(self, step: int) -> bool:
+        return bool(self.keep_every and step % self.keep_every == 0)
+
+
+@dataclass(frozen=True)
+class RunStyle:
+    """How a run differs from the usual one, when another program uses its directory too."""
+
+    prefix: str = "step"  # Of each checkpoint's name.
+    keeps_later: bool = False  # After `overwrite`, later steps stay on the disk. A load skips them.
+    # Called after retention with the run, the step and the policy, to delete that program's files.
+    sweep: Callable[[Path, int, Policy], None] | None = None
+
+
+class Claim(NamedTuple):
+    """What a save holds, and what its model has had to do with earlier checkpoints."""
+
+    holds: frozenset[str] = frozenset()  # As `contents.held` names it.
+    owned: frozenset[str] = frozenset()  # The ids of those that this model saved or loaded.
+    related: frozenset[str] = frozenset()  # The same for any part of the model.
+    model: int | None = None  # A hash of the parameters' names and shapes, if they are known.
+    resumable: bool = False  # It has an optimizer.
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    """The step that is to be added to a run, and what is to become of the others."""
+
+    step: int | None = None  # By default, the newest checkpoint's plus one.
+    metric: SupportsFloat | None = None  # Made a float only for the manifest, as that may wait.
+    mode: str = "min"
+    overwrite: bool = False
+    policy: Policy = field(default_factory=Policy)
+    style: RunStyle = field(default_factory=RunStyle)
+    claim: Claim = field(default_factory=Claim)
+    writer: tuple[str, int, int] | None = None  # Job, rank and call, if ranks save on their own.

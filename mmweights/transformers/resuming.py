@@ -1,0 +1,100 @@
+"""Choose the folder that a Trainer resumes from, and load it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mmweights.errors import (
+    CheckpointError,
+    DamageError,
+    NoCheckpointError,
+    roll_back_command,
+    warn,
+)
+from mmweights.format import contents
+from mmweights.format.records import MANIFEST
+from mmweights.group import Group
+from mmweights.loading import load_flat
+from mmweights.ranks.job import world_group
+from mmweights.run import Run
+from mmweights.state import generators
+from mmweights.store.checkpoint import Checkpoint
+from mmweights.store.reader import Reader
+from mmweights.transformers import folders
+
+
+def newest_folder(run: Run, group: Group) -> Path:
+    """Return the newest intact folder, ours or stock, on this rank's disk."""
+
+    def bring_here(checkpoint: Checkpoint) -> Path:
+        with group.step("check a folder"):
+            return folders.bring_here(checkpoint, run)
+
+    stock = group.broadcast("list stock folders", lambda: folders.stock_checkpoints(Path(run.path)))
+    try:
+        folder = run.newest_intact(bring_here, group, others=stock)
+    except NoCheckpointError:  # The same error as the Trainer's own.
+        raise ValueError(f"No valid checkpoint found in output directory ({run.path})") from None
+    if run.mirror and folders.is_ours(folder):
+        _fetch_best(run, folders.read_state(folder).get("best_global_step"))
+    return folder
+
+
+def _fetch_best(run: Run, step: int | None) -> None:
+    """Bring the best checkpoint here too, since the Trainer may load it at the end."""
+    if step is None:
+        return
+    mirrored = [c for c in run.checkpoints() if c.step == step and c.mirror]
+    try:
+        if mirrored:
+            folders.bring_here(mirrored[0], run)
+    except DamageError as error:
+        warn(f"The best checkpoint could not be fetched: {error}")
+
+
+def check_named_folder(run: Run, folder: Path) -> None:
+    """Raise if a folder is damaged, or if a resume from it would delete the mirror's steps."""
+    if folders.is_ours(folder):
+        folders.require_intact(folder)
+    # get_last_checkpoint sees only this disk, which another machine may have left far behind.
+    ahead = folders.only_mirrored(run, folder) if run.mirror else []
+    if ahead:
+        raise CheckpointError(
+            f"{run.mirror} holds step {ahead[0].step}, which {run.path} lacks and a resume from "
+            f"{folder} would delete. Pass resume_from_checkpoint=True, or first run: "
+            f"{roll_back_command(run.mirror)}"
+        )
+
+
+def objects_of(trainer: Any) -> dict[str, Any]:
+    """Return what a Trainer's checkpoint holds in `extra`."""
+    objects = {"lr_scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
+    return {key: value for key, value in objects.items() if value is not None}
+
+
+def load_weights(trainer: Any, folder: str) -> None:
+    load_flat(trainer.model, None, folder, group=world_group())
+
+
+def load_training(trainer: Any, folder: str) -> Callable[[], None] | None:
+    """Load all but the generators, and return the function that restores those.
+
+    The Trainer asks for them later, when it has skipped the batches that it has seen.
+    """
+    with Reader.on_disk(Path(folder, MANIFEST)) as reader:
+        saved = reader.manifest.contents
+    if not contents.has_optimizer(saved):
+        warn(f"{folder} has only the model, so the optimizer and the schedule start afresh.")
+        load_weights(trainer, folder)
+        return None
+    extra = objects_of(trainer)
+    if "scaler" in saved.objects:
+        # A run may go on in a precision that needs no scaler, as under the stock Trainer.
+        extra.setdefault("scaler", torch.amp.GradScaler(enabled=False))
+    restore_present = generators.plan_globals(generators.capture_globals(), [])
+    load_flat(trainer.model, trainer.optimizer, folder, extra=extra, group=world_group())
+    restore_saved = generators.plan_globals(generators.capture_globals(), [])
+    restore_present()
+    return restore_saved
