@@ -19,7 +19,7 @@ from tests.format.released import counting, training
 from tests.mirror.test_mirror import keys
 from tests.ranks.launch import launch
 from tests.ranks.runs import build
-from tests.sources.test_folders import MODELS, seeded
+from tests.sources.models import MODELS, seeded
 from tests.store.scenarios import adopt
 from tests.support import ROOT, flip, frozen, logits_of, state_of, steps_in, tiny_run
 

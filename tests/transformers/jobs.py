@@ -9,7 +9,7 @@ import transformers as hf
 import xxhash
 
 from mmweights.transformers import attach
-from tests.sources.test_folders import MODELS, seeded
+from tests.sources.models import MODELS, seeded
 from tests.support import bits
 
 _generator = torch.Generator().manual_seed(0)
