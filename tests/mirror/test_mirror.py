@@ -27,6 +27,7 @@ from mmweights.mirror import remote
 from mmweights.mirror.backend import TransientError
 from mmweights.mirror.bucket import Bucket
 from mmweights.store import fs
+from tests.mirror.places import backend_of, keys
 from tests.support import flip, python, state_of, steps_in, tiny_run
 
 
@@ -52,14 +53,6 @@ def steps(mirror):
     return [checkpoint.step for checkpoint in checkpoints(mirror)]
 
 
-def place_of(mirror):
-    return remote.Mirror.at(to_location(mirror)).backend
-
-
-def keys(mirror):
-    return sorted(place_of(mirror).items())
-
-
 def test_a_run_resumes_from_its_mirror_after_its_disk_is_lost(run, mirror):
     assert load_flat(*tiny_run(), run, mirror=mirror, missing_ok=True).step == 0
     save_flat(*(first := tiny_run(steps=2)), run, mirror=mirror, blocking=False).wait()
@@ -75,7 +68,7 @@ def test_a_run_resumes_from_its_mirror_after_its_disk_is_lost(run, mirror):
 
 def test_it_keeps_to_the_same_retention_and_deletes_only_ours(run, mirror):
     put(run, mirror, 1).wait()
-    place_of(mirror).write("step-00000001/notes.txt", b"mine")
+    backend_of(mirror).write("step-00000001/notes.txt", b"mine")
     for step, metric in enumerate([0.1, 0.5, 0.6, 0.7, 0.8, 0.9], 2):
         put(run, mirror, step, keep=2, keep_every=4, metric=metric).wait()
     assert steps(mirror) == steps_in(run) == [2, 4, 6, 7]
@@ -181,7 +174,7 @@ def test_a_load_takes_the_newest_intact_checkpoint_of_both_places(run, mirror):
         assert newest(run, mirror) == (2, 2)
     shutil.rmtree(run)
     key = next(key for key in keys(mirror) if key.startswith("step-00000002/model"))
-    place_of(mirror).write(key, bytes(place_of(mirror).items()[key].size))
+    backend_of(mirror).write(key, bytes(backend_of(mirror).items()[key].size))
     with pytest.warns(CheckpointWarning, match="wrong checksum"):
         assert newest(run, mirror) == (1, 1)
     put(run, mirror, 1, value=5).wait()  # The damaged step is not in its way.
@@ -255,7 +248,7 @@ def test_the_advice_after_nan_rolls_the_mirror_back_too(run, tmp_path):
 
 def test_an_upload_that_never_ended_is_no_checkpoint_and_is_cleared(run, mirror):
     for name in (".retired", "model-0123abcd-0.bin"):
-        place_of(mirror).write(f"step-00000005/{name}", b"")
+        backend_of(mirror).write(f"step-00000005/{name}", b"")
     assert load_flat(state(0), None, mirror, missing_ok=True).step == 0
     put(run, mirror, 6).wait()
     assert {key[:13] for key in keys(mirror)} == {"step-00000006"}
@@ -355,7 +348,7 @@ def test_the_commands_take_a_mirror(run, mirror, tmp_path, capsys):
     output("prune", mirror, "--keep=1")
     assert (steps(mirror), steps_in(run)) == ([3], [1, 2, 3])
     key = next(key for key in keys(mirror) if key.endswith("-0.bin"))
-    place_of(mirror).write(key, bytes(160))
+    backend_of(mirror).write(key, bytes(160))
     assert output("verify", mirror, code=3)["checkpoints"][0]["damaged_tensors"] == ["bias"]
 
 
