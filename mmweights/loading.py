@@ -21,11 +21,11 @@ from mmweights.ranks.gloo import connect
 from mmweights.ranks.job import rank_and_world_size
 from mmweights.run import Run, first_step
 from mmweights.sources import converted, detect, foreign, native, numbered
-from mmweights.state import decode, reentry, stages
+from mmweights.state import decode, reentry, restore, stages
 from mmweights.state.live import Live, Models, modules_in
+from mmweights.state.match import Plan, is_resume, plan_load
 from mmweights.state.names import Rename, renamer
 from mmweights.state.plan import Load
-from mmweights.state.restore import Restore, is_resume
 from mmweights.store import listing
 from mmweights.store.checkpoint import STEP_NAME
 from mmweights.store.reader import Reader
@@ -143,7 +143,7 @@ class _Outcome(NamedTuple):
 class _Match(NamedTuple):
     """A checkpoint that fits the live objects."""
 
-    restore: Restore
+    plan: Plan
     left_to_others: set[str] | None  # Of a pipeline's checkpoint, the weights of other stages.
 
 
@@ -167,13 +167,13 @@ def _load(run: Run, live: Live, options: _LoadOptions, group: Group) -> _Outcome
             _allow_fresh_start(run.path, options.step, error)
         return _Outcome(Loaded(), 0, [])
     with opened.reader as reader:
-        restore, left_to_others = opened.result
+        plan, left_to_others = opened.result
         untaken = _taken_by_no_rank(left_to_others, group)  # 5. Agree.
         with group.step("apply"):
-            restore.apply(untaken)  # 6. Apply.
-    report = restore.report
+            restore.apply(plan, untaken)  # 6. Apply.
+    report = plan.report
     step = reader.manifest.header.step or 0
-    loaded = Loaded(reader.path, step, restore.extra, report.missing, report.unexpected)
+    loaded = Loaded(reader.path, step, plan.extra, report.missing, report.unexpected)
     return _Outcome(loaded, reader.manifest.size, report.warnings)
 
 
@@ -206,9 +206,8 @@ def _match(loader: Loader, live: Live, options: _LoadOptions, group: Group) -> _
         rename_weight=rename_weight,
         optimizer_keys=optimizer_keys,
     )
-    restore = Restore(live, own, others, load)
-    restore.match(with_rng=resuming if options.rng is None else options.rng)
-    return _Match(restore, left_to_others)
+    with_rng = resuming if options.rng is None else options.rng
+    return _Match(plan_load(live, own, others, load, with_rng), left_to_others)
 
 
 def _taken_by_no_rank(left_to_others: set[str] | None, group: Group) -> list[str]:

@@ -42,7 +42,7 @@ def is_resume(live: Live, saved: Contents) -> bool:
     return any(map(contents.holds_optimizer, records))
 
 
-def match(live: Live, saved: Contents, others: OtherRanks, load: Load, with_rng: bool) -> Plan:
+def plan_load(live: Live, saved: Contents, others: OtherRanks, load: Load, with_rng: bool) -> Plan:
     """Return the plan for loading this rank's contents, or raise if they do not fit.
 
     The problems that the caller's options forgive are in the plan's report.

@@ -5,33 +5,14 @@ from contextlib import contextmanager
 from itertools import chain
 
 from mmweights.errors import CheckpointError, join_first_few
-from mmweights.format.contents import OtherRanks
-from mmweights.format.records import Contents
 from mmweights.state import refusals
 from mmweights.state.hidden.lineage import Lineage
 from mmweights.state.hooks.undo import Undo
-from mmweights.state.live import Live
-from mmweights.state.match import Plan, match
-from mmweights.state.match import is_resume as is_resume
+from mmweights.state.match import Plan
 from mmweights.state.names import Names
 from mmweights.state.plan import Load, Phase
 
 _HOOKS_RAN = "found by its load hooks, so the load was partial: they have run"
-
-
-class Restore:
-    """One load. `match` changes nothing live, and raises if it does not fit. `apply` loads it."""
-
-    def __init__(self, live: Live, saved: Contents, others: OtherRanks, load: Load) -> None:
-        self._arguments = live, saved, others, load
-        self.report = load.report
-
-    def match(self, with_rng: bool) -> None:
-        self._plan = match(*self._arguments, with_rng)
-        self.extra = self._plan.extra
-
-    def apply(self, untaken: list[str]) -> None:
-        apply(self._plan, untaken)
 
 
 def apply(plan: Plan, untaken: list[str]) -> None:
