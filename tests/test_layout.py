@@ -88,3 +88,23 @@ def test_the_commands_and_plugins_reach_disks_and_mirrors_through_run():
         for used in modules_used_by(module) - allowed
         if layer_of(used) in ("store", "mirror")
     ] == []
+
+
+def nodes_of_the_package():
+    for module, tree in TREES.items():
+        for node in ast.walk(tree):
+            yield module, node
+
+
+def test_an_assignment_expression_is_always_a_whole_condition():
+    conditions = set()
+    for _, node in nodes_of_the_package():
+        if isinstance(node, ast.If | ast.While):
+            conditions.add(node.test)
+        elif isinstance(node, ast.comprehension):
+            conditions.update(node.ifs)
+    assert [
+        (module, node.lineno)
+        for module, node in nodes_of_the_package()
+        if isinstance(node, ast.NamedExpr) and node not in conditions
+    ] == []
