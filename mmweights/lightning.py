@@ -57,13 +57,15 @@ class FlatCheckpointIO(CheckpointIO):
         target = arguments.to_path(path).absolute()
         tree = _with_storable_hyperparameters(checkpoint)
         _warn_if_a_logger_uploads()
-        folder = self._folder_of(target)
-        folder.join(target.name)
-        earlier_failures = folder.failures.for_a_save()
+        Run(target.parent).join(target.name)
+        earlier_failures = [
+            (folder, folder.failures.for_a_save()) for folder in self._busy_folders()
+        ]
+        self._folders.add(target.parent)
         options = WriteOptions(timing=self._timing)
         save_tree(tree, target, options, replaces_file=True, role_of=role_of)
-        if earlier_failures:
-            folder.failures.report(earlier_failures[0])
+        for folder, errors in earlier_failures:
+            folder.failures.report_first_of(errors)
 
     def load_checkpoint(
         self, path: StrPath, map_location: Any = None, weights_only: bool | None = None
@@ -72,7 +74,7 @@ class FlatCheckpointIO(CheckpointIO):
         if map_location is not None and str(map_location) != "cpu":
             raise TypeError(f"FlatCheckpointIO loads to the CPU; found {map_location=}")
         source = arguments.to_path(path)
-        Run(source.parent).wait_before_reading()
+        Run(source).wait_before_reading()
         if not source.exists():
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(source))
         if _is_lightnings_own_file(source):
@@ -89,15 +91,25 @@ class FlatCheckpointIO(CheckpointIO):
     def remove_checkpoint(self, path: StrPath) -> None:
         """Remove a checkpoint all at once. What a link points to stays, as do others' files."""
         target = arguments.to_path(path).absolute()
-        self._folder_of(target).remove(target.name)
+        # Its successor may be in another folder, as a filename with a slash in it gives each one.
+        folders = self._busy_folders()
+        saves = [job for folder in folders for job in folder.running_jobs()]
+        Run(target.parent).join(target.name)
+        for folder in folders:
+            folder.failures.report_oldest()
+        self._folders.add(target.parent)
+        Run(target.parent).remove(target.name, saves)
 
     def teardown(self) -> None:
-        for folder in self._folders:
-            Run(folder).wait()
+        for folder in self._busy_folders():
+            folder.wait()
 
-    def _folder_of(self, checkpoint: Path) -> Run:
-        self._folders.add(checkpoint.parent)
-        return Run(checkpoint.parent)
+    def _busy_folders(self) -> list[Run]:
+        """Return the folders that have work in flight or a failure, and forget the others."""
+        runs = [Run(folder) for folder in self._folders]
+        busy = [run for run in runs if run.running_jobs() or run.failures.unreported()]
+        self._folders = {run.directory for run in busy}
+        return busy
 
 
 def load_from_checkpoint(cls: type[T], path: StrPath, **options: Any) -> T:

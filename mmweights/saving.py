@@ -144,7 +144,9 @@ def save_step(
         try:
             save.begin()  # 3. Lock the run, admit the step and make its draft.
         except AlreadySavedError as other_rank:
-            return save.accept(other_rank.checkpoint)
+            saved = save.accept(other_rank.checkpoint)
+            run.failures.report_first_of(run.failures.for_a_save())
+            return saved
         earlier_failures = run.failures.for_a_save()
         writing.copy()  # 4. Copy all that cannot wait.
 
@@ -157,8 +159,8 @@ def save_step(
             save.warn_if_diverged()
 
         job = writing.run_now_or_later(run, remaining_steps)
-    if earlier_failures:  # 9. Report them only now, so that they cost no checkpoint.
-        run.failures.report(earlier_failures[0])
+    # 9. Report earlier failures only now, so that they cost no checkpoint.
+    run.failures.report_first_of(earlier_failures)
     return save.result(job)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from pathlib import Path
@@ -46,13 +47,15 @@ class Writing:
         self._hashed: list[Block] = []  # Those whose digests are compared with other ranks'.
         self._merged: Merged | None = None  # On the first of several ranks.
         self._is_in_background = False
+        # Ctrl-C can land just as a job starts. Whichever thread takes this first cleans up.
+        self._right_to_clean_up = threading.Lock()
 
     def __enter__(self) -> Writing:
         self.cleanup.callback(self._tensors.close)
         return self
 
     def __exit__(self, *error: Any) -> None:
-        if not self._is_in_background:
+        if not self._is_in_background and self._right_to_clean_up.acquire(blocking=False):
             self.cleanup.__exit__(*error)
 
     @property
@@ -116,8 +119,9 @@ class Writing:
             return None
 
         def work() -> None:
-            with self.cleanup:
-                remaining_steps()
+            if self._right_to_clean_up.acquire(blocking=False):
+                with self.cleanup:
+                    remaining_steps()
 
         job = run.submit(self.target.name, work)
         self._is_in_background = True

@@ -36,6 +36,7 @@ class _Due(NamedTuple):
 
     was_dropped: bool  # Weights changed under the last save.
     is_time_up: bool
+    has_failure: bool  # Of a save or an upload in the background.
     is_better: bool  # The metric would be among the best.
     signals: list[bool]
 
@@ -114,10 +115,12 @@ class Checkpointer:
         before = self.step
         self._note_step(step, metric)
         self._schedule.note_step()
-        due = self._agree_on_what_is_due()
         keep_every = self._settings["keep_every"]
         is_milestone = bool(keep_every) and self.step % keep_every == 0 and self.step != before
         is_chosen = is_milestone or self._schedule.passed_a_multiple(before, self.step)
+        due = self._agree_on_what_is_due(is_chosen)
+        if due.has_failure:
+            self._run.join()  # So that every rank has it, and raises it at this step.
         if any(due.signals):
             self._save_for_good(is_chosen)
             self._exit(due.signals)
@@ -125,7 +128,8 @@ class Checkpointer:
             # An overlapped save may be dropped, and no later step could stand in for these.
             overlap = self._overlaps and not (is_milestone or due.is_better)
             self._save(self._blocks, overlap, is_chosen)
-        self._raise_failure()
+        if due.has_failure:
+            self._raise_failure()
 
     def save(self, step: int | None = None, metric: SupportsFloat | None = None) -> Saved:
         """Save now. When this returns, the checkpoint is durable on the local disk."""
@@ -194,16 +198,21 @@ class Checkpointer:
         self._is_unsaved = True
         self._changes.mark()
 
-    def _agree_on_what_is_due(self) -> _Due:
+    def _agree_on_what_is_due(self, is_saving: bool) -> _Due:
+        """Take a vote. It is read at once if the ranks are about to meet for a save anyway."""
         # The first overlapped save shows whether this loop allows them, so the next step awaits it.
         must_wait = self._awaits_first_overlap
         self._awaits_first_overlap = False
-        own_flags = [self._was_dropped(must_wait), self._schedule.is_time_up()]
-        flags, is_better = self._votes.cast_with_metric(
-            [*own_flags, *self._signals.flags()], now=must_wait, is_better=self._is_better()
-        )
-        was_dropped, is_time_up, *signals = flags
-        return _Due(was_dropped, is_time_up, is_better, signals)
+        own_flags = [
+            self._was_dropped(must_wait),
+            self._schedule.is_time_up(),
+            bool(self._failures()),
+            *self._signals.flags(),
+        ]
+        is_prompt = must_wait or is_saving
+        flags, is_better = self._votes.cast_with_metric(own_flags, is_prompt, self._is_better())
+        was_dropped, is_time_up, has_failure, *signals = flags
+        return _Due(was_dropped, is_time_up, has_failure, is_better, signals)
 
     def _is_better(self) -> bool | None:
         """Return whether the metric would be among the best, or None if this step has none."""
@@ -263,13 +272,18 @@ class Checkpointer:
             warn(f"Saving again, and from now on without overlap: {error}")
         return True
 
+    def _failures(self) -> list[BaseException]:
+        """Return the failures in the background, but for a dropped save that will be repeated."""
+        errors = self._run.failures.unreported()
+        last_error = self._error_of_last_save(wait=False)
+        if isinstance(last_error, ChangedError):
+            return [error for error in errors if error is not last_error]
+        return errors
+
     def _raise_failure(self) -> None:
-        """Raise a failure in the background, unless it is that of a save that will be repeated."""
-        for error in self._run.failures.unreported():
-            is_of_last_save = error is self._error_of_last_save(wait=False)
-            if not (is_of_last_save and isinstance(error, ChangedError)):
-                self._ranking = None  # It may count the metric of a checkpoint that is not there.
-                self._run.failures.report(error)
+        if errors := self._failures():
+            self._ranking = None  # It may count the metric of a checkpoint that is not there.
+            self._run.failures.report(errors[0])
 
     def _save_for_good(self, is_chosen: bool) -> None:
         """Save the present step unless that is done, and wait for the disk and the mirror."""
@@ -296,7 +310,7 @@ class Checkpointer:
                     f"Step {self.step} was not saved on leaving, as the weights have changed since "
                     "it was reported. Call after_step or save before you break or change them."
                 )
-            self._run.wait()
+            self._run.join_uploads()
         else:
             self._is_unsaved |= has_extra_changed
             self._changes.leave_out_later_gradients()

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import sys
-import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -19,7 +19,6 @@ from mmweights.run.failures import Failures
 from mmweights.run.jobs import Job, start_thread
 from mmweights.run.uploads import UploadQueue
 from mmweights.store import room
-from mmweights.store.checkpoint import STEP_NAME
 from mmweights.store.url import Location
 
 _by_process: dict[int, dict[Path, Background]] = {}  # A forked child owns nothing of its parent's.
@@ -31,8 +30,8 @@ class Background:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.failures = Failures()
-        self._jobs: list[Job] = []
-        self._changing_jobs = threading.RLock()
+        # Weakly, since a failed job's error holds on to the frames of whoever it was raised to.
+        self._jobs: list[weakref.ref[Job]] = []
         self._queues: dict[tuple[Location, Group], UploadQueue] = {}
 
     @staticmethod
@@ -40,15 +39,19 @@ class Background:
         real_path = Path(os.path.realpath(directory))
         return _of_this_process().setdefault(real_path, Background(real_path))
 
-    def submit(self, target: Path, work: Callable[[], None]) -> Job:
-        job = Job(target, self.failures)
-        start_thread("mmweights-save", partial(job.run, work))
-        with self._changing_jobs:
-            self._jobs = [*self.running_jobs(), job]
+    def submit(self, name: str, work: Callable[[], None]) -> Job:
+        job = Job(self.directory / name, self.failures)
+        try:
+            self._jobs.append(weakref.ref(job, self._jobs.remove))
+            start_thread("mmweights-save", partial(job.run, work))
+        except BaseException:  # Ctrl-C, which leaves it open whether there is a thread.
+            job.cancel()
+            raise
         return job
 
     def running_jobs(self) -> list[Job]:
-        return [job for job in self._jobs if not job.is_done()]
+        jobs = [reference() for reference in self._jobs.copy()]
+        return [job for job in jobs if job and not job.is_done()]
 
     def join_jobs(self) -> None:
         for job in self.running_jobs():
@@ -87,22 +90,11 @@ def first_step(group: Group, name: str) -> Iterator[None]:
         yield
 
 
-def join_jobs_around(path: Path) -> None:
-    """Wait for the jobs in a directory, and in any directory that it is in."""
-    real_path = Path(os.path.realpath(path))
-    for directory in (real_path, *real_path.parents):
-        if background := _of_this_process().get(directory):
-            background.join_jobs()
-
-
-def failures_at(path: Path) -> Failures:
-    """Return the failures of the run at a path, or of the run that it is a step of."""
+def around(path: Path) -> list[Background]:
+    """Return the work in a directory, and in each directory that it is in."""
     real_path = Path(os.path.realpath(path))
     known = _of_this_process()
-    background = known.get(real_path)
-    if not background and STEP_NAME.fullmatch(real_path.name):
-        background = known.get(real_path.parent)
-    return background.failures if background else Failures()
+    return [known[directory] for directory in (real_path, *real_path.parents) if directory in known]
 
 
 def _finish_at_exit() -> None:

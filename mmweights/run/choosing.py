@@ -34,11 +34,13 @@ class Search:
     step: int | str | None  # A number, "best", or None for the newest.
     group: Group
     takes_nan: bool = False  # Whether one that has diverged will do, though it was not named.
-    others: Sequence[Checkpoint] = ()  # Another program's checkpoints, which count too.
+    others: Sequence[Checkpoint] | None = None  # Those of a program that shares the directory.
 
     def first_intact(self, attempt: Callable[[Checkpoint], T]) -> T:
         """Try the wanted checkpoint, and the next while `attempt` raises DamageError."""
-        candidates = _candidates(self.path, self._list(self.step), self.step)
+        # Such a program keeps what was rolled back, so the record of that may be far behind.
+        listed = self._list(self.step if self.others is None else "all")
+        candidates = _candidates(self.path, listed, self.step)
         damaged: set[Hashable] = set()
         problems: list[str] = []
         while candidates:
@@ -84,7 +86,8 @@ class Search:
 
     def _with_others(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
         """Add the other program's. Of one step, ours comes first."""
-        return sorted([*checkpoints, *self.others], key=lambda checkpoint: -checkpoint.step)
+        everything = [*checkpoints, *(self.others or ())]
+        return sorted(everything, key=lambda checkpoint: -checkpoint.step)
 
     def _is_still_listed(self, checkpoint: Checkpoint) -> bool:
         run = self.path if isinstance(self.path, Path) else None

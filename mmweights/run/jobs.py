@@ -23,16 +23,24 @@ class Job:
         self.target = target
         self.error: BaseException | None = None
         self._failures = failures
+        self._taken = threading.Lock()  # By `run` or by `cancel`, whichever comes first.
         self._done = threading.Event()
         self._pid = os.getpid()
 
     def run(self, work: Callable[[], None]) -> None:
+        if not self._taken.acquire(blocking=False):
+            return
         try:
             work()
         except BaseException as error:
             self.error = error
-            self._failures.add(error)
+            self._failures.add(error, self.target)
         finally:
+            self._done.set()
+
+    def cancel(self) -> None:
+        """Keep the work from being done, unless it has begun."""
+        if self._taken.acquire(blocking=False):
             self._done.set()
 
     def is_done(self) -> bool:

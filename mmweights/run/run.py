@@ -1,5 +1,6 @@
 """The one way to a directory of checkpoints, its mirror and its background work."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -131,7 +132,8 @@ class Run:
         self, attempt: Callable[[Checkpoint], T], group: Group, others: Sequence[Checkpoint]
     ) -> T:
         """Choose as `open` does, but also among `others`, which only `attempt` can read."""
-        return Search(self.path, self.mirror, None, group, others=others).first_intact(attempt)
+        search = Search(self.path, self.mirror, None, group, others=others)
+        return search.first_intact(attempt)
 
     def read(self, checkpoint: Checkpoint) -> Reader:
         """Open one of `checkpoints`, and check nothing but its manifest."""
@@ -207,14 +209,11 @@ class Run:
         """Drop the checkpoints after a step, here and in the mirror."""
         return pruning.roll_back(pruning.scan_all(self.path, self.mirror), step, dry_run)
 
-    def remove(self, name: str) -> None:
-        """Remove a checkpoint that is no step of a run, once the saves in flight are durable.
+    def remove(self, name: str, saves: list[Job]) -> None:
+        """Remove a checkpoint that is no step of a run, once some saves in flight are durable.
 
         If one of those fails, the checkpoint stays, since that save may have been its successor.
         """
-        saves = self._background.running_jobs()
-        self.join(name)
-        self.failures.report_oldest()
 
         def remove_after_saves() -> None:
             for save in saves:
@@ -238,16 +237,25 @@ class Run:
 
     def submit(self, name: str, work: Callable[[], None]) -> Job:
         """Do work on the checkpoint with this name in the background."""
-        return self._background.submit(self.directory / name, work)
+        return self._background.submit(name, work)
+
+    def running_jobs(self) -> list[Job]:
+        return self._background.running_jobs()
 
     def join(self, name: str | None = None) -> None:
         """Wait for the saves in flight, or for the work on one checkpoint. Raise no failure."""
         if name is not None:
-            for job in self._background.running_jobs():
+            for job in self.running_jobs():
                 if job.target.name == name:
                     job.join()
         elif isinstance(self.path, Path):
-            background.join_jobs_around(self.path)
+            for work in background.around(self.path):
+                work.join_jobs()
+
+    def join_uploads(self) -> None:
+        """Wait for the saves in flight, and then for the mirror. Raise no failure."""
+        self._background.join_jobs()
+        self._background.join_uploads()
 
     def wait(self, mirror: bool = True) -> None:
         """Wait for the saves in flight and the uploads. Raise a failure that nobody heard of."""
@@ -258,8 +266,8 @@ class Run:
 
     def wait_before_reading(self) -> None:
         """Wait for the save in flight. Raise if it failed, and nobody has heard of that."""
-        self.join()
         if isinstance(self.path, Path):
-            failures = background.failures_at(self.path)
-            if errors := failures.for_a_load():
-                failures.report(errors[0])
+            real_path = Path(os.path.realpath(self.path))
+            for work in background.around(real_path):
+                work.join_jobs()
+                work.failures.report_first_of(work.failures.for_a_load(real_path))

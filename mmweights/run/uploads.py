@@ -11,6 +11,7 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
+from mmweights.errors import MirrorError
 from mmweights.group import Group
 from mmweights.mirror.remote import Mirror
 from mmweights.mirror.upload import Upload, Uploader
@@ -52,7 +53,7 @@ class UploadQueue:
         self._pending: dict[int, Upload] = {}
         self._last_added = 0
         self._failed_up_to = 0  # Nothing is tried again until there is a higher number.
-        self._error: BaseException | None = None  # Why those are pending.
+        self._problem = ""  # Why those are pending. An error would keep its callers' frames alive.
         self._sending: Upload | None = None
         self._has_delayed_retention = False
         self._is_running = False
@@ -90,10 +91,10 @@ class UploadQueue:
     def wait_for(self, number: int) -> None:
         """Wait, and raise unless an upload has arrived, or a later one has in its place."""
         self.join()
-        error = self._error
         is_safe = number not in self._pending and number <= self._uploader.latest_arrived
-        if error is not None and not is_safe:
-            self._failures.report(error)
+        if self._problem and not is_safe:
+            self._failures.report_first_of(self._failures.of(self))
+            raise MirrorError(f"the mirror still lacks this checkpoint: {self._problem}")
 
     def _work(self) -> None:
         while self._has_work():
@@ -118,11 +119,12 @@ class UploadQueue:
 
     def _set_error(self, error: BaseException | None) -> None:
         """Replace the last failure, which a later try has made good or has met again."""
-        if self._error is not None:
-            self._failures.forget(self._error)
-        self._error = error
+        for earlier in self._failures.of(self):
+            self._failures.forget(earlier)
+        self._problem = ""
         if error is not None:
-            self._failures.add(error, is_of_upload=True)
+            self._problem = str(error) or type(error).__name__
+            self._failures.add(error, self)
 
     def _offer(self) -> _Offer:
         return _Offer(self._last_added, self._is_awaited)

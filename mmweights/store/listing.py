@@ -103,7 +103,9 @@ def recent(run: Path, step: int | None = None) -> list[Checkpoint]:
                 return scan(run)  # Somebody has renamed checkpoints, so names tell nothing.
             checkpoints.append(checkpoint)
     has_readable = any(c.header and c.step != step for c in checkpoints)
-    if len(names) > RECENT and not has_readable:
+    # A Trainer's run keeps what was rolled back, so the record of that may be far behind.
+    is_trainers = any(c.header and c.header.prefix != "step" for c in checkpoints)
+    if len(names) > RECENT and (is_trainers or not has_readable):
         return scan(run)
     return newest_first(checkpoints)
 
