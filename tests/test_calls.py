@@ -1,6 +1,7 @@
 """The public calls, as people type them."""
 
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,8 @@ import torch
 
 import mmweights
 from mmweights import CheckpointError, load, load_flat, open_flat, save, save_flat
-from tests.support import flip, frozen, python, state_of, steps_in, tiny_run
+from tests.forks import call_in_fork
+from tests.support import flip, frozen, state_of, steps_in, tiny_run
 
 
 def test_the_two_calls_work_with_no_other_arguments(tmp_path, monkeypatch):
@@ -138,41 +140,48 @@ def test_every_public_name_is_there():
     assert all(getattr(mmweights, name).__doc__ for name in mmweights.__all__)
 
 
-MEMORY = """
-import sys, torch
-from mmweights import load_flat, save_flat
+def memory_kib(field):
+    with open("/proc/self/status") as status:
+        return int(next(line for line in status if line.startswith(field)).split()[1])
 
-def kib(field):
-    return int(next(l for l in open("/proc/self/status") if l.startswith(field)).split()[1])
-
-def extra_mib(call):
-    open("/proc/self/clear_refs", "w").write("5")
-    call()
-    return (kib("VmHWM") - kib("VmRSS")) // 1024, (kib("VmRSS") - start) // 1024
 
 def holding(tensor):
     model = torch.nn.Module()
     model.register_buffer("w", tensor)
     return model
 
-run, base = sys.argv[1], torch.ones(8192, 8192)
-start = kib("VmRSS")
-for io in "mmap", "plain":
-    print(*extra_mib(lambda: save_flat(holding(base.t()), path=run, io=io, step=1)))
-    print(*extra_mib(lambda: load_flat(holding(base.t()), path=run, io=io)))
-    print(*extra_mib(lambda: load_flat(holding(base), path=run, io=io)))
-    gaps = holding(base[:, ::2])
-    options = dict(path=run, io=io, step=1, overwrite=True, blocking=False)
-    print(*extra_mib(lambda: save_flat(gaps, **options).wait()))
-    save_flat(holding(base[:1]), path=run, step=0, overwrite=True)
-"""
+
+def peaks_of_strided_calls(run):
+    """Return how many MiB above the start this process was at the peak of each save and load."""
+    base = torch.ones(8192, 8192)
+    start = memory_kib("VmRSS")
+    peaks = []
+
+    @contextmanager
+    def measured():
+        Path("/proc/self/clear_refs").write_text("5")
+        yield
+        peaks.append((memory_kib("VmHWM") - start) // 1024)
+
+    for io in ("mmap", "plain"):
+        with measured():
+            save_flat(holding(base.t()), path=run, io=io, step=1)
+        with measured():
+            load_flat(holding(base.t()), path=run, io=io)
+        with measured():
+            load_flat(holding(base), path=run, io=io)
+        with measured():
+            gaps = holding(base[:, ::2])
+            save_flat(gaps, path=run, io=io, step=1, overwrite=True, blocking=False).wait()
+        save_flat(holding(base[:1]), path=run, step=0, overwrite=True)
+    return peaks
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="needs Linux's peak RSS")
 def test_a_256_mib_transposed_tensor_needs_at_most_64_mib_more(run):
-    lines = python("-c", MEMORY, run).stdout.splitlines()
-    assert len(lines) == 8
-    assert max(sum(map(int, line.split())) for line in lines) <= 64, lines
+    peaks = call_in_fork(peaks_of_strided_calls, run).result
+    assert len(peaks) == 8
+    assert max(peaks) <= 64, peaks
 
 
 def test_starting_afresh_beside_checkpoints_in_another_format_warns(tmp_path):

@@ -21,8 +21,9 @@ from torch.utils.checkpoint import checkpoint
 
 from mmweights import save_flat
 from mmweights.fit import recurrent, will_it_fit
+from tests.forks import call_in_fork
 from tests.simdev import simdev
-from tests.support import frozen, python, state_of, tiny_run, train
+from tests.support import frozen, state_of, tiny_run, train
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -249,7 +250,7 @@ def test_the_largest_batch_really_fits_on_the_cpu():
 @cuda
 def test_the_largest_batch_really_fits_under_a_gpu_memory_cap():
     cap = 256 << 20 if simdev.kind else 3 << 30  # The simulator's kernels are the CPU's.
-    python("-c", f"from {__name__} import *; train_under_a_cap('cuda', {cap})")
+    call_in_fork(train_under_a_cap, "cuda", cap)  # The cap lasts as long as its process.
 
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])

@@ -22,7 +22,8 @@ def main(folder, mirror, steps, start_method="fork"):
     data = TensorDataset(torch.randn(96, 8))
     model = nn.Sequential(nn.Linear(8, 32), nn.Dropout(0.2), nn.Linear(32, 8))
     if world > 1:
-        dist.init_process_group("gloo")
+        if not dist.is_initialized():  # A test that forks the ranks has done it.
+            dist.init_process_group("gloo")
         model = nn.parallel.DistributedDataParallel(model)
     torch.manual_seed(rank)
     opt = torch.optim.AdamW(model.parameters())

@@ -13,11 +13,13 @@ from pathlib import Path
 import pytest
 
 from mmweights import checkpoints
+from tests.loop.job import main as train_job
 from tests.mounts import wait_until
-from tests.ranks.launch import LOOPBACK
+from tests.ranks.launch import LOOPBACK, launch
 from tests.support import ROOT
 
 JOB = Path(__file__).with_name("job.py")
+STEPS = 40
 TORCHRUN = [
     "-m",
     "torch.distributed.run",
@@ -33,7 +35,7 @@ def started(folder, mirror, *more, launcher=(), pause=False):
     if pause:
         (folder / "pause").touch()
     env = {**os.environ, **LOOPBACK, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, *launcher, JOB, folder, mirror, "40", *more]
+    command = [sys.executable, *launcher, JOB, folder, mirror, str(STEPS), *more]
     with open(folder / "log", "w") as log:
         job = subprocess.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True)
     try:
@@ -51,10 +53,16 @@ def started(folder, mirror, *more, launcher=(), pause=False):
             job.kill()
 
 
-def finished(folder, mirror, **options):
-    with started(folder, mirror, **options) as (job, _):
-        pass
-    assert job.returncode == 0, (folder / "log").read_text()
+def _train_as_a_rank(rank, folder, mirror, environment):
+    os.environ.update(environment, RANK=str(rank), WORLD_SIZE="2")
+    train_job(folder, mirror, STEPS)
+
+
+def finished(folder, mirror):
+    """Run the job to its end on two forked ranks, and return the digests of their weights."""
+    folder.mkdir()
+    environment = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+    launch(2, _train_as_a_rank, folder, mirror, environment)
     return [path.read_text() for path in sorted(folder.glob("end*"))]
 
 
@@ -66,12 +74,13 @@ def test_two_ranks_lose_their_disks_and_end_where_an_unbroken_run_does(tmp_path,
     assert checkpoints(bucket)[-1].step in (15, 16), (folder / "log").read_text()
     assert "DataLoader worker" not in (folder / "log").read_text()
     shutil.rmtree(folder)
-    resumed = finished(tmp_path / "second", bucket, launcher=TORCHRUN)
-    assert checkpoints(bucket)[-1].step == 40
+    resumed = finished(tmp_path / "second", bucket)
+    assert checkpoints(bucket)[-1].step == STEPS
     assert len(resumed) == 2
-    assert resumed == finished(tmp_path / "unbroken", tmp_path / "mirror", launcher=TORCHRUN)
+    assert resumed == finished(tmp_path / "unbroken", tmp_path / "mirror")
 
 
+@pytest.mark.long
 def test_a_signal_to_one_rank_stops_all(tmp_path):
     with started(tmp_path, tmp_path / "mirror", launcher=TORCHRUN, pause=True) as (_, ranks):
         os.kill(ranks[1], signal.SIGUSR1)

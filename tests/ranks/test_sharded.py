@@ -8,9 +8,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial
 
 from mmweights import CheckpointError, CheckpointWarning, load, load_flat, open_flat, save_flat
+from mmweights.cli.main import main
 from tests.ranks.launch import launch
 from tests.ranks.runs import Net, build, bytes_by_rank, local, manifest_of, whole
-from tests.support import frozen, python, train
+from tests.support import frozen, train
 
 
 def _save(rank, kind, run, optimizer=torch.optim.AdamW):
@@ -114,7 +115,7 @@ def test_readers_without_ranks_see_whole_tensors(run):
     for weights in (open_flat(run), load(run)["model"]):
         assert {name: frozen(weights[name]) for name in parameters} == parameters
         assert frozen(weights["head.weight"]) == parameters["embed.weight"]
-    python("-m", "mmweights", "verify", run)
+    assert main(["verify", str(run)]) == 0
 
 
 def _after_evaluation(rank, run):

@@ -19,9 +19,12 @@ def settle():
         torch.accelerator.synchronize(index)
 
 
-def in_a_new_process(function, *args, kind="cuda"):
-    """Call a function of a test module where this kind of device is installed."""
+def on_another_accelerator(function, *args):
+    """Call a function of a test module where the simulated device is "sim", and not CUDA.
+
+    This takes a new interpreter, since a process gets its kind of device as it starts.
+    """
     code = f"import {function.__module__} as tests; tests.{function.__name__}(*{args!r})"
-    env = {**os.environ, "PYTHONPATH": str(ROOT), "SIMDEV_KIND": kind}
+    env = {**os.environ, "PYTHONPATH": str(ROOT), "SIMDEV_KIND": "sim"}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

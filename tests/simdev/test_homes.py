@@ -8,7 +8,7 @@ from torch import nn
 
 from mmweights import load_flat, save_flat
 from tests.simdev import simdev
-from tests.simdev.marks import in_a_new_process, simulated
+from tests.simdev.marks import on_another_accelerator, simulated
 from tests.support import frozen
 
 pytestmark = simulated
@@ -84,7 +84,7 @@ def resume_elsewhere(run):
 
 
 def test_the_same_holds_on_an_accelerator_that_is_not_cuda(run):
-    in_a_new_process(resume_elsewhere, str(run), kind="sim")
+    on_another_accelerator(resume_elsewhere, str(run))
 
 
 WAYS = {

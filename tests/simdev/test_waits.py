@@ -14,9 +14,10 @@ from mmweights import CheckpointError, checkpoints, load_flat, open_flat, save_f
 from mmweights.run.jobs import Job
 from mmweights.tensors import loader
 from mmweights.transfer import clones, devices, pieces, ring
+from tests.forks import call_in_fork
 from tests.ranks.launch import launch
 from tests.simdev import count, simdev
-from tests.simdev.marks import in_a_new_process, settle, simulated
+from tests.simdev.marks import on_another_accelerator, settle, simulated
 from tests.support import flip, frozen, state_of
 
 pytestmark = simulated
@@ -158,7 +159,7 @@ def fork_after_a_save(folder):
 
 def test_a_forked_child_frees_no_pinned_slot(run):
     """On a GPU that would abort it, and a DataLoader's workers are such children."""
-    in_a_new_process(fork_after_a_save, str(run))
+    call_in_fork(fork_after_a_save, str(run))
 
 
 def test_streams_that_come_from_no_pool_are_waited_for_if_its_own_is_idle(run, monkeypatch):
@@ -248,4 +249,4 @@ def copy_on_one_thread(folder):
 
 
 def test_an_accelerator_that_is_not_cuda_is_used_from_one_thread(run):
-    in_a_new_process(copy_on_one_thread, str(run), kind="sim")
+    on_another_accelerator(copy_on_one_thread, str(run))

@@ -15,9 +15,10 @@ from mmweights.store.commit import Packed
 from mmweights.store.draft import StepDraft
 from mmweights.store.lock import Lock
 from mmweights.store.request import SaveRequest
+from tests.forks import run_in_fork
 from tests.store.calls import intercepted
 from tests.store.scenarios import FROZEN, contents, get, leftovers, put, state
-from tests.support import python, steps_in
+from tests.support import ROOT, steps_in
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has imported torch"),
@@ -47,7 +48,7 @@ def succeeds(child):
 
 
 def test_kills_at_random_moments_lose_nothing(tmp_path):
-    done = python("-m", "tools.soak", "--kills", 35, "--directory", tmp_path)
+    done = run_in_fork(ROOT / "tools" / "soak.py", "--kills", 35, "--directory", tmp_path)
     assert done.stdout.startswith("nothing lost") and "SIGKILL" in done.stdout
 
 

@@ -22,6 +22,7 @@ def bench(monkeypatch):
     return importlib.import_module
 
 
+@pytest.mark.long
 def test_a_tiny_run_reports_every_figure_and_tidies_up(tmp_path):
     options = "gpt2 lora --size 4 --rounds 1 --repeats 2 --only mmweights,torch.save --json out"
     done = subprocess.run(
@@ -47,6 +48,7 @@ def test_a_tiny_run_reports_every_figure_and_tidies_up(tmp_path):
     assert peer["further checkpoint (MiB)"] == pytest.approx(peer["first checkpoint (MiB)"] * 2)
 
 
+@pytest.mark.long
 def test_the_default_scenarios_of_a_gpu_also_run_on_the_cpu(bench, monkeypatch, tmp_path):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Tiny steps on several threads crawl under load.
     names = bench("scenarios").DEFAULTS["cuda"]

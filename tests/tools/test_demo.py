@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from mmweights import open_flat
-from tests.support import ROOT
+from tests.forks import run_in_fork
+from tests.support import ROOT, python
 
 DEMO = ROOT / "tools" / "demo.py"
 TEXT = "Déjà vu at the café.\nThe same line, and then the same line again.\nThe end."
@@ -20,8 +21,7 @@ demo = runpy.run_path(str(DEMO))
 
 
 def run_demo(directory, *args):
-    command = [sys.executable, DEMO, *map(str, args)]
-    return subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=120)
+    return run_in_fork(DEMO, *args, cwd=directory, check=False)
 
 
 def sample_in(output):
@@ -74,7 +74,7 @@ def test_a_different_text_is_refused(trained, tmp_path, other):
 
 
 def test_an_error_is_one_line_and_leaves_no_run(tmp_path):
-    done = run_demo(tmp_path, "absent.txt")
+    done = python(DEMO, "absent.txt", cwd=tmp_path, check=False, timeout=120)
     assert done.returncode == 1
     assert done.stderr == "error: cannot read absent.txt: No such file or directory\n"
     assert not list(tmp_path.iterdir())

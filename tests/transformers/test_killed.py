@@ -45,6 +45,7 @@ def check(run, world=1, **options):
     shutil.rmtree(run)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lora", [False, True])
 def test_distilgpt2(run, lora):
     options = {"max_steps": 4, "save_steps": 2, "learning_rate": 1e-4, "save_total_limit": 1}

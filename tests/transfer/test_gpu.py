@@ -13,20 +13,16 @@ import torch.distributed as dist
 from torch import nn
 
 from mmweights import CheckpointWarning, load_flat, open_flat, save_flat
+from tests.forks import call_in_fork
 from tests.ranks.launch import LOOPBACK, launch
 from tests.simdev import simdev
 from tests.state.resuming import assert_exact
-from tests.support import bits, frozen, python, state_of, steps_in
+from tests.support import bits, frozen, state_of, steps_in
 
 MIB = 1 << 20
 OVERLAP = {"blocking": False, "overlap": True}
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 savings = pytest.mark.parametrize("saving", [{}, OVERLAP], ids=["blocking", "overlapped"])
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=cuda)])
-def device(request):
-    return request.param
 
 
 def mlp(device, seed, optimizer="AdamW", width=32, **options):
@@ -57,11 +53,6 @@ def holding(tensor):
     module = nn.Module()
     module.register_buffer("value", tensor)
     return module
-
-
-def in_a_new_process(function, *args, **options):
-    call = f"from tests.test_gpu import *; {function.__name__}(*{args!r})"
-    return python("-c", call, timeout=600, **options)
 
 
 @savings
@@ -284,7 +275,7 @@ def reserve_little(run, strided, saving):
 @cuda
 @pytest.mark.parametrize(("strided", "saving"), [(True, {}), (True, OVERLAP), (False, OVERLAP)])
 def test_at_most_64_mib_are_reserved_on_the_device(run, strided, saving):
-    in_a_new_process(reserve_little, str(run), strided, saving)  # No earlier save's memory to use.
+    call_in_fork(reserve_little, str(run), strided, saving)  # No earlier save's memory to use.
 
 
 def resume_in_a_fork(run, device):
@@ -300,7 +291,7 @@ def resume_in_a_fork(run, device):
 
 @cuda
 def test_a_gpu_run_resumes_on_the_cpu_in_a_forked_child(run):
-    in_a_new_process(resume_in_a_fork, str(run), "cuda")
+    call_in_fork(resume_in_a_fork, str(run), "cuda")
 
 
 class Average:
@@ -379,7 +370,7 @@ def test_overlapped_saves_over_reused_files_hold_the_state_at_the_call(tmp_path,
 
 
 def train_gpt2(run, device, seed, killed_at=None):
-    """Save beside two of the steps, and print a digest of the state after the sixth."""
+    """Save beside two of the steps, and return the first step and a digest of the last state."""
     import xxhash
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -404,14 +395,14 @@ def train_gpt2(run, device, seed, killed_at=None):
     for parameter in model.parameters():
         for tensor in (parameter, *(value for _, value in sorted(opt.state[parameter].items()))):
             digest.update(bits(tensor))
-    print(start, digest.hexdigest())
+    return start, digest.hexdigest()
 
 
 @cuda
 def test_a_killed_gpt2_that_saves_with_overlap_ends_where_an_unbroken_one_does(run):
     pytest.importorskip("transformers")
-    expected = in_a_new_process(train_gpt2, f"{run}-unbroken", "cuda", 0).stdout.split()[-1]
-    killed = in_a_new_process(train_gpt2, str(run), "cuda", 0, 5, check=False)
+    _, expected = call_in_fork(train_gpt2, f"{run}-unbroken", "cuda", 0).result
+    killed = call_in_fork(train_gpt2, str(run), "cuda", 0, 5, check=False)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
-    start, found = in_a_new_process(train_gpt2, str(run), "cuda", 1).stdout.split()[-2:]
-    assert start in ("2", "4") and found == expected
+    start, found = call_in_fork(train_gpt2, str(run), "cuda", 1).result
+    assert start in (2, 4) and found == expected
