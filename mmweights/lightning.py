@@ -80,7 +80,7 @@ class FlatCheckpointIO(CheckpointIO):
         if _is_lightnings_own_file(source):
             tree = torch.load(source, map_location="cpu", weights_only=weights_only is not False)
             return cast(dict[str, Any], tree)
-        _, contents = native.read(Run(source), None, mapped=False)
+        contents = native.read(Run(source), None, mapped=False).contents
         # One that has a step may be what `mmweights convert` made of a file of Lightning's.
         if not contents.is_tree and VERSION_KEY not in contents.extra:
             raise CheckpointError(

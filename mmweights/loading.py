@@ -21,7 +21,7 @@ from mmweights.ranks.gloo import connect
 from mmweights.ranks.job import rank_and_world_size
 from mmweights.run import Run, first_step
 from mmweights.sources import converted, detect, foreign, native, numbered
-from mmweights.state import decode, reentry, restore, stages
+from mmweights.state import reentry, restore, stages
 from mmweights.state.live import Live, Models, modules_in
 from mmweights.state.match import Plan, is_resume, plan_load
 from mmweights.state.names import Rename, renamer
@@ -299,12 +299,14 @@ def load(
     progress = arguments.reporter(progress)
     run.wait_before_reading()
     with arguments.collector_paused():
-        if file := isinstance(run.path, Path) and detect.find(run.path):
-            return foreign.load(file, verify)
-        _, found = native.read(run, None, mapped=False, progress=progress, verify=verify)
-    if found.is_tree:
-        return found.tree
-    whole = {"step": found.step, "model": decode.state_dict(found)}
-    if found.optimizers:
-        whole["optimizer"] = found.optimizers.get("", found.optimizers)
-    return {**whole, "extra": found.extra}
+        file = detect.find(run.path) if isinstance(run.path, Path) else None
+        if file:
+            saved = foreign.read(file, verify=verify, mapped=False)
+            return saved.tree if saved.is_tree else saved.state_dict()
+        saved = native.read(run, None, mapped=False, progress=progress, verify=verify).contents
+    if saved.is_tree:
+        return saved.tree
+    whole = {"step": saved.step, "model": saved.state_dict()}
+    if saved.optimizers:
+        whole["optimizer"] = saved.optimizer_state()
+    return {**whole, "extra": saved.extra}

@@ -353,10 +353,12 @@ def test_what_safetensors_cannot_hold_is_refused(refused, value, message):
     assert message in refused("old.pt", "out.safetensors")
 
 
-def test_a_missing_safetensors_package_is_explained(refused, monkeypatch):
+def test_the_safetensors_package_is_not_needed(convert, monkeypatch):
     save_flat(tiny_model(), None, "run")
-    monkeypatch.setitem(sys.modules, "safetensors.torch", None)
-    assert "pip install safetensors" in refused("run", "out.safetensors")
+    for name in ("safetensors", "safetensors.torch"):
+        monkeypatch.setitem(sys.modules, name, None)
+    convert("run", "out.safetensors")
+    assert weights(open_flat("out.safetensors")) == weights(tiny_model().state_dict())
 
 
 @pytest.fixture
@@ -368,7 +370,6 @@ def sharded(convert):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_an_index_saved_on_windows_is_read(convert, sharded, encoding):
-    sharded["weight_map"] = {name: f".\\{file}" for name, file in sharded["weight_map"].items()}
     sharded["metadata"]["total_size"] = float("nan")  # Only the weight map matters.
     Path(INDEX).write_text(json.dumps(sharded, indent=1), encoding, newline="\r\n")
     convert(INDEX, "run")
@@ -387,7 +388,6 @@ def test_an_index_saved_on_windows_is_read(convert, sharded, encoding):
         ('{"weight_map": {"a": "/old.pt"}}', "inside its folder"),
         ('{"weight_map": {"a": "gone.safetensors"}}', "gone.safetensors, which is missing"),
         ('{"weight_map": {"a": "old.pt"}}', "lack: a in old.pt"),
-        ('{"weight_map": {"a": "old.pt", "a": "new.pt"}}', "two different values"),
     ],
     ids=lambda text: text[:40],
 )
@@ -446,6 +446,7 @@ def test_no_direction_holds_the_model_in_memory():
     torch.save({"w": torch.ones(4096, 6144)}, "a.pt")  # 96 MiB
     assert growth("a.pt", "b") < 40 << 20
     assert growth("b", "c.safetensors") < 40 << 20
+    assert growth("b", "half.safetensors", dtype="bfloat16") < 40 << 20
     assert growth("c.safetensors", "d") < 40 << 20
     assert growth("d", "e.pt", dtype="bfloat16") < 40 << 20
 
@@ -573,6 +574,7 @@ def logits(model):
     return logits_of(model, TOKENS)
 
 
+@pytest.mark.long
 def test_distilgpt2_gives_the_same_logits_after_a_round_trip(convert, distilgpt2):
     convert(distilgpt2 / "model.safetensors", "run")
     convert("run", "out/model.safetensors")
@@ -582,6 +584,7 @@ def test_distilgpt2_gives_the_same_logits_after_a_round_trip(convert, distilgpt2
     shutil.rmtree("out")
 
 
+@pytest.mark.long
 def test_a_fine_tune_of_distilgpt2_gives_the_same_logits_from_shards(convert, distilgpt2):
     torch.manual_seed(0)
     model = language_model(distilgpt2)

@@ -1,109 +1,109 @@
-"""Write safetensors: one file, or shards with the index that transformers reads."""
+"""Write safetensors: one file, or shards with the index that transformers reads.
 
-import re
+Each tensor goes straight from its source into its file, and is cast and put in order on the way.
+"""
+
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from mmweights.errors import CheckpointError, join_first_few
-from mmweights.export import scratch
-from mmweights.format.records import Contents
-from mmweights.format.safetensors import index, tie_labels
-from mmweights.sources.index import SUFFIX
-from mmweights.store import fs
-from mmweights.store.windows import Progress, counted
+from mmweights.export import casts
+from mmweights.export.output import Exported, ReportingFile
+from mmweights.format import safetensors
+from mmweights.format.records import TensorInfo
+from mmweights.state.decode import Decoded
+from mmweights.store.windows import Progress
 from mmweights.tensors import layout
-from mmweights.transfer import views
+
+_Files = dict[str, list[TensorInfo]]  # The tensors of each file, by its name.
 
 
 def write(
-    contents: Contents, file: Path, most: int | None, progress: Progress | None, notes: list[str]
-) -> list[Path]:
-    """Return the files, an index last. With `most`, they are shards of at most that many bytes."""
-    tensors, ties = _prepare(contents.weights, file.parent, notes)
-    shards = _deal(tensors, file, most) if most else {file.name: tensors}
-    total = sum(sizes := [sum(t.nbytes for t in shard.values()) for shard in shards.values()])
-    for (name, shard), _ in zip(shards.items(), counted(sizes, progress)):
-        _write_file(shard, ties, contents, file.with_name(name))
-    if not most:
-        return [file]
-    files = {name: file for file, shard in shards.items() for name in shard}
-    (listing := file.with_name(file.name + SUFFIX)).write_bytes(index(files, total))
-    return [*map(file.with_name, shards), listing]
+    contents: Decoded,
+    path: Path,
+    dtype: torch.dtype | None,
+    shard_size: int | None,
+    progress: Progress | None,
+) -> Exported:
+    """Write the weights to `path`, or with a `shard_size`, to shards that are named after it."""
+    weights = contents.weights
+    infos = _describe_all(weights, dtype)
+    # Of a tie, transformers looks for the first name: the embedding, not the output head.
+    first_name = casts.first_names(weights)
+    ties = {name: first for name, first in first_name.items() if name != first}
+    stored = [info for info in infos if info.name not in ties]
+    files = _deal(stored, path.name, shard_size)
+    _write_files(files, path.parent, contents, ties, progress)
+    paths = [path.with_name(name) for name in files]
+    if shard_size:
+        index = path.with_name(path.name + safetensors.INDEX_SUFFIX)
+        index.write_bytes(safetensors.build_index(files))
+        paths.append(index)
+    return Exported(paths, _notes(contents, [info.name for info in stored]))
 
 
-def _prepare(
-    weights: dict[str, Any], directory: Path, notes: list[str]
-) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Return tensors that are contiguous and share nothing, and the names tied to them."""
-    if unfit := [
-        name
-        for name, value in weights.items()
-        if not isinstance(value, Tensor) or not layout.is_strided(value) or value.is_meta
-    ]:
-        raise CheckpointError(
-            f"safetensors holds only dense tensors, which these are not: {join_first_few(unfit)}. "
-            "Convert to a .pt file instead."
-        )
-    # The first name is the one that transformers looks for: the embedding, not the output head.
-    first = scratch.first_names(weights)
-    tensors = {name: weights[name] for name in first.values()}
-    names = list(tensors)
-    overlapping = [names[n] for group in layout.overlaps([*tensors.values()]) for n in group]
-    if overlapping:
-        notes.append(
-            f"These overlapped in memory and are now separate: {join_first_few(overlapping)}."
-        )
-    awkward = {name: tensors[name] for name in overlapping} | {
-        name: t
-        for name, t in tensors.items()
-        if not (views.is_flat(t) and t.numel()) or 0 in t.stride()
-    }
-    ties = {name: kept for name, kept in first.items() if name != kept}
-    return tensors | scratch.copies(awkward, directory), ties
+def _describe_all(weights: dict[str, Any], dtype: torch.dtype | None) -> list[TensorInfo]:
+    """Return each weight as it will be written, or raise if the format cannot hold them all."""
+    infos = {name: _describe(name, value, dtype) for name, value in weights.items()}
+    if reason := safetensors.why_refused(infos):
+        raise CheckpointError(f"{reason}. Convert to a .pt file instead.")
+    return [info for info in infos.values() if info]
 
 
-def _write_file(
-    tensors: dict[str, Tensor], ties: dict[str, str], contents: Contents, path: Path
+def _describe(name: str, value: Any, dtype: torch.dtype | None) -> TensorInfo | None:
+    """Return a weight as it will be written, or None unless it is a dense tensor with values."""
+    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value) or not layout.is_strided(value):
+        return None
+    # A meta tensor has no memory, and neither has a wrapper around other tensors.
+    if value.is_meta or (value.numel() and not value.data_ptr()):
+        return None
+    dtype_name = str(casts.dtype_after(value, dtype)).removeprefix("torch.")
+    return TensorInfo(name, dtype_name, tuple(value.shape), shards=())
+
+
+def _deal(tensors: list[TensorInfo], file_name: str, shard_size: int | None) -> _Files:
+    if not shard_size:
+        return {file_name: tensors}
+    shards = safetensors.split_by_size(tensors, lambda info: info.nbytes, shard_size) or [[]]
+    return dict(zip(safetensors.shard_names(file_name, len(shards)), shards))
+
+
+def _write_files(
+    files: _Files, folder: Path, contents: Decoded, ties: dict[str, str], progress: Progress | None
 ) -> None:
-    labels = {**contents.labels, "format": "pt"}  # Transformers checks this one.
-    labels |= {"step": str(contents.step)} if contents.step else {}
-    labels |= tie_labels(ties, tensors)
-    try:
-        import safetensors.torch
-    except ImportError:
-        raise CheckpointError(
-            "this format needs the safetensors package: pip install safetensors"
-        ) from None
-    path.touch()
-    mode = path.stat().st_mode
-    try:
-        safetensors.torch.save_file(tensors, path, labels)
-    except KeyError as error:
-        raise CheckpointError(f"safetensors has no dtype {error}; use a .pt file") from None
-    except (safetensors.SafetensorError, RuntimeError, ValueError) as error:
-        raise CheckpointError(f"cannot write {path.name}: {error}") from None
-    path.chmod(mode)  # Some versions write through a temporary file that only its owner can read.
+    labels = dict(contents.labels)
+    if contents.step:
+        labels["step"] = str(contents.step)
+    sizes = {name: sum(info.nbytes for info in tensors) for name, tensors in files.items()}
+    total = sum(sizes.values())
+    done = 0
+    for name, tensors in files.items():
+        in_order = sorted(tensors, key=safetensors.sort_key)
+        with open(folder / name, "wb") as file:
+            file.write(safetensors.build_header(in_order, ties, labels))
+            output = ReportingFile(file, progress, total, done)
+            for info in in_order:
+                dtype = layout.dtype_of(info.dtype)
+                casts.write_values(info.name, contents.weights[info.name], dtype, output.write)
+        done += sizes[name]
 
 
-def _deal(tensors: dict[str, Tensor], file: Path, most: int) -> dict[str, dict[str, Tensor]]:
-    """Cut tensors, in order, into shards by file name. One too large for a shard is alone."""
-    shards: list[dict[str, Tensor]] = [{}]
-    size = 0
-    for name, tensor in tensors.items():
-        if shards[-1] and size + tensor.nbytes > most:
-            shards.append({})
-            size = 0
-        shards[-1][name] = tensor
-        size += tensor.nbytes
-    count = len(shards)
-    return {f"{file.stem}-{n:05}-of-{count:05}{file.suffix}": s for n, s in enumerate(shards, 1)}
-
-
-def existing(file: Path) -> list[Path]:
-    """What a loader would take for this model: its index first, its shards, or the one file."""
-    shard = rf"{re.escape(file.stem)}-[0-9]{{5}}-of-[0-9]{{5}}{re.escape(file.suffix)}"
-    names = fs.list_directory(file.parent)
-    found = [name for name in (file.name + SUFFIX, file.name) if name in names]
-    return [file.with_name(n) for n in (*found, *(n for n in names if re.fullmatch(shard, n)))]
+def _notes(contents: Decoded, stored_names: list[str]) -> list[str]:
+    """Return a note for each thing that the files do not hold as the source did."""
+    notes = []
+    left_out = list(contents.extra)
+    if contents.optimizers:
+        left_out.insert(0, "the optimizer")
+    if left_out:
+        notes.append(f"Left out, as safetensors holds only weights: {join_first_few(left_out)}.")
+    separated = []
+    for positions in layout.overlaps([contents.weights[name] for name in stored_names]):
+        separated += [stored_names[position] for position in positions]
+    if separated:
+        notes.append(
+            f"These overlapped in memory and are now separate: {join_first_few(separated)}."
+        )
+    return notes

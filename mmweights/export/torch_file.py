@@ -2,84 +2,95 @@
 
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
 from mmweights.errors import CheckpointError, join_first_few
+from mmweights.export.output import Exported, ReportingFile
+from mmweights.format import plain
 from mmweights.format.lightning import CONFIGS_KEY, VERSION_KEY
-from mmweights.format.records import Contents
 from mmweights.sources.keys import as_step
-from mmweights.state.decode import state_dict
+from mmweights.state.decode import Decoded
 from mmweights.store.windows import Progress
 from mmweights.tensors import layout
 
 
-def as_tree(contents: Contents) -> Any:
-    """A bare state_dict if that is all there is; otherwise the dict that a loop would save."""
+def write(contents: Decoded, path: Path, progress: Progress | None) -> Exported:
+    """Write the contents to one file, as `as_tree` arranges them."""
+    tree = as_tree(contents)
+    with open(path, "wb") as file:
+        output: Any = ReportingFile(file, progress, total=_bytes_in(tree))
+        try:
+            torch.save(tree, output)
+        except RuntimeError as error:
+            raise output.error or CheckpointError(f"torch.save failed: {error}") from None
+    notes = []
+    if unusual := sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path)):
+        notes.append(f"torch.load will need weights_only=False for {join_first_few(unusual)}.")
+    return Exported([path], notes)
+
+
+def _bytes_in(tree: Any) -> int:
+    """Return the size of a tree's dense tensors. Tied ones count once."""
+    dense = filter(layout.is_strided, layout.tensors_in(tree))
+    sizes = {layout.identity(tensor): tensor.nbytes for tensor in dense}
+    return sum(sizes.values())
+
+
+def as_tree(contents: Decoded) -> Any:
+    """Return what torch.save would have been given: by Lightning, or else by a training loop.
+
+    That is a bare state_dict if there is nothing but weights.
+    """
     if contents.is_tree:
         return _with_configs(contents.tree)
-    model, optimizers, extra = state_dict(contents), contents.optimizers, contents.extra
-    if VERSION_KEY in extra:
-        states = {"optimizer_states": list(optimizers.values())} if optimizers else {}
-        return _with_configs({**extra, "state_dict": model, **states})
-    if not optimizers and not extra:
-        return model
-    whole = {"model": model}
-    if optimizers:
-        whole["optimizer"] = optimizers.get("", optimizers)
+    if VERSION_KEY in contents.extra:
+        return _with_configs(_as_lightning_saves(contents))
+    if contents.optimizers or contents.extra:
+        return _as_a_loop_saves(contents)
+    return contents.state_dict()
+
+
+def _as_lightning_saves(contents: Decoded) -> dict[str, Any]:
+    tree = {**contents.extra, "state_dict": contents.state_dict()}
+    if contents.optimizers:
+        tree["optimizer_states"] = list(contents.optimizers.values())
+    return tree
+
+
+def _as_a_loop_saves(contents: Decoded) -> dict[str, Any]:
+    """Return "model", "optimizer" and "step", with `extra` beside them unless its keys clash."""
+    tree = {"model": contents.state_dict()}
+    if contents.optimizers:
+        tree["optimizer"] = contents.optimizer_state()
     if contents.step is not None:
-        whole["step"] = contents.step
+        tree["step"] = contents.step
+    extra = dict(contents.extra)
     if as_step(extra.get("step")) == contents.step:
-        extra = {key: value for key, value in extra.items() if key != "step"}
-    return {**whole, **({"extra": extra} if whole.keys() & extra.keys() else extra)}
+        extra.pop("step", None)
+    if tree.keys() & extra.keys():
+        return {**tree, "extra": extra}
+    return {**tree, **extra}
 
 
 def _with_configs(tree: Any) -> Any:
-    """Give Lightning's hyperparameters back the types that they are read through."""
+    """Give Lightning's hyperparameters back the types of OmegaConf that they are read through."""
     if not isinstance(tree, dict) or CONFIGS_KEY not in tree or not find_spec("omegaconf"):
         return tree
-    from omegaconf import DictConfig, OmegaConf
+    from omegaconf import DictConfig, ListConfig
+
+    def rebuild(data: Any) -> Any:
+        return plain.rebuild(DictConfig if isinstance(data, dict) else ListConfig, data)
 
     tree = dict(tree)
     for key, names in tree.pop(CONFIGS_KEY).items():
         if names is None:
             tree[key.replace("hyper_parameters", "hparams_type")] = DictConfig
-            tree[key] = OmegaConf.create(tree[key])
+            tree[key] = rebuild(tree[key])
         else:
-            tree[key] = {n: OmegaConf.create(v) if n in names else v for n, v in tree[key].items()}
+            tree[key] = {
+                name: rebuild(value) if name in names else value
+                for name, value in tree[key].items()
+            }
     return tree
-
-
-class _Counted:
-    """Reports progress, and keeps the system's error, which torch turns into a RuntimeError."""
-
-    def __init__(self, file: BinaryIO, total: int, progress: Progress | None) -> None:
-        self.file, self.total, self.progress, self.flush = file, total, progress, file.flush
-        self.error: BaseException | None = None
-
-    def write(self, data: Any) -> int:
-        try:
-            count = self.file.write(data)
-            if self.progress:
-                self.progress(min(self.file.tell(), self.total), self.total)
-        except BaseException as error:
-            self.error = self.error or error
-            raise
-        return count
-
-
-def write(
-    contents: Contents, path: Path, progress: Progress | None, notes: list[str]
-) -> list[Path]:
-    dense = filter(layout.is_strided, layout.tensors_in(tree := as_tree(contents)))
-    size = sum({layout.identity(tensor): tensor.nbytes for tensor in dense}.values())
-    with open(path, "wb") as file:
-        counted: Any = _Counted(file, size, progress)
-        try:
-            torch.save(tree, counted)
-        except RuntimeError as error:
-            raise counted.error or CheckpointError(f"torch.save failed: {error}") from None
-    if unusual := sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path)):
-        notes.append(f"torch.load will need weights_only=False for {join_first_few(unusual)}.")
-    return [path]

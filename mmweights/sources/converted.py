@@ -1,64 +1,106 @@
-"""Match what another format holds, which knows no classes and names things as its writer did."""
+"""Fit a checkpoint that began in another format to the live objects.
 
-from collections.abc import Mapping
+It knows no classes, and names things as its writer did. It may have been converted long before
+this load, when there were no live objects to help.
+"""
+
 from dataclasses import replace
-from typing import Any
 
-from mmweights.format import values
-from mmweights.format.records import Contents
+from mmweights.format import nodes
+from mmweights.format.records import Contents, Node
+from mmweights.sources.keys import keys_for_optimizer
 from mmweights.state.live import Live
 from mmweights.state.names import Rename
-from mmweights.state.optimizers import nested
+from mmweights.state.optimizers.nested import has_own_shape
 from mmweights.state.optimizers.record import as_state_dict, whole_optimizer
 from mmweights.state.wrappers import DDP_PREFIX
 
-OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_state", "optim", "opt")
-
 
 def renamer(saved: Contents, live: Live, rename: Rename) -> Rename:
-    """Drop the prefixes that the model lacks: DDP's, and the key of a file's only model."""
-    places = {name for tree in live.models.values() for name in tree.places}
-    outer = {f"{part}.": f"{part}." for part in saved.parts} or {"": ""}
-    if len(saved.parts) == 1 and "" in live.models and outer.keys().isdisjoint(places):
-        outer = {old: "" for old in outer if rename(old) == old} or outer
-    for old in [*outer] if DDP_PREFIX not in places else ():
-        if all(n.startswith(old + DDP_PREFIX) for n in saved.weights if n.startswith(old)):
-            outer = {old + DDP_PREFIX: outer[old], **outer}
+    """Return a function that drops the prefixes which the model lacks, and then calls `rename`.
+
+    Those are DDP's, and the key of a file's only model.
+    """
+    places: set[str] = set()  # The prefixes of the live models' layers.
+    for tree in live.models.values():
+        places.update(tree.places)
+    new_prefixes = _model_prefixes(saved, live, places, rename)
+    if DDP_PREFIX not in places:
+        new_prefixes = _ddp_prefixes(saved, new_prefixes) | new_prefixes  # The longer go first.
 
     def new_name(name: str) -> str | None:
-        old = next(filter(name.startswith, outer), "")
-        return rename(outer.get(old, "") + name[len(old) :])
+        for old, new in new_prefixes.items():
+            if name.startswith(old):
+                return rename(new + name.removeprefix(old))
+        return rename(name)
 
     return new_name
 
 
+def _model_prefixes(
+    saved: Contents, live: Live, places: set[str], rename: Rename
+) -> dict[str, str]:
+    """Return the prefix of each saved model's weights, with what is to take its place."""
+    if not saved.parts:
+        return {"": ""}
+    prefixes = [f"{part}." for part in saved.parts]
+    if len(prefixes) == 1 and "" in live.models:
+        prefix = prefixes[0]
+        # It stays if the model has a layer of that name, or if the caller renames it.
+        if prefix not in places and rename(prefix) == prefix:
+            return {prefix: ""}
+    return {prefix: prefix for prefix in prefixes}
+
+
+def _ddp_prefixes(saved: Contents, model_prefixes: dict[str, str]) -> dict[str, str]:
+    """Return the same with DDP's prefix added, for each model whose weights all have that."""
+    prefixes = {}
+    for old, new in model_prefixes.items():
+        names = (name for name in saved.weights if name.startswith(old))
+        if all(name.startswith(old + DDP_PREFIX) for name in names):
+            prefixes[old + DDP_PREFIX] = new
+    return prefixes
+
+
 def with_optimizers(saved: Contents, live: Live) -> tuple[Contents, dict[str, str]]:
-    """Give each optimizer its record. Also return the keys in `extra` that some came from."""
-    records, keys = dict(saved.optimizers), dict[str, str]()
+    """Return the contents with a record under each live optimizer's name, as far as there is one.
+
+    Also return, by those names, the keys of `extra` that some records were taken from.
+    """
+    records = dict(saved.optimizers)
     is_lone = len(live.optimizers) == 1
-    if is_lone and len(records) == 1:
+    if is_lone and len(records) == 1:  # These two belong together, whatever their names.
         records = dict(zip(live.optimizers, records.values()))
-    for name, optimizer in live.optimizers.items():
-        if name in records and not nested.has_own_shape(optimizer):
-            continue
-        held = {key: dict(values.children(node)) for key, node in saved.extra.items()}
-        usual = (name, *((*OPTIMIZER_KEYS, *keys_like(optimizer, held, live)) if is_lone else ()))
-        if key := next((k for k in usual if values.children(saved.extra.get(k))), None):
-            records[name], keys[name] = whole_optimizer(saved.extra[key]), key
-        elif is_lone and len(records) > 1 and nested.has_own_shape(optimizer):
-            states = {key: as_state_dict(record) for key, record in records.items()}
-            records = {
-                name: whole_optimizer(states if "0" not in states else ("list", *states.values()))
-            }
-    extra = {key: node for key, node in saved.extra.items() if key not in keys.values()}
+    unmatched = [
+        name
+        for name, optimizer in live.optimizers.items()
+        if name not in records or has_own_shape(optimizer)
+    ]
+    keys = _keys_in_extra(unmatched, saved, live)
+    for name in unmatched:
+        if name in keys:
+            records[name] = whole_optimizer(saved.extra[keys[name]])
+        elif is_lone and len(records) > 1 and has_own_shape(live.optimizers[name]):
+            records = {name: whole_optimizer(_as_one_state_dict(records))}
+    taken = set(keys.values())
+    extra = {key: node for key, node in saved.extra.items() if key not in taken}
     return replace(saved, optimizers=records, extra=extra), keys
 
 
-def keys_like(optimizer: Any, tree: Mapping[Any, Any], live: Live) -> list[str]:
-    """The one key, if there is only one, whose dict has the keys of a wrapper's state_dict."""
-    own = nested.present_state(optimizer)
-    if not isinstance(own, Mapping) or not own:
-        return []
-    alike = (k for k, v in tree.items() if isinstance(v, Mapping) and v.keys() == own.keys())
-    found = [key for key in alike if key not in live.objects]
-    return found if len(found) == 1 else []
+def _keys_in_extra(names: list[str], saved: Contents, live: Live) -> dict[str, str]:
+    """Return, for each of some live optimizers, the key of `extra` that has its state_dict."""
+    if not names:
+        return {}
+    tree = {key: dict(nodes.children(node)) for key, node in saved.extra.items()}
+    keys = {}
+    for name in names:
+        if filled := [key for key in keys_for_optimizer(name, tree, live) if tree.get(key)]:
+            keys[name] = filled[0]
+    return keys
+
+
+def _as_one_state_dict(records: dict[str, dict[str, Node]]) -> Node:
+    """Return the list or the dict of state_dicts that a wrapper saved, and that was split up."""
+    state_dicts = {name: as_state_dict(record) for name, record in records.items()}
+    was_list = "0" in state_dicts
+    return nodes.list_of(state_dicts.values()) if was_list else state_dicts

@@ -1,277 +1,315 @@
-"""Find the model, the optimizers and the step in somebody's dict."""
+"""Decide which keys of somebody's dict are the model, the optimizers and the step."""
 
-from argparse import Namespace
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
-from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
 from mmweights.errors import CheckpointError, join_first_few
-from mmweights.format.plain import Placeholder
-from mmweights.format.records import MAX_STEP, Contents
-from mmweights.sources.converted import OPTIMIZER_KEYS, keys_like
+from mmweights.format import containers
+from mmweights.format.records import MAX_STEP
+from mmweights.sources import key_paths
+from mmweights.sources.key_paths import by_key, last_key
+from mmweights.sources.recognize import is_model, is_optimizer, is_state_dict
+from mmweights.state.decode import Decoded
 from mmweights.state.live import Live
 from mmweights.state.optimizers.nested import has_own_shape, present_state
 from mmweights.state.optimizers.record import is_standard
 from mmweights.state.wrappers import DDP_PREFIX, bare_name
 
+# The keys that people use, each list with the likeliest first.
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module", "net", "weights")
+_OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_state", "optim", "opt")
 _STEP_KEYS = ("step", "global_step", "steps", "iteration", "iter_num", "iter", "epoch")
+_MODEL_DEPTH = 3  # How many levels below the top a model is looked for.
+
+_Tree = Mapping[str, Any]
 
 
 def split(
-    tree: Any,
-    model_keys: Sequence[str],
-    optimizer_keys: Sequence[str],
-    notes: list[str],
+    value: Any,
+    model_keys: Sequence[str] = (),
+    optimizer_keys: Sequence[str] = (),
     live: Live | None = None,
-) -> Contents:
-    """With `live`, what the caller passed decides among the keys."""
-    if not isinstance(tree := _keyed(tree), Mapping):
-        raise CheckpointError(f"expected a dict with weights in it; found a {type(tree).__name__}")
-    if not model_keys and not optimizer_keys and _is_state_dict(tree) and not _models(tree):
-        return Contents(dict(tree), dict(getattr(tree, "_metadata", {})))
-    apart = _passed_in_extra(tree, live)
-    as_named = bool(live and all(map(_is_model, map(tree.get, live.models))))
-    model_keys = model_keys or ([*live.models] if live and as_named else _model_keys(tree, live))
-    if not model_keys:  # The weights stand among the loop's own values.
-        weights = {key: value for key, value in tree.items() if isinstance(value, Tensor)}
-        rest = {key: value for key, value in tree.items() if key not in weights}
-        return split({**rest, "": weights}, [""], optimizer_keys, notes, live)
-    models = {_name(key): _at(tree, key) for key in model_keys}
-    given = {key: _at(tree, key) for key in optimizer_keys}
-    beside = _beside(tree, model_keys[0])
-    found = given or {key: value for key, value in beside.items() if _optimizers(value, "")}
-    found = found or {key: value for key, value in tree.items() if _optimizers(value, "")}
-    stepping = live.optimizers.values() if live and not found else ()
-    if stepping and all(is_standard(present_state(own), own) for own in stepping):
-        found = _optimizers_below(tree, apart)
-    found = {key: value for key, value in found.items() if key not in apart}
-    optimizers = {}
-    for key, value in found.items():
-        if not (inside := _optimizers(value, _name(key))):
-            raise CheckpointError(f"{key!r} is not an optimizer's state_dict: no 'param_groups'")
-        optimizers.update(
-            {f"{_name(key)}_{n}" if n in optimizers else n: o for n, o in inside.items()}
-        )
-    if len(optimizers) == 1:
-        optimizers = {"": optimizers.popitem()[1]}
-    rest = _without(tree, [*model_keys, *found])
-    contents = _gather(models if as_named or len(models) > 1 else models.popitem()[1], model_keys)
-    extra = {str(key): value for key, value in rest.items()}
-    near = {key.rpartition(".")[2]: value for key, value in beside.items()}
-    extra = {key: near[key] for key in apart & near.keys()} | extra
-    around = (item for key in found for item in _beside(tree, key).items())
-    step = _step({key.rpartition(".")[2]: value for key, value in around} | near | rest, notes)
-    return replace(contents, optimizers=optimizers, step=step, extra=extra)
+) -> Decoded:
+    """Return a tree as weights, optimizers and a step, with all else in `extra`.
+
+    Keys that are not given are looked for. With `live`, what the caller passed helps to choose.
+    """
+    if not containers.is_container(value):
+        raise CheckpointError(f"expected a dict with weights in it; found a {type(value).__name__}")
+    tree = by_key(value)
+    if not model_keys and not optimizer_keys and is_state_dict(tree) and not _models_in(tree):
+        return _as_one_model(tree)
+
+    named_keys = _names_of_live_models(tree, live)
+    model_keys = model_keys or named_keys or _find_model(tree, live)
+    if not model_keys:
+        tree = _with_weights_gathered(tree)
+        model_keys = [""]
+    contents = _read_models(tree, model_keys, keeps_names=bool(named_keys))
+
+    reserved = _reserved_keys(tree, live)
+    optimizers = _find_optimizers(tree, optimizer_keys, model_keys[0], reserved, live)
+    contents = replace(contents, optimizers=_name_optimizers(optimizers))
+
+    rest = key_paths.without(tree, [*model_keys, *optimizers])
+    beside_model = _beside(tree, [model_keys[0]])
+    # The caller passes an object under its last key, even if the file has it next to the model.
+    nested_objects = {key: item for key, item in beside_model.items() if key in reserved}
+    contents = replace(contents, extra=nested_objects | rest)
+    return _with_step(contents, _beside(tree, optimizers) | beside_model | rest)
 
 
-def _keyed(value: Any) -> Any:
-    """A container as a dict with string keys. Anything else stays as it is."""
-    if isinstance(value, Namespace | SimpleNamespace):
-        return vars(value)
-    if isinstance(value, list | tuple):
-        value = dict(enumerate(value))
-    if isinstance(value, Mapping) and not all(type(key) is str for key in value):
-        return {str(key): item for key, item in value.items()}
-    return value
+def _beside(tree: _Tree, paths: Iterable[str]) -> dict[str, Any]:
+    """Return what is in the same container as any of some nested paths, by its last key."""
+    values = {}
+    for path in paths:
+        for sibling, value in key_paths.beside(tree, path).items():
+            values[last_key(sibling)] = value
+    return values
 
 
-def _passed_in_extra(tree: Mapping[Any, Any], live: Live | None) -> set[str]:
-    """The keys that are to stay as they are. A wrapper takes its state_dict whole."""
-    if not live:
-        return set()
-    keys = {*live.objects, *(path.partition(".")[0] for path in live.objects)}
-    others = {key: value for key, value in tree.items() if not _is_state_dict(value)}
-    for name, own in live.optimizers.items():
-        if has_own_shape(own):
-            keys.update([name] if name else [*OPTIMIZER_KEYS, *keys_like(own, others, live)])
-    return keys
-
-
-def _beside(tree: Mapping[Any, Any], path: str) -> dict[str, Any]:
-    """What stands in the same dict as a nested key, by dotted path."""
-    parent = path.rpartition(".")[0]
-    around = _keyed(_at(tree, parent)) if parent and path not in tree else None
-    if not isinstance(around, Mapping) or _is_state_dict(around):
-        return {}
-    return {f"{parent}.{key}": value for key, value in around.items()}
-
-
-def _is_state_dict(value: Any) -> bool:
-    if not isinstance(value, Mapping) or not value or not all(type(k) is str for k in value):
-        return False
-    return hasattr(value, "_metadata") or all(
-        isinstance(item, Tensor)
-        or name.endswith("_extra_state")
-        or (isinstance(item, Placeholder) and name.endswith("weight"))
-        for name, item in value.items()
-    )
-
-
-def _is_model(value: Any) -> bool:
-    """A state_dict, or a dict of them."""
-    if not isinstance(value, Mapping) or not value:
-        return False
-    return _is_state_dict(value) or all(map(_is_state_dict, value.values()))
-
-
-def _models(tree: Mapping[Any, Any]) -> list[str]:
-    return [
-        key
-        for key, value in tree.items()
-        if type(key) is str and not key.endswith("_extra_state") and _is_model(value)
-    ]
-
-
-def _candidates(tree: Mapping[Any, Any], depth: int = 3) -> dict[str, Any]:
-    """The models of the outermost level that has any, by dotted path."""
-    found = {key: tree[key] for key in _models(tree)}
-    for key, value in tree.items() if depth and found.keys().isdisjoint(_MODEL_KEYS) else ():
-        if isinstance(value, Mapping) and key not in found and not _is_optimizer(value):
-            inner = _candidates(value, depth - 1).items()
-            usual = [(p, m) for p, m in inner if p.rpartition(".")[2] in _MODEL_KEYS]
-            found |= {f"{key}.{p}": m for p, m in (usual if _models(tree) else inner)}
-    return found
-
-
-def _model_keys(tree: Mapping[Any, Any], live: Live | None) -> list[str]:
-    """The one key of the model, or none if tensors at the top are its weights."""
-    found = _candidates(tree)
-    if not found and not any(isinstance(value, Tensor) for value in tree.values()):
-        # Lists come last, as one may hold samples, which look like weights.
-        found = {
-            f"{key}.{at}": item
-            for key, value in tree.items()
-            if isinstance(value, list | tuple)
-            for at, item in enumerate(value)
-            if _is_state_dict(item)
-        }
-    found = {key: m for key, m in found.items() if not live or key not in live.objects} or found
-    flat = {key for key, value in tree.items() if type(key) is str and isinstance(value, Tensor)}
-    ours = {name for own in live.names.parameters.values() for name in own} if live else set()
-    if flat & ours or (flat and not found):
-        return []
-
-    def fit(key: str) -> int:
-        return len(ours & {bare_name(str(name)).removeprefix(DDP_PREFIX) for name in found[key]})
-
-    best = max(map(fit, found), default=0)
-    keys = [key for key in found if fit(key) == best]
-    if usual := [key for name in _MODEL_KEYS for key in keys if key.rpartition(".")[2] == name]:
-        return usual[:1]
-    if len(keys) == 1:
-        return keys
-    problem = "several keys hold weights" if keys else "found no weights among the keys"
-    advice = "Pass the model as {key: model}." if live else "Choose with --model-key."
-    raise CheckpointError(f"{problem}: {join_first_few(map(str, keys or tree))}. {advice}")
-
-
-def _name(key: Any) -> str:
+def _as_name(key: Any) -> str:
+    """Return the name of the model or the optimizer under a key."""
     return str(key).replace(".", "_")  # The dot ends a model's name in the names of its weights.
 
 
-def _at(tree: Any, path: str) -> Any:
-    """Follow a dotted path through dicts and lists, or into the names of a state_dict."""
-    if isinstance(tree, list | tuple):
-        tree = dict(enumerate(tree))
-    keys = {str(key): key for key in tree} if isinstance(tree, Mapping) else {}
-    if path in keys:
-        return tree[keys[path]]
-    for name, key in keys.items():
-        if path.startswith(f"{name}."):
-            return _at(tree[key], path[len(name) + 1 :])
-    if inside := [name for name in keys if name.startswith(f"{path}.")]:
-        part: Any = OrderedDict((name[len(path) + 1 :], tree[keys[name]]) for name in inside)
-        versions = getattr(tree, "_metadata", {}).items()
-        part._metadata = {
-            name[len(path) + 1 :]: v for name, v in versions if f"{name}.".startswith(f"{path}.")
-        }
-        return part
-    raise CheckpointError(f"there is no key {path!r}; found {join_first_few(keys) or 'none there'}")
+# The model
 
 
-def _without(tree: Mapping[Any, Any], paths: list[Any]) -> dict[Any, Any]:
-    """What is left when paths are taken out. The rest of a state_dict goes with its part."""
-    if _is_state_dict(tree):
-        return {}
-    rest = {}
-    for key, value in tree.items():
-        deeper = [p[len(f"{key}.") :] for p in map(str, paths) if p.startswith(f"{key}.")]
-        if deeper and isinstance(value, Mapping | list | tuple):
-            held = value if isinstance(value, Mapping) else _keyed(value)
-            rest.update({key: left} if (left := _without(held, deeper)) else {})
-        elif not deeper and str(key) not in map(str, paths):
-            rest[key] = value
-    return rest
+def _names_of_live_models(tree: _Tree, live: Live | None) -> list[str]:
+    """Return the names that the caller gave its models, if the tree has a model under each."""
+    if live and all(is_model(tree.get(name)) for name in live.models):
+        return list(live.models)
+    return []
 
 
-def _gather(model: Any, keys: Sequence[str]) -> Contents:
-    if not _is_model(model):
-        raise CheckpointError(
-            f"{join_first_few(map(repr, keys))} does not hold a model's state_dict"
-        )
-    if _is_state_dict(model):
-        return Contents(dict(model), dict(getattr(model, "_metadata", {})))
-    parts = {_name(name): state for name, state in model.items()}
-    weights = {f"{part}.{n}": v for part, state in parts.items() for n, v in state.items()}
-    versions = {
-        f"{part}.{name}".rstrip("."): version
-        for part, state in parts.items()
-        for name, version in getattr(state, "_metadata", {}).items()
-    }
-    return Contents(weights, versions, parts=list(parts))
+def _find_model(tree: _Tree, live: Live | None) -> list[str]:
+    """Return the one path of the model, or none if the tensors at the top are its weights."""
+    tensor_keys = {key for key, value in tree.items() if isinstance(value, Tensor)}
+    candidates = _nested_models(tree, _MODEL_DEPTH)
+    if not candidates and not tensor_keys:
+        # Lists come last, as one may hold samples, which look like weights.
+        candidates = _models_in_lists(tree)
+    live_names: set[str] = set()
+    if live:
+        not_objects = {key: model for key, model in candidates.items() if key not in live.objects}
+        candidates = not_objects or candidates
+        live_names = live_names.union(*live.names.parameters.values())
+    if tensor_keys & live_names or (tensor_keys and not candidates):
+        return []
+    best = _best_fitting(candidates, live_names)
+    if len(best) == 1:
+        return best
+    problem = "several keys hold weights" if best else "found no weights among the keys"
+    advice = "Pass the model as {key: model}." if live else "Choose with --model-key."
+    raise CheckpointError(f"{problem}: {join_first_few(best or tree)}. {advice}")
 
 
-def _is_optimizer(value: Any) -> bool:
-    if not isinstance(value, Mapping) or not isinstance(value.get("state"), Mapping):
-        return False
-    groups = value.get("param_groups")
-    return isinstance(groups, list) and all(
-        isinstance(group, Mapping)
-        and isinstance(group.get("params"), list)
-        and all(type(number) in (int, str) for number in group["params"])
-        for group in groups
-    )
-
-
-def _optimizers(value: Any, name: str) -> dict[str, Any]:
-    """One optimizer's state_dict, or a list or dict of them, by name. They are known by shape."""
-    if _is_optimizer(value):
-        return {name: value}
-    if isinstance(value, list | tuple):
-        value = dict(enumerate(value))
-    if isinstance(value, Mapping) and all(map(_is_optimizer, value.values())):
-        return {_name(key): optimizer for key, optimizer in value.items()}
-    return {}
-
-
-def _optimizers_below(tree: Mapping[Any, Any], apart: set[str]) -> dict[str, Any]:
-    """Those one level down, by dotted path."""
+def _models_in(tree: Mapping[Any, Any]) -> dict[str, Any]:
     return {
-        f"{key}.{name}": item
+        key: value
         for key, value in tree.items()
-        if isinstance(value, Mapping) and key not in apart
-        for name, item in value.items()
-        if _optimizers(item, "")
+        if type(key) is str and not key.endswith("_extra_state") and is_model(value)
     }
+
+
+def _nested_models(tree: Mapping[Any, Any], depth: int) -> dict[str, Any]:
+    """Return the models of the outermost level that has any, by path.
+
+    Unless one of those has a usual key, deeper models that have one are candidates too.
+    """
+    outer = _models_in(tree)
+    if depth == 0 or any(key in outer for key in _MODEL_KEYS):
+        return outer
+    models = dict(outer)
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and key not in outer and not is_optimizer(value):
+            for path, model in _nested_models(value, depth - 1).items():
+                if not outer or last_key(path) in _MODEL_KEYS:
+                    models[f"{key}.{path}"] = model
+    return models
+
+
+def _models_in_lists(tree: _Tree) -> dict[str, Any]:
+    models = {}
+    for key, value in tree.items():
+        if isinstance(value, list | tuple):
+            for index, item in enumerate(value):
+                if is_state_dict(item):
+                    models[f"{key}.{index}"] = item
+    return models
+
+
+def _best_fitting(candidates: dict[str, Any], live_names: set[str]) -> list[str]:
+    """Return the paths of the models with the most live names. A usual key decides a draw."""
+    scores = {}
+    for path, model in candidates.items():
+        names = {bare_name(str(name)).removeprefix(DDP_PREFIX) for name in model}
+        scores[path] = len(names & live_names)
+    best_score = max(scores.values(), default=0)
+    best = [path for path, score in scores.items() if score == best_score]
+    for usual_key in _MODEL_KEYS:
+        for path in best:
+            if last_key(path) == usual_key:
+                return [path]
+    return best
+
+
+def _with_weights_gathered(tree: _Tree) -> _Tree:
+    """Return a tree whose weights stand among the loop's values, with them under the empty key."""
+    weights = {key: value for key, value in tree.items() if isinstance(value, Tensor)}
+    others = {key: value for key, value in tree.items() if key not in weights}
+    return {**others, "": weights}
+
+
+def _read_models(tree: _Tree, paths: Sequence[str], keeps_names: bool) -> Decoded:
+    """Return the weights at some paths. A lone model loses its name, unless `keeps_names`."""
+    models = {_as_name(path): key_paths.at(tree, path) for path in paths}
+    model = models if keeps_names or len(models) > 1 else next(iter(models.values()))
+    if not is_model(model):
+        raise CheckpointError(
+            f"{join_first_few(map(repr, paths))} does not hold a model's state_dict"
+        )
+    return _as_one_model(model) if is_state_dict(model) else _as_several_models(model)
+
+
+def _as_one_model(state_dict: _Tree) -> Decoded:
+    return Decoded(weights=dict(state_dict), metadata=dict(getattr(state_dict, "_metadata", {})))
+
+
+def _as_several_models(state_dicts: Mapping[Any, _Tree]) -> Decoded:
+    """Return the weights of several models, each with its model's name in front."""
+    by_name = {_as_name(key): state_dict for key, state_dict in state_dicts.items()}
+    weights = {}
+    metadata = {}
+    for part, state_dict in by_name.items():
+        for name, value in state_dict.items():
+            weights[f"{part}.{name}"] = value
+        for layer, version in getattr(state_dict, "_metadata", {}).items():
+            metadata[f"{part}.{layer}".rstrip(".")] = version
+    return Decoded(weights, metadata, parts=list(by_name))
+
+
+# The optimizers
+
+
+def keys_for_optimizer(name: str, tree: _Tree, live: Live) -> list[str]:
+    """Return where a live optimizer's whole state_dict may be, the likeliest key first.
+
+    This is for one that cannot be told by its shape, as a wrapper's may have any. One of several
+    is only ever under its name.
+    """
+    keys = [name] if name else []
+    if len(live.optimizers) > 1:
+        return keys
+    keys += _OPTIMIZER_KEYS
+    present = present_state(live.optimizers[name])
+    if not isinstance(present, Mapping) or not present:
+        return keys
+    alike = [
+        key
+        for key, value in tree.items()
+        if isinstance(value, Mapping) and value.keys() == present.keys() and key not in live.objects
+    ]
+    return keys + alike if len(alike) == 1 else keys
+
+
+def _reserved_keys(tree: _Tree, live: Live | None) -> set[str]:
+    """Return the keys that stay in `extra`, since a live object takes their values whole."""
+    if not live:
+        return set()
+    reserved = set(live.objects)
+    reserved.update(path.partition(".")[0] for path in live.objects)
+    not_weights = {key: value for key, value in tree.items() if not is_state_dict(value)}
+    for name, optimizer in live.optimizers.items():
+        if has_own_shape(optimizer):
+            reserved.update(keys_for_optimizer(name, not_weights, live))
+    return reserved
+
+
+def _find_optimizers(
+    tree: _Tree, given: Sequence[str], model_path: str, reserved: set[str], live: Live | None
+) -> dict[str, Any]:
+    """Return the values that hold optimizers, by path.
+
+    They are those given, or else those beside the model, at the top, or one level down.
+    """
+    if given:
+        return {path: key_paths.at(tree, path) for path in given}
+    found = _holding_optimizers(key_paths.beside(tree, model_path)) or _holding_optimizers(tree)
+    if not found and live and _has_only_standard_optimizers(live):
+        found = _holding_optimizers(_one_level_down(tree, reserved))
+    return {path: value for path, value in found.items() if path not in reserved}
+
+
+def _has_only_standard_optimizers(live: Live) -> bool:
+    """Return whether optimizers were passed, and none is a wrapper that wants a nested one."""
+    optimizers = live.optimizers.values()
+    return bool(optimizers) and all(is_standard(present_state(each), each) for each in optimizers)
+
+
+def _one_level_down(tree: _Tree, skipped: Container[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and key not in skipped:
+            values |= {f"{key}.{inner_key}": item for inner_key, item in value.items()}
+    return values
+
+
+def _holding_optimizers(values: _Tree) -> dict[str, Any]:
+    return {path: value for path, value in values.items() if _optimizers_in(value, path)}
+
+
+def _optimizers_in(value: Any, path: str) -> dict[str, Any]:
+    """Return one optimizer's state_dict, or those of a list or a dict of them, by name."""
+    if is_optimizer(value):
+        return {_as_name(path): value}
+    if not isinstance(value, Mapping | list | tuple):
+        return {}
+    if not all(map(is_optimizer, containers.child_values(value))):
+        return {}
+    return {_as_name(key): optimizer for key, optimizer in containers.children(value).items()}
+
+
+def _name_optimizers(values_by_path: _Tree) -> dict[str, Any]:
+    """Return each optimizer's state_dict under a name of its own. A lone one has the empty name."""
+    by_name: dict[str, Any] = {}
+    for path, value in values_by_path.items():
+        optimizers = _optimizers_in(value, path)
+        if not optimizers:
+            raise CheckpointError(f"{path!r} is not an optimizer's state_dict: no 'param_groups'")
+        for name, state_dict in optimizers.items():
+            unique_name = f"{_as_name(path)}_{name}" if name in by_name else name
+            by_name[unique_name] = state_dict
+    if len(by_name) == 1:
+        return {"": next(iter(by_name.values()))}
+    return by_name
+
+
+# The step
 
 
 def as_step(value: Any) -> int | None:
+    """Return the step that a number or a tensor of one element stands for, if it can be one."""
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
-    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
-    return int(value) if whole and type(value) is not bool and 0 <= value <= MAX_STEP else None
+    if type(value) is bool:
+        return None
+    is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    return int(value) if is_whole and 0 <= value <= MAX_STEP else None
 
 
-def _step(rest: Mapping[Any, Any], notes: list[str]) -> int | None:
+def _with_step(contents: Decoded, values: _Tree) -> Decoded:
+    """Return the contents with the step from the first usual key that has one."""
     for key in _STEP_KEYS:
-        if (step := as_step(rest.get(key))) is not None:
-            if key == "epoch":
-                notes.append("The step is the value of 'epoch'; --step sets another.")
-            return step
-    return None
+        step = as_step(values.get(key))
+        if step is None:
+            continue
+        if key == "epoch":
+            contents = contents.with_note("The step is the value of 'epoch'; --step sets another.")
+        return replace(contents, step=step)
+    return contents

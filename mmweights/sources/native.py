@@ -1,14 +1,15 @@
-"""Read mmweights checkpoints, with no live model."""
+"""Read a checkpoint of mmweights as decoded contents, with no live model."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mmweights.format.records import Contents
+from mmweights.format import contents
 from mmweights.run import Run
-from mmweights.state.decode import decoded
+from mmweights.state import decode
+from mmweights.state.decode import Decoded
 from mmweights.store.reader import Reader
 from mmweights.store.url import Location
 from mmweights.store.windows import Progress
@@ -16,38 +17,62 @@ from mmweights.tensors import codec
 from mmweights.tensors.loader import Loader
 
 
+class DecodedCheckpoint(NamedTuple):
+    """The checkpoint that `read` chose, and what it holds."""
+
+    location: Location
+    contents: Decoded
+    has_optimizer: bool  # Even if that was not read.
+
+
 def read(
     run: Run,
     step: int | str | None,
     with_optimizer: bool = True,
+    *,
     mapped: bool = True,
     progress: Progress | None = None,
     verify: bool = True,
-) -> tuple[Location, Contents]:
-    """The checkpoint chosen, and its decoded contents, mapped or in memory of their own."""
+) -> DecodedCheckpoint:
+    """Read a run's wanted checkpoint. Its tensors are mapped, or have memory of their own."""
 
-    def attempt(reader: Reader) -> Contents:
+    def decode_and_verify(reader: Reader) -> Decoded:
         loader = Loader(reader, verify, progress)
-        storages: dict[tuple[int, int], torch.UntypedStorage] = {}
-
-        def tensor_for(row: int) -> Tensor:
-            # torch.save sees that tensors overlap only if they have the same storage object.
-            tensor: Any = loader.mapped(row)
-            if tensor.numel():
-                own = tensor.untyped_storage()
-                storage = storages.setdefault((own.data_ptr(), own.nbytes()), own)
-                tensor.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-            return tensor  # type: ignore[no-any-return]
-
-        decode = partial(codec.decode, tensor=tensor_for if mapped else loader.owned)
-        contents = decoded(
-            reader.manifest.contents, partial(decode, ready=loader.check), with_optimizer
-        )
+        tensor_of_row = _MappedTensors(loader).get if mapped else loader.owned
+        decode_node = partial(codec.decode, tensor=tensor_of_row, ready=loader.check)
+        decoded = decode.of_manifest(reader.manifest, decode_node, with_optimizer)
         loader.check()
-        return contents
+        return decoded
 
-    found = run.checkpoints() if step is not None else []
-    is_tree = bool(found and found[0].header and found[0].header.step is None)
-    opened = run.open(None if is_tree else step, attempt)
+    if step is not None and _is_tree(run):
+        step = None  # There is nothing to choose from. The caller may record the step instead.
+    opened = run.open(step, decode_and_verify)
     opened.reader.close()
-    return opened.reader.path, opened.result
+    has_optimizer = contents.has_optimizer(opened.reader.manifest.contents)
+    return DecodedCheckpoint(opened.reader.path, opened.result, has_optimizer)
+
+
+def _is_tree(run: Run) -> bool:
+    """Return whether a run's path names what `save` wrote, which has no step."""
+    checkpoints = run.checkpoints()
+    header = checkpoints[0].header if checkpoints else None
+    return header is not None and header.step is None
+
+
+class _MappedTensors:
+    """A loader's mapped tensors, with one storage object for all those that share memory.
+
+    torch.save sees that tensors overlap only if they have the same storage object.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._storages: dict[tuple[int, int], torch.UntypedStorage] = {}  # By address and size.
+
+    def get(self, row: int) -> Tensor:
+        tensor = self._loader.mapped(row)
+        if tensor.numel():
+            storage = tensor.untyped_storage()
+            shared: Any = self._storages.setdefault((storage.data_ptr(), storage.nbytes()), storage)
+            tensor.set_(shared, tensor.storage_offset(), tensor.shape, tensor.stride())
+        return tensor

@@ -1,299 +1,265 @@
-"""Build what a pickle describes, from a fixed table and from the classes that torch trusts.
+"""Build what a pickle describes, from `known_calls.py` and from the classes that torch trusts.
 
 Anything else becomes its plain data where that is evident, and a placeholder where it is not.
 """
 
-import datetime as dt
-import pathlib
-import re
-from argparse import Namespace
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
-from decimal import Decimal
-from fractions import Fraction
-from types import SimpleNamespace
-from typing import Any
-from uuid import UUID
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.torch_version import TorchVersion
+from torch import Tensor
 
 from mmweights.errors import CheckpointError
+from mmweights.format import containers
 from mmweights.format.plain import Placeholder
 from mmweights.format.records import MAX_NESTING
 from mmweights.ranks import shards
-from mmweights.sources.pickles import Call, is_name
+from mmweights.sources.known_calls import BY_ARGUMENTS, BY_STATE, FACTORIES
+from mmweights.sources.pickles import STORAGE, Call, is_name
 from mmweights.tensors import classes, codec, private
 
-_MOST_VALUES = 20_000_000  # Counting each use: a few bytes can refer to one list without end.
-_FACTORIES: dict[str, type] = {
-    f"builtins.{t.__name__}": t for t in (list, dict, set, tuple, int, float, str, bool)
-}
-_FACTORIES |= {"builtins.long": int, "builtins.unicode": str, "collections.Counter": Counter}
+_MAX_VALUES = 20_000_000  # Counting each use: a few bytes can refer to one list without end.
+_MAX_DEPTH = MAX_NESTING // 3  # One level may take three in a manifest.
+_TO_BUILD = (list, tuple, dict, set, frozenset, Call)  # Other values, but names, are themselves.
 
 
-def _tensor(
-    storage: Tensor, offset: int, shape: Any, strides: Any, grad: Any = False, *rest: Any
-) -> Tensor:
-    tensor = storage.as_strided(shape, strides, offset).detach()
-    flags = (rest[1:] and rest[1]) or {}
-    tensor = tensor.conj() if flags.get("conj") else tensor
-    return (-tensor if flags.get("neg") else tensor).requires_grad_(bool(grad))
+class _Built(NamedTuple):
+    """The value for one part of a description, which may be referred to again."""
 
-
-def _tensor_of_dtype(storage: Tensor, *fields: Any) -> Tensor:
-    return _tensor(storage.view(fields[5]), *fields[:5], *fields[6:])
-
-
-def _quantized(storage: Tensor, offset: int, shape: Any, strides: Any, how: Any, *_: Any) -> Tensor:
-    return private.quantized(_tensor(storage, offset, shape, strides), *(*how, None)[1:4])
-
-
-def _sparse(layout: torch.layout, data: Any) -> Tensor:
-    if layout is torch.sparse_coo:
-        return codec.READING["coo"](data[2], *data[:2], (*data, None)[3])
-    return codec.READING["compressed"](data[3], *data[:3], layout)
-
-
-def _numpy_dtype(code: str, state: Any) -> Any:
-    # Not NumPy's own __setstate__, which can be made to build objects from bytes.
-    if not re.fullmatch("[biufcSUO][0-9]{1,9}", code):
-        raise ValueError(code)
-    return np.dtype("O" if code[0] == "O" else code).newbyteorder(state[1])
-
-
-def _bytes(raw: Any) -> bytes:
-    return raw.encode("latin1") if isinstance(raw, str) else bytes(memoryview(raw))
-
-
-def _array(raw: Any, dtype: Any, shape: Any, order: Any) -> Any:
-    if dtype.hasobject:
-        return codec.object_array(shape, raw)
-    return np.frombuffer(bytearray(_bytes(raw)), dtype).reshape(shape, order=order)
-
-
-_BY_ARGUMENTS: dict[str, Callable[..., Any]] = {
-    **{classes.name_of(kind): kind for kind in (complex, range, slice, Decimal, Fraction)},
-    **{classes.name_of(kind): kind for kind in (dt.date, dt.time, dt.datetime, dt.timedelta)},
-    **{classes.name_of(kind): kind for kind in (dt.timezone, torch.Size, torch.device)},
-    "builtins.xrange": range,
-    "builtins.bytes": lambda raw=b"": _bytes(raw),
-    "builtins.bytearray": lambda raw=b"", *_: bytearray(_bytes(raw)),
-    "builtins.set": lambda items=(): set(items[:]),
-    "builtins.frozenset": lambda items=(): frozenset(items[:]),
-    "_codecs.encode": lambda text, _: _bytes(text),
-    "collections.Counter": lambda counts: Counter({**counts}),
-    "pathlib.PosixPath": pathlib.Path,
-    "pathlib.WindowsPath": pathlib.Path,
-    "pathlib.PurePosixPath": pathlib.PurePosixPath,
-    "pathlib.PureWindowsPath": pathlib.PureWindowsPath,
-    "numpy._core.multiarray.scalar": lambda dtype, raw: _array(raw, dtype, (), "C")[()],
-    "numpy._core.numeric._frombuffer": _array,
-    "torch.torch_version.TorchVersion": TorchVersion,
-    "torch.serialization._get_layout": lambda name: codec.constant(name.removeprefix("torch.")),
-    "torch.nn.parameter.UninitializedParameter": lambda *_: nn.UninitializedParameter(),
-    "torch._utils._rebuild_tensor": _tensor,
-    "torch._utils._rebuild_tensor_v2": _tensor,
-    "torch._utils._rebuild_tensor_v3": _tensor_of_dtype,
-    "torch._utils._rebuild_qtensor": _quantized,
-    "torch._utils._rebuild_sparse_tensor": _sparse,
-    "torch._utils._rebuild_parameter": lambda data, grad, *_: nn.Parameter(data, grad),
-    "torch._utils._rebuild_parameter_with_state": lambda data, grad, *_: nn.Parameter(data, grad),
-    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda data, dtype, *_: data.to(dtype),
-    "torch._utils._rebuild_device_tensor_from_numpy": lambda data, dtype, *_: torch.from_numpy(
-        data
-    ).to(dtype),
-    "torch._utils._rebuild_meta_tensor_no_storage": lambda *_: Placeholder("a meta tensor"),
-}
-# These take the arguments and the state.
-_BY_STATE: dict[str, Callable[[Any, Any], Any]] = {
-    "argparse.Namespace": lambda _, state: classes.with_state(Namespace(), state),
-    "types.SimpleNamespace": lambda _, state: SimpleNamespace(**(state or {})),
-    "uuid.UUID": lambda _, state: UUID(int=state["int"]),
-    "numpy.dtype": lambda args, state: _numpy_dtype(args[0], state),
-    "numpy._core.multiarray._reconstruct": lambda _, s: _array(s[4], s[2], s[1], "CF"[s[3]]),
-}
+    description: Any  # Kept alive, so that its id is not used again.
+    value: Any
+    values_within: int
 
 
 class Builder:
-    """`storage` takes the fields of a reference to a storage, and returns it as a flat tensor."""
+    """Builds the values of one pickle.
+
+    `storage` takes the fields of a reference to a storage, and returns it as a flat tensor.
+    """
 
     def __init__(self, storage: Callable[..., Tensor]) -> None:
-        self._storage, self._allowed = storage, classes.allowed()
-        self._built: dict[int, tuple[Any, Any, int]] = {}  # Description, value and size, by id.
-        self._count = self._depth = 0
+        self._storage = storage
+        self._allowed = classes.allowed()
+        self._built: dict[int, _Built] = {}  # By the id of the description.
+        self._count = 0
+        self._depth = 0
 
-    def build(self, given: Any) -> Any:
+    def build(self, description: Any) -> Any:
+        """Return the value for a description. A part that occurs twice gives the same object."""
         self._count += 1
-        if not (isinstance(given, list | tuple | dict | set | frozenset | Call) or is_name(given)):
-            return given
-        if id(given) in self._built:
-            self._count += self._built[id(given)][2]
-        elif self._depth < MAX_NESTING // 3:  # A level may take three in a manifest.
-            self._built[id(given)] = given, Placeholder("a value that contains itself"), 0
-            before, self._depth = self._count, self._depth + 1
-            try:
-                self._built[id(given)] = given, self._value(given), self._count - before
-            finally:
-                self._depth -= 1
+        if not (isinstance(description, _TO_BUILD) or is_name(description)):
+            return description
+        if built := self._built.get(id(description)):
+            self._count += built.values_within
+        elif self._depth < _MAX_DEPTH:
+            built = self._build_first(description)
         else:
             return Placeholder("a value that is nested too deep")
-        if self._count > _MOST_VALUES:
-            raise CheckpointError(f"it holds over {_MOST_VALUES:,} values")
-        return self._built[id(given)][1]
+        if self._count > _MAX_VALUES:
+            raise CheckpointError(f"it holds over {_MAX_VALUES:,} values")
+        return built.value
 
-    def _value(self, given: Any) -> Any:
-        if is_name(given):
-            return self._named(given.name)
-        if isinstance(given, dict):
-            return self._mapping(given.items())
-        if isinstance(given, Call) and given.name == ".storage":
-            return self._storage(*given.args)
+    def _build_first(self, description: Any) -> _Built:
+        """Build a part that has not been met before, and remember its value."""
+        # This is what the part finds if it meets itself while it is being built.
+        unfinished = Placeholder("a value that contains itself")
+        self._built[id(description)] = _Built(description, unfinished, 0)
+        count_before = self._count
+        self._depth += 1
         try:
-            if not isinstance(given, Call):
-                return type(given)(map(self.build, given))
-            return self._known(given)
+            value = self._value_of(description)
+        finally:
+            self._depth -= 1
+        built = _Built(description, value, self._count - count_before)
+        self._built[id(description)] = built
+        return built
+
+    def _value_of(self, description: Any) -> Any:
+        if is_name(description):
+            return _constant_or_placeholder(description.name)
+        if isinstance(description, dict):
+            return self._dict(description.items())
+        is_call = isinstance(description, Call)
+        if is_call and description.name == STORAGE:
+            return self._storage(*description.args)
+        try:
+            if is_call:
+                return self._trusted_call(description)
+            return type(description)(map(self.build, description))
         except (CheckpointError, OSError, MemoryError):
             raise
         except Exception:
-            return self._unknown(given) if isinstance(given, Call) else Placeholder("a set")
+            # Of the containers only a set can fail, when a member comes back as a dict or a list.
+            return self._plain_data(description) if is_call else Placeholder("a set")
 
-    def _mapping(self, pairs: Any) -> dict[Any, Any]:
-        built = ((self.build(key), self.build(value)) for key, value in pairs)
-        return {key if isinstance(key, Hashable) else Placeholder("a key"): v for key, v in built}
+    def _dict(self, pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+        result = {}
+        for described_key, described_value in pairs:
+            key = self.build(described_key)
+            if not isinstance(key, Hashable):
+                key = Placeholder("a key")
+            result[key] = self.build(described_value)
+        return result
 
-    def _named(self, name: str) -> Any:
-        with suppress(ValueError):
-            if name.startswith("torch."):
-                return codec.constant(name.removeprefix("torch."))
-        return Placeholder(name)
+    # Calls that are known, or whose class torch trusts.
 
-    def _known(self, call: Call) -> Any:
-        """Raises anything if it is not."""
-        name, args, build = call.name, call.args, self.build
-        if name in _BY_ARGUMENTS:
-            return _BY_ARGUMENTS[name](*build(args))
-        if name in _BY_STATE:
-            return _BY_STATE[name](build(args), build(call.state))
-        if name == "collections.OrderedDict":
-            ordered: Any = OrderedDict(self._mapping([*(args and args[0]), *call.pairs]))
-            if "_metadata" in (call.state or ()):
-                ordered._metadata = build(call.state["_metadata"])
-            return ordered
-        if name == "collections.defaultdict":
-            factory = _FACTORIES.get(args[0].name) if args else None
-            return defaultdict(factory, self._mapping(call.pairs))
-        if name == "collections.deque":
-            return deque(build([*(args and args[0]), *call.items]), *args[1:])
-        if name == "torch._tensor._rebuild_from_type_v2":
-            return self._subclass(*args)
-        make = self._allowed[name]
-        fields = self._whole((args, call.state, call.items, call.pairs))
-        return classes.instance(make, call.no_init, *fields)
+    def _trusted_call(self, call: Call) -> Any:
+        """Return the result of such a call. For any other, this may raise any error."""
+        if call.name in BY_ARGUMENTS:
+            return BY_ARGUMENTS[call.name](*self.build(call.args))
+        if call.name in BY_STATE:
+            return BY_STATE[call.name](self.build(call.args), self.build(call.state))
+        if call.name == "collections.OrderedDict":
+            return self._ordered_dict(call)
+        if call.name == "collections.defaultdict":
+            factory = FACTORIES.get(call.args[0].name) if call.args else None
+            return defaultdict(factory, self._dict(call.pairs))
+        if call.name == "collections.deque":
+            items = self.build([*_initial_items(call), *call.items])
+            return deque(items, *call.args[1:])
+        if call.name == "torch._tensor._rebuild_from_type_v2":
+            return self._tensor_subclass(*call.args)
+        kind = self._allowed[call.name]
+        fields = self._build_for_class((call.args, call.state, call.items, call.pairs))
+        return classes.instance(kind, call.no_init, *fields)
 
-    def _whole(self, given: Any) -> Any:
-        """For a trusted class's own code, which must not be handed a placeholder."""
+    def _ordered_dict(self, call: Call) -> Any:
+        result: Any = OrderedDict(self._dict([*_initial_items(call), *call.pairs]))
+        if call.state and "_metadata" in call.state:  # A state_dict has its layers' versions here.
+            result._metadata = self.build(call.state["_metadata"])
+        return result
 
-        def resolved(value: Any) -> Any:
-            if type(value) is Placeholder:
-                return (self._allowed | _FACTORIES)[value]
-            if type(value) is dict:
-                return {resolved(key): resolved(item) for key, item in value.items()}
-            return type(value)(map(resolved, value)) if type(value) in (list, tuple) else value
+    def _build_for_class(self, description: Any) -> Any:
+        """Build what a trusted class's own code will be handed, which must be no placeholder."""
+        return self._with_classes(self.build(description))
 
-        return resolved(self.build(given))
+    def _with_classes(self, value: Any) -> Any:
+        """Put in each placeholder's place the trusted class that it names, or raise KeyError."""
+        if type(value) is Placeholder:
+            return FACTORIES.get(value) or self._allowed[value]
+        if type(value) is dict:
+            value = {self._with_classes(key): item for key, item in value.items()}
+        if type(value) in (dict, list, tuple):
+            return containers.map_children(value, self._with_classes)
+        return value
 
-    def _subclass(self, function: Any, kind: Any, args: Any, state: Any) -> Any:
-        allowed = self._allowed.get(kind.name, Tensor)
-        if function.name != "torch._utils._rebuild_wrapper_subclass":
-            tensor = _BY_ARGUMENTS[function.name](*self.build(args))
-            if allowed is Tensor:
-                return tensor
-            return classes.with_state(tensor.as_subclass(allowed), self._whole(state))
-        if allowed is Tensor:
-            return Placeholder(kind.name)
+    def _tensor_subclass(self, function: Any, named_class: Any, args: Any, state: Any) -> Any:
+        """Return a tensor of a trusted subclass. Of any other, return its values if it has any."""
+        kind = self._allowed.get(named_class.name, Tensor)
+        if function.name == "torch._utils._rebuild_wrapper_subclass":
+            if kind is Tensor:
+                return Placeholder(named_class.name)
+            return self._wrapper_tensor(kind, args, state)
+        tensor = BY_ARGUMENTS[function.name](*self.build(args))
+        if kind is Tensor:
+            return tensor
+        return classes.with_state(tensor.as_subclass(kind), self._build_for_class(state))
+
+    def _wrapper_tensor(self, kind: Any, args: Any, described_state: Any) -> Any:
+        """Return a tensor that has no memory of its own, and holds others as attributes."""
         _, dtype, shape, strides, offset, *_ = self.build(args)
-        tensor = private.empty_wrapper(allowed, shape, strides, offset, dtype)
+        tensor = private.empty_wrapper(kind, shape, strides, offset, dtype)
         if shards.is_sharded(tensor):
             return Placeholder("one rank's part of a DTensor")
-        state = self._whole(state)
+        state = self._build_for_class(described_state)
         if type(tensor).__setstate__ is not Tensor.__setstate__:
             return classes.with_state(tensor, state)
-        for attributes in state if isinstance(state, tuple) else (state,):
+        # The state of a class with slots is a pair of dicts, either of which may be None.
+        attribute_dicts = state if isinstance(state, tuple) else (state,)
+        for attributes in attribute_dicts:
             for name, value in (attributes or {}).items():
                 setattr(tensor, name, value)
         return tensor
 
-    def _unknown(self, call: Call) -> Any:
+    # Other calls.
+
+    def _plain_data(self, call: Call) -> Any:
+        """Return the data that an object of an untrusted class evidently held, or a placeholder."""
         state = call.state if isinstance(call.state, dict) else {}
         if call.name.startswith("omegaconf.") and {"_content", "_val"} & state.keys():
             return self.build(state.get("_content", state.get("_val")))
         if _is_module(call):
-            return self._state_dict(call)
+            return self._module_state_dict(call)
         # Further down it is part of some object's state, and that object would not take a dict.
         if state.keys() == {"defaults", "state", "param_groups"} and self._depth <= 2:
             with suppress(AttributeError, LookupError, TypeError):
-                return self._optimizer_state(state)
+                return self.build(_describe_optimizer_state_dict(state))
         if call.pairs:
-            return self._mapping(call.pairs)
+            return self._dict(call.pairs)
         if call.items:
             return self.build(call.items)
         if call.no_init and len(call.args) > 1 and call.state is None:  # A named tuple.
             return self.build(call.args)
         return Placeholder(call.name)
 
-    def _optimizer_state(self, fields: dict[str, Any]) -> Any:
-        """The state_dict of an optimizer that was pickled whole, with parameters for keys."""
-        groups, state = fields["param_groups"], fields["state"]
-        order = (parameter for group in groups for parameter in group["params"])
-        numbers = {parameter: number for number, parameter in enumerate(order)}
-        pairs = state.pairs if isinstance(state, Call) else state.items()
-        return self.build(
-            {
-                "state": {numbers.get(key, key): own for key, own in pairs},
-                "param_groups": [
-                    {**g, "params": [numbers[p] for p in g["params"]]} for g in groups
-                ],
-            }
-        )
-
-    def _state_dict(self, module: Call) -> Any:
-        """The weights of a module that was pickled whole."""
-
-        def held(name: str) -> Any:
-            given = module.state.get(name, {})
-            return dict(given.pairs) if isinstance(given, Call) else given
-
-        passing = self.build(module.state.get("_non_persistent_buffers_set", ()))
-        own = {**held("_parameters"), **held("_buffers")}.items()
-        weights = OrderedDict(
-            (n, self.build(t)) for n, t in own if t is not None and n not in passing
-        )
-        for name, child in held("_modules").items():
-            if _is_module(child) and isinstance(inner := self.build(child), dict):
-                weights.update({f"{name}.{key}": value for key, value in inner.items()})
+    def _module_state_dict(self, module: Call) -> Any:
+        """Return the weights of a module that was pickled whole."""
+        attributes = module.state
+        not_saved = self.build(attributes.get("_non_persistent_buffers_set", ()))
+        parameters = _described_dict(attributes["_parameters"])
+        buffers = _described_dict(attributes.get("_buffers", {}))
+        weights = OrderedDict()
+        for name, tensor in (parameters | buffers).items():
+            if tensor is not None and name not in not_saved:
+                weights[name] = self.build(tensor)
+        for name, child in _described_dict(attributes["_modules"]).items():
+            child_weights = self.build(child) if _is_module(child) else None
+            if isinstance(child_weights, dict):
+                weights.update({f"{name}.{key}": value for key, value in child_weights.items()})
         return weights
 
 
-def _is_module(given: Any) -> bool:
-    state = given.state if isinstance(given, Call) else None
+def _constant_or_placeholder(name: str) -> Any:
+    """Return the dtype or layout of torch that a name stands for, or else a placeholder."""
+    if name.startswith("torch."):
+        with suppress(ValueError):
+            return codec.constant(name.removeprefix("torch."))
+    return Placeholder(name)
+
+
+def _initial_items(call: Call) -> Any:
+    """Return the items that a container was made with. Only older pickles have any."""
+    return call.args[0] if call.args else ()
+
+
+def _described_dict(description: Any) -> dict[Any, Any]:
+    """Return the description of a dict of any class as a dict of descriptions."""
+    return dict(description.pairs if isinstance(description, Call) else description)
+
+
+def _is_module(description: Any) -> bool:
+    state = description.state if isinstance(description, Call) else None
     return isinstance(state, dict) and {"_parameters", "_modules"} <= state.keys()
 
 
-def placeholders_in(tree: Any) -> Iterator[str]:
-    pending, seen = [tree], set()
-    for value in pending:
-        if type(value) is Placeholder:
-            yield str(value)
-        elif isinstance(value, _CONTAINERS) and id(value) not in seen:
-            seen.add(id(value))
-            held = vars(value) if isinstance(value, Namespace | SimpleNamespace) else value
-            pending += [*held, *held.values()] if isinstance(held, dict) else held
-        elif isinstance(value, np.ndarray) and value.dtype.hasobject:
-            pending += value.flat
+def _describe_optimizer_state_dict(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Describe the state_dict of an optimizer that was pickled whole, with parameters for keys."""
+    parameters = []
+    for group in attributes["param_groups"]:
+        parameters += group["params"]
+    numbers = {parameter: number for number, parameter in enumerate(parameters)}
+    groups = []
+    for group in attributes["param_groups"]:
+        groups.append({**group, "params": [numbers[parameter] for parameter in group["params"]]})
+    by_parameter = _described_dict(attributes["state"])
+    state = {numbers.get(key, key): value for key, value in by_parameter.items()}
+    return {"state": state, "param_groups": groups}
 
 
-_CONTAINERS = dict, list, tuple, set, frozenset, deque, Namespace, SimpleNamespace
+def placeholders_in(tree: Any) -> tuple[str, ...]:
+    """Return the names that the placeholders within a value stand for, each once."""
+    parts = containers.walk(tree, _parts_of)
+    return tuple(dict.fromkeys(str(part) for part in parts if type(part) is Placeholder))
+
+
+def _parts_of(value: Any) -> Iterable[Any]:
+    """Return all that a value holds. Keys and members of sets can be placeholders too."""
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    if isinstance(value, set | frozenset):
+        return value
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        return value.flat
+    return containers.stored_values(value)

@@ -1,35 +1,43 @@
 """Read safetensors files."""
 
 from mmweights.errors import CheckpointError
-from mmweights.format import safetensors
-from mmweights.format.records import Contents
-from mmweights.sources.storages import Storages
+from mmweights.format.safetensors import LENGTH_BYTES, MAX_HEADER_BYTES, ParsedHeader, parse_header
+from mmweights.sources.storages import Storages, size_of, stream_of
+from mmweights.state.decode import Decoded
 from mmweights.store.windows import DataFile
 from mmweights.tensors.layout import dtype_of
 
+_MAX_STEP_DIGITS = 18  # Any such number fits into a header.
 
-def read(file: DataFile, storages: Storages) -> Contents:
-    with storages.stream(file) as stream:
-        length, size = int.from_bytes(stream.read(8), "little"), storages.size(file)
+
+def read(file: DataFile, storages: Storages) -> Decoded:
+    """Return a file's weights with their ties, its labels, and the step if a label gives one."""
+    header, data_start = _read_header(file)
+    weights = {}
+    for name, entry in header.entries.items():
+        data = storages.add(file, data_start + entry.start, entry.size)
+        weights[name] = data.view(dtype_of(entry.dtype)).view(entry.shape)
+    for alias, kept in header.ties.items():
+        weights[alias] = weights[kept]
+    labels = dict(header.labels)
+    step = None
+    step_text = labels.get("step", "")
+    if step_text.isdecimal() and len(step_text) <= _MAX_STEP_DIGITS:
+        step = int(labels.pop("step"))
+    return Decoded(weights, step=step, labels=labels)
+
+
+def _read_header(file: DataFile) -> tuple[ParsedHeader, int]:
+    """Return a file's header, and the offset of the values that follow it."""
+    file_size = size_of(file)
+    with stream_of(file) as stream:
+        length = int.from_bytes(stream.read(LENGTH_BYTES), "little")
+        data_start = LENGTH_BYTES + length
         try:
-            if length > min(size - 8, safetensors.MAX_HEADER_BYTES):
+            if data_start > file_size or length > MAX_HEADER_BYTES:
                 raise ValueError(f"its header claims {length:,} bytes")
-            entries, labels = safetensors.parse(stream.read(length), size - 8 - length)
+            return parse_header(stream.read(length), file_size - data_start), data_start
         except (ValueError, TypeError, LookupError, RecursionError) as error:
             raise CheckpointError(
                 f"cannot read {file.path}: it is damaged or cut short ({error})"
             ) from None
-    weights = {
-        name: storages.add(file, 8 + length + start, size).view(dtype_of(dtype)).view(shape)
-        for name, (start, size, dtype, shape) in entries.items()
-    }
-    labels.pop("format", None)
-    listed = labels.pop(safetensors.TIES, "").split("\n")
-    for alias, kept in sorted(labels.items()):
-        is_tie = alias in listed or safetensors.looks_tied(alias, kept)
-        if is_tie and kept in weights and alias not in weights:
-            weights[alias] = weights[labels.pop(alias)]
-    step = labels.get("step", "")
-    if step.isdecimal() and len(step) < 19:
-        return Contents(weights, step=int(labels.pop("step")), labels=labels)
-    return Contents(weights, labels=labels)

@@ -17,8 +17,12 @@ from mmweights.store import fs, memory, windows
 from mmweights.store.url import Location
 from mmweights.store.windows import DataFile
 
+_CRC_BUFFER_BYTES = WINDOW // 4
+
 
 class Stored(NamedTuple):
+    """The range of a file that holds one storage, which is the memory of one or more tensors."""
+
     file: DataFile
     offset: int
     size: int
@@ -26,70 +30,110 @@ class Stored(NamedTuple):
     device: str  # As torch.save notes it, such as "cuda:1".
 
 
-class Storages(ExitStack):
-    """Hands out ranges of files as tensors: mapped, which reads nothing yet, or else `owned`."""
+class Storages:
+    """Hands out ranges of files as tensors, and remembers where each came from.
 
-    def __init__(self, io: str = "auto", owned: bool = False) -> None:
-        super().__init__()
-        self._io, self._owned = io, owned
+    They are `mapped`, which reads nothing yet, or else read into memory of their own. Closing
+    closes the files. The tensors stay valid.
+    """
+
+    def __init__(self, io: str = "auto", mapped: bool = True) -> None:
+        self._io = io
+        self._mapped = mapped
+        self._open_files = ExitStack()
         self._mappings: dict[DataFile, memoryview | None] = {}
-        self.by_address: dict[int, Stored] = {}
-        self.placeholders: dict[str, None] = {}  # The names of what could not be rebuilt.
-        self._handed_out: list[Tensor] = []  # So that no address is used twice.
-        self.callback(self.release)
+        self._by_address: dict[int, Stored] = {}
+        self._handed_out: list[Tensor] = []  # Kept alive, so that no address is used twice.
+
+    def close(self) -> None:
+        self.release()
+        self._open_files.close()
 
     def release(self) -> None:
-        """Let each mapping go with the last tensor on it."""
-        self._mappings, self._handed_out = {}, []
+        """Let each mapping go with the last tensor on it. After this, `find` cannot be trusted."""
+        self._mappings = {}
+        self._handed_out = []
 
     def open(self, path: Path) -> DataFile:
-        self.callback(fs.close, fd := fs.open_file(path))
-        return DataFile(path, fd, self._io == "mmap" or (self._io == "auto" and fs.is_local(fd)))
+        """Open a file for reading, until `close`."""
+        fd = fs.open_file(path)
+        self._open_files.callback(fs.close, fd)
+        is_mapped = self._io == "mmap" or (self._io == "auto" and fs.is_local(fd))
+        return DataFile(path, fd, is_mapped)
 
     def scratch(self, path: Location) -> DataFile:
-        """A file with no name, for bytes that `path` does not hold as they are in memory."""
-        fd = self.enter_context(tempfile.TemporaryFile()).fileno()  # noqa: SIM115
-        return DataFile(path, fd, self._io != "plain")
-
-    @staticmethod
-    def stream(file: DataFile, mode: str = "rb") -> BinaryIO:
-        os.lseek(file.fd, 0, os.SEEK_SET)
-        return open(file.fd, mode, closefd=False)  # type: ignore[return-value]
-
-    @staticmethod
-    def size(file: DataFile) -> int:
-        return os.fstat(file.fd).st_size
+        """Return a file with no name, for bytes that `path` does not hold as they are in memory."""
+        file = self._open_files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        return DataFile(path, file.fileno(), self._io != "plain")
 
     def add(
         self, file: DataFile, offset: int, size: int, crc: int = 0, device: str = "cpu"
     ) -> Tensor:
+        """Return a range of a file as a vector of bytes."""
         if not size:
             return torch.empty(0, dtype=torch.uint8, device="cpu")
-        if not 0 <= offset <= offset + size <= self.size(file):
+        if not 0 <= offset <= offset + size <= size_of(file):
             raise DamageError(f"{file.path} is cut short")
-        if file not in self._mappings:
-            mapping = None if self._owned else memory.map_private(file.fd, 0, self.size(file))
-            self._mappings[file] = mapping.bytes() if mapping else None
-        if data := self._mappings[file]:
-            raw = torch.frombuffer(data[offset : offset + size], dtype=torch.uint8)
+        if mapping := self._mapping_of(file):
+            data = torch.frombuffer(mapping[offset : offset + size], dtype=torch.uint8)
         else:
-            raw = torch.empty(size, dtype=torch.uint8, device="cpu")
-            fs.read(file.fd, raw.numpy().data, offset)
-        self.by_address[raw.data_ptr()] = Stored(file, offset, size, crc, device)
-        self._handed_out.append(raw)
-        return raw
+            data = torch.empty(size, dtype=torch.uint8, device="cpu")
+            fs.read(file.fd, data.numpy().data, offset)
+        self._by_address[data.data_ptr()] = Stored(file, offset, size, crc, device)
+        self._handed_out.append(data)
+        return data
+
+    def _mapping_of(self, file: DataFile) -> memoryview | None:
+        """Return a whole file's copy-on-write mapping, unless it is not to be or cannot be."""
+        if file not in self._mappings:
+            mapping = memory.map_private(file.fd, 0, size_of(file)) if self._mapped else None
+            self._mappings[file] = mapping.bytes() if mapping else None
+        return self._mappings[file]
+
+    def find(self, tensor: Tensor) -> Stored | None:
+        """Return the range that a tensor is a view of, or None if it has been computed."""
+        return self._by_address.get(tensor.untyped_storage().data_ptr())
+
+    def ranges(self) -> list[Stored]:
+        """Return all the ranges that have been handed out."""
+        return list(self._by_address.values())
 
 
-def damaged(ranges: Iterable[Stored]) -> list[Stored]:
-    found = []
+def size_of(file: DataFile) -> int:
+    return os.fstat(file.fd).st_size
+
+
+def stream_of(file: DataFile, mode: str = "rb") -> BinaryIO:
+    """Return a Python file at the start of an open file. Closing it leaves that open."""
+    os.lseek(file.fd, 0, os.SEEK_SET)
+    return open(file.fd, mode, closefd=False)  # type: ignore[return-value]
+
+
+def find_damaged(ranges: Iterable[Stored]) -> list[Stored]:
+    """Return the ranges that have a CRC-32 and do not match it."""
+    damaged = []
 
     def check(stored: Stored) -> None:
-        crc, buffer = 0, memoryview(bytearray(min(stored.size, WINDOW // 4)))
-        for start, stop in pieces(stored.offset, stored.size, WINDOW // 4):
-            crc = zlib.crc32(buffer[: fs.read(stored.file.fd, buffer[: stop - start], start)], crc)
-        if crc != stored.crc:
-            found.append(stored)
+        if _crc_of(stored) != stored.crc:
+            damaged.append(stored)
 
-    jobs = sorted((stored for stored in ranges if stored.crc), key=lambda stored: -stored.size)
-    windows.in_parallel(check, jobs, windows.threads_for(sum(s.size for s in jobs), len(jobs)))
-    return found
+    jobs = [stored for stored in ranges if stored.crc]
+    jobs.sort(key=lambda stored: -stored.size)  # So that the threads finish together.
+    threads = windows.threads_for(sum(stored.size for stored in jobs), len(jobs))
+    windows.in_parallel(check, jobs, threads)
+    return damaged
+
+
+def require_intact(ranges: Iterable[Stored]) -> None:
+    """Raise DamageError if any of some ranges does not match its CRC-32."""
+    if damaged := find_damaged(ranges):
+        raise DamageError(f"{damaged[0].file.path} is damaged: a tensor has the wrong checksum")
+
+
+def _crc_of(stored: Stored) -> int:
+    buffer = memoryview(bytearray(min(stored.size, _CRC_BUFFER_BYTES)))
+    crc = 0
+    for start, stop in pieces(stored.offset, stored.size, _CRC_BUFFER_BYTES):
+        count = fs.read(stored.file.fd, buffer[: stop - start], start)
+        crc = zlib.crc32(buffer[:count], crc)
+    return crc

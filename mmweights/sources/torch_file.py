@@ -1,4 +1,8 @@
-"""Read the files of torch.save. Nothing that a file names is imported or run."""
+"""Read the files of torch.save. Nothing that a file names is imported or run.
+
+Such a file is a pickle, and apart from it the storages that the pickle refers to by key. Since
+torch 1.6 all those are records of a zip archive. Before that, they followed one another.
+"""
 
 import io
 import shutil
@@ -6,22 +10,26 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mmweights.errors import CheckpointError
 from mmweights.format.magic import ZIP
-from mmweights.format.records import Contents
 from mmweights.sources import rebuild
-from mmweights.sources.pickles import Description
-from mmweights.sources.storages import Storages
+from mmweights.sources.pickles import Describer
+from mmweights.sources.storages import Storages, size_of, stream_of
+from mmweights.state.decode import Decoded
 from mmweights.store import fs
 from mmweights.store.windows import DataFile
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_DTYPES = {
+_LEGACY_LENGTH_BYTES = 8  # These stand before each storage.
+# The fixed part of a zip record's header. It ends with the lengths of the name and of the padding.
+_RECORD_HEADER = struct.Struct("<26xHH")
+_DTYPES = {  # By the name of a storage's class, less "torch." and "Storage".
     "storage.Untyped": torch.uint8,
     "Bool": torch.bool,
     "Byte": torch.uint8,
@@ -39,23 +47,33 @@ _DTYPES = {
     "QInt8": torch.int8,
     "QInt32": torch.int32,
 }
-# The pickle's description, the file with the values, and each storage's offset, size and CRC-32.
-_Layout = tuple[Any, DataFile, Callable[[Any], tuple[int, int, int]]]
 
 
-def read(file: DataFile, storages: Storages) -> Contents:
-    def storage(kind: Any, key: Any, device: str, count: int, view: Any = None) -> Tensor:
-        offset, size, crc = place(key)
-        if size != count * (dtype := _dtype(kind)).itemsize or view is not None:
-            raise CheckpointError(f"its storage {key} does not have the size that it claims")
-        return storages.add(values, offset, size, crc, device).view(dtype)
+class _Range(NamedTuple):
+    """Some bytes of a file."""
 
+    offset: int
+    size: int
+    crc: int  # Their CRC-32, or 0 if there is none.
+
+
+class _Layout(NamedTuple):
+    """What a file's pickle describes, and where the storages are."""
+
+    description: Any
+    file: DataFile  # The file itself, or else an unpacked copy.
+    range_of_storage: Callable[[Any], _Range]  # Takes its key.
+
+
+def read(file: DataFile, storages: Storages) -> Decoded:
+    """Return the tree that torch.save was given."""
     try:
-        with storages.stream(file) as stream:
-            is_zip = stream.read(4) == ZIP  # Not so before torch 1.6.
-        described, values, place = (_zipped if is_zip else _legacy)(file, storages)
+        with stream_of(file) as stream:
+            is_zip = stream.read(len(ZIP)) == ZIP
+        layout = _read_zip(file, storages) if is_zip else _read_legacy(file)
+        builder = rebuild.Builder(partial(_storage, layout, storages))
         with torch.device("cpu"):
-            tree = rebuild.Builder(storage).build(described)
+            tree = builder.build(layout.description)
     except (PermissionError, MemoryError):
         raise
     except CheckpointError as error:
@@ -65,73 +83,110 @@ def read(file: DataFile, storages: Storages) -> Contents:
             f"cannot read {file.path}: it is damaged, cut short, or not from torch.save "
             f"({type(error).__name__}: {str(error)[:200]})"
         ) from None
-    storages.placeholders.update(dict.fromkeys(rebuild.placeholders_in(tree)))
-    return Contents(is_tree=True, tree=tree)
+    return Decoded(is_tree=True, tree=tree, placeholders=rebuild.placeholders_in(tree))
 
 
-def _dtype(kind: Any) -> torch.dtype:
-    name = kind.name.removeprefix("torch.").removeprefix("cuda.").removesuffix("Storage")
+def _storage(
+    layout: _Layout,
+    storages: Storages,
+    storage_class: Any,
+    key: Any,
+    device: str,
+    count: int,
+    view: Any = None,
+) -> Tensor:
+    """Return a storage as a flat tensor. All but two arguments are the pickle's reference to it."""
+    offset, size, crc = layout.range_of_storage(key)
+    dtype = _dtype_of(storage_class)
+    if size != count * dtype.itemsize or view is not None:
+        raise CheckpointError(f"its storage {key} does not have the size that it claims")
+    return storages.add(layout.file, offset, size, crc, device).view(dtype)
+
+
+def _dtype_of(storage_class: Any) -> torch.dtype:
+    name = storage_class.name.removeprefix("torch.").removeprefix("cuda.").removesuffix("Storage")
     if name not in _DTYPES:
-        raise CheckpointError(f"{kind.name} is not supported")
+        raise CheckpointError(f"{storage_class.name} is not supported")
     return _DTYPES[name]
 
 
-def _zipped(file: DataFile, storages: Storages) -> _Layout:
-    with storages.stream(file) as stream, zipfile.ZipFile(stream) as archive:
+# Since torch 1.6
+
+
+def _read_zip(file: DataFile, storages: Storages) -> _Layout:
+    with stream_of(file) as stream, zipfile.ZipFile(stream) as archive:
         if any(record.compress_type for record in archive.infolist()):
-            return _zipped(_unpacked(archive, file, storages), storages)
-        pickles = (n for n in archive.namelist() if f"/{n}".endswith("/data.pkl"))
-        folder = min(pickles, key=len).removesuffix("data.pkl")
-        records = {r.filename.removeprefix(folder): r for r in archive.infolist()}
-        if "constants.pkl" in records:
-            raise CheckpointError(
-                "it is a TorchScript archive. Save torch.jit.load(path).state_dict() instead."
-            )
-
-        def place(name: str) -> tuple[int, int, int]:
-            record, header = records[name], memoryview(bytearray(4))
-            fs.read(file.fd, header, record.header_offset + 26)
-            skip = 30 + sum(struct.unpack("<HH", header))  # Its name and its padding.
-            return record.header_offset + skip, record.file_size, record.CRC
-
-        def whole(name: str) -> bytes:
-            offset, size, crc = place(name)
-            stream.seek(offset)
-            # Not archive.read: torch can be told to leave every CRC at 0.
-            if crc not in (zlib.crc32(data := stream.read(size)), 0):
-                raise CheckpointError(f"it is damaged: wrong checksum in {name}")
-            return data
-
-        if "byteorder" in records and whole("byteorder") != b"little":
-            raise CheckpointError("it was written on a big-endian machine")
-        described = Description(io.BytesIO(whole("data.pkl"))).load()
-    return described, file, lambda key: place(f"data/{key}")
+            return _read_zip(_unpack(archive, storages.scratch(file.path)), storages)
+        records = _records_by_name(archive)
+    if "constants.pkl" in records:
+        raise CheckpointError(
+            "it is a TorchScript archive. Save torch.jit.load(path).state_dict() instead."
+        )
+    if "byteorder" in records and _read_record(file, records, "byteorder") != b"little":
+        raise CheckpointError("it was written on a big-endian machine")
+    description = Describer(io.BytesIO(_read_record(file, records, "data.pkl"))).load()
+    return _Layout(description, file, lambda key: _range_of(file, records[f"data/{key}"]))
 
 
-def _unpacked(archive: zipfile.ZipFile, file: DataFile, storages: Storages) -> DataFile:
-    """The same archive with no compression, so that its values can be mapped."""
-    scratch = storages.scratch(file.path)
-    with storages.stream(scratch, "wb") as stream, zipfile.ZipFile(stream, "w") as stored:
+def _unpack(archive: zipfile.ZipFile, scratch: DataFile) -> DataFile:
+    """Write an archive again with no compression, so that its values can be mapped."""
+    with stream_of(scratch, "wb") as stream, zipfile.ZipFile(stream, "w") as copy:
         for name in archive.namelist():
-            with archive.open(name) as source, stored.open(name, "w", force_zip64=True) as target:
+            with archive.open(name) as source, copy.open(name, "w", force_zip64=True) as target:
                 shutil.copyfileobj(source, target)
     return scratch
 
 
-def _legacy(file: DataFile, storages: Storages) -> _Layout:
-    """Five pickles, and then each storage after its length."""
-    with storages.stream(file) as stream:
-        if Description(stream).load() != _LEGACY_MAGIC:
+def _records_by_name(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    """Return an archive's records, by their names within the folder that has the pickle."""
+    pickles = [name for name in archive.namelist() if name.rpartition("/")[2] == "data.pkl"]
+    folder = min(pickles, key=len).removesuffix("data.pkl")
+    return {record.filename.removeprefix(folder): record for record in archive.infolist()}
+
+
+def _range_of(file: DataFile, record: zipfile.ZipInfo) -> _Range:
+    """Return where a record's data is. Only the record's own header tells how it was padded."""
+    header = bytearray(_RECORD_HEADER.size)
+    fs.read(file.fd, memoryview(header), record.header_offset)
+    name_length, padding_length = _RECORD_HEADER.unpack(header)
+    offset = record.header_offset + len(header) + name_length + padding_length
+    return _Range(offset, record.file_size, record.CRC)
+
+
+def _read_record(file: DataFile, records: dict[str, zipfile.ZipInfo], name: str) -> bytes:
+    """Return a record's data. ZipFile.read would refuse a file whose CRCs torch has left at 0."""
+    offset, size, crc = _range_of(file, records[name])
+    with stream_of(file) as stream:
+        stream.seek(offset)
+        data = stream.read(size)
+    if crc and crc != zlib.crc32(data):
+        raise CheckpointError(f"it is damaged: wrong checksum in {name}")
+    return data
+
+
+# Before torch 1.6
+
+
+def _read_legacy(file: DataFile) -> _Layout:
+    """Read five pickles, and work out where the storages are that follow them."""
+    with stream_of(file) as stream:
+        if Describer(stream).load() != _LEGACY_MAGIC:
             raise CheckpointError("it is a pickle, but not from torch.save")
-        _, system = Description(stream).load(), Description(stream).load()
+        _protocol_version = Describer(stream).load()
+        system = Describer(stream).load()
         if not system["little_endian"]:
             raise CheckpointError("it was written on a big-endian machine")
-        described = (main := Description(stream)).load()
-        keys, offset, places = Description(stream).load(), stream.tell(), {}
-    for key in keys:
-        kind, _, _, count, *_ = main.storages[key].args
-        places[key] = offset + 8, count * _dtype(kind).itemsize, 0
-        offset += 8 + places[key][1]
-    if offset > storages.size(file):
+        describer = Describer(stream)
+        description = describer.load()
+        keys_in_order = Describer(stream).load()
+        end = stream.tell()
+    ranges = {}
+    for key in keys_in_order:
+        storage_class, _key, _device, count, *_ = describer.storages[key].args
+        offset = end + _LEGACY_LENGTH_BYTES
+        size = count * _dtype_of(storage_class).itemsize
+        ranges[key] = _Range(offset, size, crc=0)
+        end = offset + size
+    if end > size_of(file):
         raise CheckpointError("it is cut short")
-    return described, file, places.__getitem__
+    return _Layout(description, file, ranges.__getitem__)

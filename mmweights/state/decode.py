@@ -1,41 +1,108 @@
-"""A checkpoint's contents as ordinary state_dicts, with no live objects to load into."""
+"""Turn a checkpoint's contents into ordinary state_dicts, with no live objects to load into."""
 
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeGuard
 
 from mmweights.format.contents import for_rank
-from mmweights.format.records import Contents, Node
+from mmweights.format.records import Contents, Manifest, Node, Pretrained
 from mmweights.state import handlers
 from mmweights.state.handlers import modules, optimizers
 
+LABELS_KEY = "safetensors_metadata"  # Where a run keeps a converted file's labels, in `extra`.
 
-def decoded(
-    saved: Contents, decode: Callable[[Node], Any], with_optimizer: bool = True
-) -> Contents:
-    """What `save` was given, or a run's state as its first rank saw it."""
+
+@dataclass(frozen=True)
+class Decoded:
+    """What a checkpoint in any format holds, as torch has it. `Contents` has nodes instead."""
+
+    weights: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)  # The `_metadata` of a state_dict.
+    # Each optimizer's state_dict, by name. A lone one has the empty name.
+    optimizers: dict[str, Any] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)  # An object is there as its state_dict.
+    parts: list[str] = field(default_factory=list)  # The models' names, if there are several.
+    step: int | None = None
+    labels: dict[str, str] = field(default_factory=dict)  # A safetensors file's own metadata.
+    pretrained: Pretrained | None = None
+    converted: bool = False  # It began in another format, so no live model has described it.
+    is_tree: bool = False  # Then `tree` is all that there is: what `save` or torch.save was given.
+    tree: Any = None
+    placeholders: tuple[str, ...] = ()  # The names of what a pickle's reader could not rebuild.
+    notes: tuple[str, ...] = ()  # What `convert` should tell its user.
+
+    def with_note(self, note: str) -> "Decoded":
+        return replace(self, notes=(*self.notes, note))
+
+    def state_dict(self) -> Any:
+        """Return the weights as a module's `state_dict` would, with its layers' versions."""
+        state_dict: Any = OrderedDict(self.weights)
+        if self.metadata:
+            state_dict._metadata = OrderedDict(self.metadata)
+        return state_dict
+
+    def optimizer_state(self) -> Any:
+        """Return the state_dict of a lone optimizer, or else those of all by name."""
+        return self.optimizers.get("", self.optimizers)
+
+
+def of_manifest(
+    manifest: Manifest, decode: Callable[[Node], Any], with_optimizer: bool = True
+) -> Decoded:
+    """Return what `save` was given, or a run's state as its first rank saw it."""
+    saved = manifest.contents
     if saved.is_tree:
-        return Contents(is_tree=True, tree=decode(saved.tree))
-    own = for_rank(saved, saved.ranks[0].rank if saved.ranks else 0, saved.world)[0]
-    weights = {name: decode(node) for name, node in saved.weights.items()}
-    found = Contents(weights, parts=saved.parts, step=saved.step, converted=saved.converted)
-    found = replace(found, pretrained=saved.pretrained)
+        return Decoded(is_tree=True, tree=decode(saved.tree))
+    first_rank = saved.ranks[0].rank if saved.ranks else 0
+    of_first_rank, _ = for_rank(saved, first_rank, saved.world)
+    return Decoded(
+        weights={name: decode(node) for name, node in saved.weights.items()},
+        metadata=_decode_metadata(saved, decode),
+        optimizers=_decode_optimizers(of_first_rank, decode) if with_optimizer else {},
+        extra=_decode_extra(of_first_rank, decode, with_optimizer),
+        parts=saved.parts,
+        step=manifest.header.step,
+        pretrained=saved.pretrained,
+        converted=saved.converted,
+    )
+
+
+def _decode_metadata(saved: Contents, decode: Callable[[Node], Any]) -> dict[str, Any]:
     # A file that was converted may have had no versions, and none must be made up for it.
-    if saved.metadata or not saved.converted:
-        found.metadata.update(modules.export_metadata(saved.weights, saved.metadata, decode))
-    for name, record in own.optimizers.items() if with_optimizer else ():
-        found.optimizers[name] = optimizers.export(record, name, decode)
-    found.extra.update({key: decode(node) for key, node in own.extra.items()})
-    for key, record in own.objects.items():
-        if (handler := handlers.for_record(record)) is not optimizers or with_optimizer:
-            found.extra[key] = handler.export(record, f"extra.{key}", decode)
-    return found
+    if saved.converted and not saved.metadata:
+        return {}
+    return modules.export_metadata(saved.weights, saved.metadata, decode)
 
 
-def state_dict(contents: Contents) -> Any:
-    """The weights of decoded contents."""
-    state: Any = OrderedDict(contents.weights)
-    if contents.metadata:
-        state._metadata = OrderedDict(contents.metadata)
-    return state
+def _decode_optimizers(saved: Contents, decode: Callable[[Node], Any]) -> dict[str, Any]:
+    return {
+        name: optimizers.export(record, name, decode) for name, record in saved.optimizers.items()
+    }
+
+
+def _decode_extra(
+    saved: Contents, decode: Callable[[Node], Any], with_optimizer: bool
+) -> dict[str, Any]:
+    """Return the plain values, and then the state of each object."""
+    extra = {key: decode(node) for key, node in saved.extra.items()}
+    for key, record in saved.objects.items():
+        handler = handlers.for_record(record)
+        if with_optimizer or handler is not optimizers:
+            extra[key] = handler.export(record, f"extra.{key}", decode)
+    return extra
+
+
+def restore_labels(contents: Decoded) -> Decoded:
+    """Return a run's contents with the labels that it kept in `extra` as labels again."""
+    labels = contents.extra.get(LABELS_KEY)
+    if not _are_labels(labels):
+        return contents
+    extra = {key: value for key, value in contents.extra.items() if key != LABELS_KEY}
+    return replace(contents, labels=labels, extra=extra)
+
+
+def _are_labels(value: Any) -> TypeGuard[dict[str, str]]:
+    if not isinstance(value, dict):
+        return False
+    return all(type(key) is str and type(text) is str for key, text in value.items())

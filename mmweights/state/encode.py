@@ -1,4 +1,4 @@
-"""Turn state_dicts into a snapshot, with no live objects, as another format has them."""
+"""Turn the state_dicts of another format into a snapshot, with no live objects."""
 
 from typing import Any
 
@@ -6,45 +6,83 @@ from torch import nn
 
 from mmweights.errors import CheckpointError
 from mmweights.format.records import Contents, Node
-from mmweights.state import wrappers
+from mmweights.state import capture
 from mmweights.state.capture import Snapshot
-from mmweights.state.live import optimizer_label
+from mmweights.state.decode import LABELS_KEY, Decoded
+from mmweights.state.live import object_label, optimizer_label
 from mmweights.state.optimizers import capture as optimizers
+from mmweights.state.optimizers.record import other_items
+from mmweights.state.wrappers import bare_name
 from mmweights.tensors import codec
 from mmweights.tensors.table import Table
 
-LABELS = "safetensors_metadata"  # The key in `extra` of a converted file's labels.
 
-
-def of_decoded(given: Contents) -> Snapshot:
-    """From state_dicts, with no live objects, as another format has them."""
-    table, bare = Table(), wrappers.bare_name
-
-    def weight(name: str, value: Any) -> Node:
-        return codec.encode(
-            value.detach() if type(value) is nn.Parameter else value, name, table, "model"
-        )
-
-    def optimizer(name: str, whole: dict[str, Any]) -> Node:
-        def encode(value: Any, path: str) -> Node:
-            return codec.encode(value, path, table, "optimizer")
-
-        rest = {key: value for key, value in whole.items() if key not in ("state", "param_groups")}
-        label, groups, state = optimizer_label(name), whole["param_groups"], whole["state"]
-        return optimizers.describe("", label, None, [], groups, state, rest, table, encode, ())
-
-    weights = {bare(name): weight(bare(name), value) for name, value in given.weights.items()}
-    if len(weights) < len(given.weights):
-        raise CheckpointError("some weights have the same name but for torch.compile's prefix")
-    # Every version is kept, even 1: in a converted checkpoint, none at all means unknown.
-    versions = {f"{bare(name)}.".lstrip("."): v for name, v in given.metadata.items()}
-    extra = {**given.extra, **({LABELS: given.labels} if given.labels else {})}
-    found = Contents(
-        weights,
-        {name: weight(f"{name}_metadata", v) for name, v in versions.items()},
-        {name: optimizer(name, whole) for name, whole in given.optimizers.items()},
-        extra={key: codec.encode(v, f"extra.{key}", table, "extra") for key, v in extra.items()},
-        parts=given.parts,
+def of_decoded(decoded: Decoded) -> Snapshot:
+    """Return the snapshot of decoded contents, marked as converted unless they are a tree."""
+    if decoded.is_tree:
+        return capture.of_tree(decoded.tree)
+    table = Table()
+    contents = Contents(
+        weights=_encode_weights(decoded.weights, table),
+        metadata=_encode_metadata(decoded.metadata, table),
+        optimizers={
+            name: _encode_optimizer(name, state_dict, table)
+            for name, state_dict in decoded.optimizers.items()
+        },
+        extra=_encode_extra(decoded, table),
+        parts=decoded.parts,
         converted=True,
     )
-    return Snapshot(found, table)
+    return Snapshot(contents, table)
+
+
+def _encode_weights(weights: dict[str, Any], table: Table) -> dict[str, Node]:
+    encoded = {}
+    for saved_name, value in weights.items():
+        name = bare_name(saved_name)
+        if name in encoded:
+            raise CheckpointError("some weights have the same name but for torch.compile's prefix")
+        data = value.detach() if type(value) is nn.Parameter else value
+        encoded[name] = codec.encode(data, name, table, "model")
+    return encoded
+
+
+def _encode_metadata(metadata: dict[str, Any], table: Table) -> dict[str, Node]:
+    """Return each layer's version by the prefix of its weights.
+
+    Every version is kept, even 1: in a converted checkpoint, none at all means unknown.
+    """
+    encoded = {}
+    for layer, version in metadata.items():
+        prefix = f"{bare_name(layer)}.".lstrip(".")
+        encoded[prefix] = codec.encode(version, f"{prefix}_metadata", table, "model")
+    return encoded
+
+
+def _encode_optimizer(name: str, state_dict: dict[str, Any], table: Table) -> dict[str, Node]:
+    """Return the record of a state_dict, which names neither its class nor its parameters."""
+
+    def encode(value: Any, path: str) -> Node:
+        return codec.encode(value, path, table, "optimizer")
+
+    return optimizers.describe(
+        class_name="",
+        label=optimizer_label(name),
+        names=None,
+        live=[],
+        groups=state_dict["param_groups"],
+        state=state_dict["state"],
+        other=other_items(state_dict),
+        table=table,
+        encode=encode,
+        in_models=(),
+    )
+
+
+def _encode_extra(decoded: Decoded, table: Table) -> dict[str, Node]:
+    extra = dict(decoded.extra)
+    if decoded.labels:
+        extra[LABELS_KEY] = decoded.labels
+    return {
+        key: codec.encode(value, object_label(key), table, "extra") for key, value in extra.items()
+    }

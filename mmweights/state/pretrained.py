@@ -1,10 +1,15 @@
-"""What transformers and PEFT need beside a model's weights. Neither is imported here."""
+"""What transformers and PEFT need beside a model's weights: configs, and an adapter's names.
+
+Neither library is imported here. If the program has not imported one, it has none of its models.
+"""
 
 import copy
 import json
 import sys
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,34 +18,64 @@ from torch import Tensor, nn
 from mmweights.format.records import Pretrained
 from mmweights.state.names import Tree
 
-_adapters: WeakKeyDictionary[nn.Module, tuple[object, dict[str, str]]] = WeakKeyDictionary()
+
+class _KnownAdapter(NamedTuple):
+    """The names that PEFT gave, which hold for as long as the adapter and the shapes stay."""
+
+    adapter: str
+    shapes: dict[str, torch.Size]
+    names: dict[str, str]
+
+
+_known_adapters: WeakKeyDictionary[nn.Module, _KnownAdapter] = WeakKeyDictionary()
 
 
 def is_adapted(model: Any) -> bool:
+    """Return whether a model has an adapter of PEFT's."""
     return "peft" in sys.modules and bool(getattr(model, "peft_config", None))
 
 
 def is_transformers(model: Any) -> bool:
-    loaded = sys.modules.get("transformers.modeling_utils")
-    return bool(loaded and isinstance(model, loaded.PreTrainedModel))
-
-
-def active_adapter(model: Any) -> Any:
-    active = getattr(model, "active_adapters", ["default"])
-    return (active() if callable(active) else active)[0]
+    """Return whether a model is one of the transformers library's."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
 def describe(tree: Tree) -> Pretrained | None:
-    """None for any other model, and for one whose config cannot be written."""
+    """Return what makes a model folder of a model's weights.
+
+    There is nothing for a model of neither library, or for one whose config cannot be written.
+    """
     with suppress(Exception):
         if is_adapted(tree.root):
-            return Pretrained(_adapter_config(tree.root), _adapter_names(tree))
+            return Pretrained(_adapter_configs(tree.root), _adapter_names(tree))
         if is_transformers(tree.root):
-            return Pretrained(_configs(tree.root))
+            return Pretrained(_model_configs(tree.root))
     return None
 
 
-def _configs(model: Any) -> dict[str, str]:
+def base_weights(tree: Tree) -> set[str]:
+    """Return the names of an adapted model's frozen parameters, and of the scales below them."""
+    adapters = getattr(tree.root, "peft_config", {}).keys()
+    frozen = {
+        name
+        for name, parameter in tree.parameters.items()
+        if not parameter.requires_grad and adapters.isdisjoint(name.split("."))
+    }
+    names = map(tree.to_name, tree.root.state_dict())
+    return {name for name in names if not frozen.isdisjoint(_prefixes(name))}
+
+
+def _prefixes(name: str) -> Iterable[str]:
+    """Return "a", "a.b" and "a.b.c" for the name "a.b.c"."""
+    return accumulate(name.split("."), lambda prefix, part: f"{prefix}.{part}")
+
+
+# Configs
+
+
+def _model_configs(model: Any) -> dict[str, str]:
+    """Return the text of each config that `save_pretrained` would write, by file name."""
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     config.dtype = str(model.dtype).removeprefix("torch.")
@@ -50,13 +85,13 @@ def _configs(model: Any) -> dict[str, str]:
     return files
 
 
-def _adapter_config(model: Any) -> dict[str, str]:
-    config = copy.deepcopy(model.peft_config[active_adapter(model)])
+def _adapter_configs(model: Any) -> dict[str, str]:
+    """Return the same for the active adapter of a PEFT model."""
+    config = copy.deepcopy(model.peft_config[_active_adapter(model)])
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     config.inference_mode = True
-    config.base_model_name_or_path = (
-        config.base_model_name_or_path or getattr(base, "name_or_path", "") or None
-    )
+    if not config.base_model_name_or_path:
+        config.base_model_name_or_path = getattr(base, "name_or_path", "") or None
     fields = config.to_dict()
     if config.task_type is None:  # AutoPeftModel finds the class by this.
         fields["auto_mapping"] = {
@@ -66,52 +101,99 @@ def _adapter_config(model: Any) -> dict[str, str]:
     return {"adapter_config.json": json.dumps(fields, indent=2, sort_keys=True, default=sorted)}
 
 
-def _adapter_names(tree: Tree) -> dict[str, str]:
-    """Found by giving PEFT tensors with no values, and seeing which it keeps."""
-    model, peft = tree.root, sys.modules["peft"]
-    shapes = {
-        tree.to_name(k): t.shape for k, t in model.state_dict().items() if isinstance(t, Tensor)
+# Names
+
+
+def tensors_of(tree: Tree) -> dict[str, Tensor]:
+    """Return the tensors in a model's state_dict that have a shape, by name."""
+    return {
+        tree.to_name(key): value
+        for key, value in tree.root.state_dict().items()
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
     }
-    adapter = active_adapter(model)
-    if (known := _adapters.get(model)) and known[0] == (adapter, shapes):
-        return known[1]
-    twins = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+
+
+def stand_ins_for(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return a tensor with no values for each, to see what a library's saving code does with it."""
+    return {
+        name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        for name, tensor in tensors.items()
+    }
+
+
+def as_peft_writes(
+    model: Any, stand_ins: Mapping[str, Tensor], for_load: bool
+) -> dict[str, Tensor]:
+    """Return the stand-ins that go into the active adapter's file, under PEFT's names for them.
+
+    For a load, these include the names that only some files have.
+    """
+    peft = sys.modules["peft"]
+    adapter = _active_adapter(model)
+    with_embeddings = not for_load and _needs_embeddings(model)
     written = peft.get_peft_model_state_dict(
-        model, dict(twins), adapter, save_embedding_layers=_needs_embeddings(model)
+        model, dict(stand_ins), adapter, save_embedding_layers=with_embeddings
     )
-    if "prompt_embeddings" in written and len([n for n in twins if "prompt_encoder." in n]) == 1:
-        written["prompt_embeddings"] = twins[f"prompt_encoder.{adapter}.embedding.weight"]
-    own = {id(twin): name for name, twin in twins.items()}
+    if for_load:
+        # With save_embedding_layers, a trained copy of an embedding is written a second time.
+        marker = f".modules_to_save.{adapter}."
+        for name, tensor in stand_ins.items():
+            if marker in name:
+                written[name.replace(marker, ".modules_to_save.")] = tensor
+    if "prompt_embeddings" in written:  # PEFT has worked these out from the live model.
+        written["prompt_embeddings"] = stand_ins[f"prompt_encoder.{adapter}.embedding.weight"]
     prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."
-    _adapters[model] = (adapter, shapes), {prefix + n: own[id(t)] for n, t in written.items()}
-    return _adapters[model][1]
+    return {prefix + name: tensor for name, tensor in written.items()}
+
+
+def in_prompt_encoder(model: Any, names: Iterable[str]) -> list[str]:
+    """Return those of some weights that belong to the active adapter's prompt encoder, sorted."""
+    prefix = f"prompt_encoder.{_active_adapter(model)}."
+    return sorted(name for name in names if name.startswith(prefix))
+
+
+def _active_adapter(model: Any) -> Any:
+    # This is a property of PEFT's models, and a method of transformers' models.
+    active = getattr(model, "active_adapters", ["default"])
+    names = active() if callable(active) else active
+    return names[0]
+
+
+def _adapter_names(tree: Tree) -> dict[str, str]:
+    """Return the model's name for each weight of an adapter's file, by PEFT's name."""
+    model = tree.root
+    adapter = _active_adapter(model)
+    tensors = tensors_of(tree)
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    known = _known_adapters.get(model)
+    if known and known.adapter == adapter and known.shapes == shapes:
+        return known.names
+    stand_ins = stand_ins_for(tensors)
+    name_by_id = {id(tensor): name for name, tensor in stand_ins.items()}
+    written = as_peft_writes(model, stand_ins, for_load=False)
+    names = {peft_name: name_by_id[id(tensor)] for peft_name, tensor in written.items()}
+    if in_prompt_encoder(model, tensors.keys() - names.values()):
+        raise ValueError(
+            "its file holds the prompts that an encoder makes, and those are no weight"
+        )
+    _known_adapters[model] = _KnownAdapter(adapter, shapes, names)
+    return names
 
 
 def _needs_embeddings(model: Any) -> bool:
-    """If they are trained or resized. PEFT's own way to tell would ask the Hub."""
+    """Return whether the embeddings are trained or resized. PEFT's own test would ask the Hub."""
     with suppress(AttributeError, OSError, ValueError, NotImplementedError):
-        if (
-            type(layer := model.get_input_embeddings()) is nn.Embedding
-            and layer.weight.requires_grad
-        ):
-            return True
-        name = (
-            model.peft_config[active_adapter(model)].base_model_name_or_path or model.name_or_path
-        )
-        if name:
-            original = type(model.config).get_config_dict(name, local_files_only=True)[0]
-            return bool(original.get("vocab_size", size := model.config.vocab_size) != size)
+        layer = model.get_input_embeddings()
+        is_trained = type(layer) is nn.Embedding and layer.weight.requires_grad
+        return is_trained or _has_resized_vocabulary(model)
     return False
 
 
-def base_weights(tree: Tree) -> set[str]:
-    """An adapted model's frozen parameters, and the scales that are saved below them."""
-    frozen = {name for name, parameter in tree.parameters.items() if not parameter.requires_grad}
-    adapters = getattr(tree.root, "peft_config", {}).keys()
-    frozen = {name for name in frozen if adapters.isdisjoint(name.split("."))}
-    names = map(tree.to_name, tree.root.state_dict())
-    return {n for n in names if any(n[:end] in frozen for end in _ends(n))}
-
-
-def _ends(name: str) -> list[int]:
-    return [at for at, character in enumerate(f"{name}.") if character == "."]
+def _has_resized_vocabulary(model: Any) -> bool:
+    """Return whether the vocabulary's size differs from that in the base model's own folder."""
+    base = model.peft_config[_active_adapter(model)].base_model_name_or_path or model.name_or_path
+    if not base:
+        return False
+    original, _ = type(model.config).get_config_dict(base, local_files_only=True)
+    size = model.config.vocab_size
+    return bool(original.get("vocab_size", size) != size)

@@ -1,15 +1,17 @@
 """Read weights that transformers or PEFT renamed, split or joined on their way to the disk.
 
-The library's own saving code is run on tensors with no values. What comes out are views of what
-went in, which tell where in the model each saved tensor belongs. Nothing is copied for this.
+The library's own saving code is run on stand-ins, which are tensors with no values. What comes out
+are views of what went in, which tell where in the model each saved tensor belongs. Nothing is
+copied for this: a weight gets a new row in the tensor table, whose shards lie in the saved tensors.
 """
 
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
+from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,152 +19,221 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mmweights.errors import join_first_few
+from mmweights.format import nodes
 from mmweights.format.records import ITEM_SIZES, Node, Shape, Shard, TensorInfo
-from mmweights.format.values import tensor_row
+from mmweights.state import pretrained
 from mmweights.state.names import Tree
 from mmweights.state.plan import Load
-from mmweights.state.pretrained import active_adapter, is_adapted, is_transformers
 from mmweights.transfer import views
 
+_CONVERSIONS = "transformers.core_model_loading"  # The module that renames, splits and joins.
 _NO_LONGER_SAVED = ("rotary_emb.inv_freq", "position_ids")  # Buffers, in many models.
 
 
-def in_memory(tree: Tree, prefix: str, saved: dict[str, Node], load: Load) -> dict[str, Node]:
-    """Saved weights under the names, and in the shapes, that the model has."""
-    model = tree.root
-    load.weights.kept.update(
-        prefix + n for n in getattr(model, "_keys_to_ignore_on_save", ()) or ()
-    )
-    adapted = is_adapted(model)
-    if not (adapted or (hasattr(model, "save_pretrained") and _conversions())):
-        return saved
-    twins = {
-        tree.to_name(key): torch.empty(value.shape, dtype=value.dtype, device="meta")
-        for key, value in model.state_dict().items()
-        if isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value)
-    }
-    if twins.keys() <= saved.keys():
-        return _without_retired(model, saved, twins)
-    with _Tracing() as trace:
-        written = (_adapter if adapted else _pretrained)(model, dict(twins))
-    if len(written.keys() & saved.keys()) <= len(twins.keys() & written.keys() & saved.keys()):
-        return _without_retired(model, saved, twins)  # It has the model's own names.
-    names = {id(twin.untyped_storage()): name for name, twin in twins.items()}
-    if adapted:
-        adapter = {names.get(id(tensor.untyped_storage())) for tensor in written.values()}
-        load.weights.kept.update(prefix + name for name in twins.keys() - adapter)
-        own = f"prompt_encoder.{active_adapter(model)}."
-        if encoder := [n for n in twins.keys() - adapter if n.startswith(own)]:
-            load.report.conflicts.append(
-                f"{join_first_few(sorted(encoder))}: PEFT saves only the prompts that these "
-                "produce, which "
-                "load into a model built with inference_mode=True"
-            )
-    result = {name: node for name, node in saved.items() if name not in written}
-    found: dict[str, list[tuple[str, Shard]]] = defaultdict(list)
-    for key in filter(saved.__contains__, written):
-        parts, row = [*trace.parts(written[key])], tensor_row(saved[key])
-        owners = [names.get(id(part.untyped_storage()), "") for part, _ in parts]
-        if len(parts) == 1 and written[key] is twins.get(owners[0]):
-            result[owners[0]] = saved[key]
-            continue
-        info = load.loader.info(row)
-        if info.shape != written[key].shape:
-            problem = f"saved {list(info.shape)}, model has {list(written[key].shape)}"
-            load.report.mismatched[prefix + key] = problem
-            continue
-        for owner, (part, at) in zip(owners, parts):
-            if not (shard := owner and _shard(part, at, twins[owner], info)):
-                load.report.conflicts.append(
-                    f"{prefix}{key}: only from_pretrained can undo how it was stored"
-                )
-                break
-            found[owner].append((info.dtype, shard))
-    for name, pieces in found.items():
-        dtypes, shards = zip(*pieces)
-        if len(set(dtypes)) == 1 and sum(prod(s.shape) for s in shards) == twins[name].numel():
-            info = TensorInfo(prefix + name, dtypes[0], tuple(twins[name].shape), shards)
-            result[name] = "tensor", load.loader.reader.add_row(info)
-    return _without_retired(model, result, twins)
+class _Part(NamedTuple):
+    """A view of a stand-in, and the index in a written tensor at which it starts."""
+
+    view: Tensor
+    start: Shape
 
 
-def _without_retired(model: Any, saved: dict[str, Node], own: Container[str]) -> dict[str, Node]:
-    """Drop what older versions of a model saved, and from_pretrained passes over."""
-    patterns = [*(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
-    buffers = [name for name, _ in model.named_buffers()]
-    patterns += [f"{end}$" for end in _NO_LONGER_SAVED if any(n.endswith(end) for n in buffers)]
-    return {
-        name: node
-        for name, node in saved.items()
-        if name in own or not any(re.search(pattern, name) for pattern in patterns)
-    }
+class _Piece(NamedTuple):
+    """A box of one of the model's weights, and where its values are saved."""
+
+    weight: str
+    dtype: str
+    shard: Shard
 
 
-def _conversions() -> Any:
-    return sys.modules.get("transformers.core_model_loading")
-
-
-def _pretrained(model: Any, state: dict[str, Tensor]) -> Any:
-    is_theirs = is_transformers(model)
-    return _conversions().revert_weight_conversion(model, state) if is_theirs else state
-
-
-def _adapter(model: Any, state: dict[str, Tensor]) -> Any:
-    peft, adapter = sys.modules["peft"], active_adapter(model)
-    written = peft.get_peft_model_state_dict(model, state, adapter, save_embedding_layers=False)
-    # With save_embedding_layers, a trained copy of an embedding is written a second time.
-    copies = (name for name in state if f".modules_to_save.{adapter}." in name)
-    written |= {name.replace(f"_to_save.{adapter}.", "_to_save."): state[name] for name in copies}
-    if "prompt_embeddings" in written:
-        written["prompt_embeddings"] = state[f"prompt_encoder.{adapter}.embedding.weight"]
-    prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."
-    return {prefix + name: tensor for name, tensor in written.items()}
-
-
-class _Tracing(TorchFunctionMode):
-    """Keeps views from being copied, and notes what was joined."""
+class _Joins(TorchFunctionMode):
+    """A mode that keeps views of stand-ins from being copied, and records what was joined."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._joined: dict[int, tuple[Tensor, list[Tensor], int]] = {}
+        self._parts: dict[int, list[_Part]] = {}  # By the id of the joined tensor.
+        self._joined: list[Tensor] = []  # Kept alive, so that no id is used twice.
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func in (Tensor.contiguous, Tensor.clone, Tensor.cpu) and args[0].is_meta:
             return args[0]
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         if func is torch.cat:
-            dim = args[1] if len(args) > 1 else (kwargs or {}).get("dim", 0)
-            self._joined[id(result)] = result, list(args[0]), dim
+            dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+            self._record(result, args[0], dim)
         return result
 
-    def parts(self, tensor: Tensor) -> Iterator[tuple[Tensor, Shape]]:
-        """What a tensor was made of, with where in it each part starts."""
-        _, parts, dim = self._joined.get(id(tensor), (tensor, [], 0))
-        start = [0] * tensor.ndim
-        if not parts:
-            yield tensor, tuple(start)
-        for part in parts:
-            yield part, tuple(start)
-            start[dim] += part.shape[dim]
+    def _record(self, joined: Tensor, tensors: list[Tensor], dim: int) -> None:
+        parts = []
+        start = [0] * joined.ndim
+        for tensor in tensors:
+            parts.append(_Part(tensor, tuple(start)))
+            if tensor.numel():
+                start[dim] += tensor.shape[dim]
+        self._parts[id(joined)] = parts
+        self._joined.append(joined)
+
+    def parts_of(self, tensor: Tensor) -> list[_Part]:
+        """Return what a tensor was joined from, or else the tensor itself."""
+        return self._parts.get(id(tensor)) or [_Part(tensor, (0,) * tensor.ndim)]
 
 
-def _shard(view: Tensor, at: Shape, whole: Tensor, saved: TensorInfo) -> Shard | None:
-    """The box of `whole` that a view shows, read from a place in a saved tensor."""
+@dataclass(frozen=True)
+class _Trace:
+    """What a library's saving code made of the stand-ins for a model's weights."""
+
+    stand_ins: dict[str, Tensor]  # By the model's names.
+    written: dict[str, Tensor]  # By the names on disk.
+    joins: _Joins
+    name_by_storage: dict[int, str]
+
+    def weight_behind(self, view: Tensor) -> str | None:
+        """Return the name of the weight whose stand-in this is a view of."""
+        return self.name_by_storage.get(id(view.untyped_storage()))
+
+    def explains(self, saved: dict[str, Node]) -> bool:
+        """Return whether a file has some name that the library writes and the model lacks."""
+        return any(key in saved and key not in self.stand_ins for key in self.written)
+
+
+def in_memory(tree: Tree, prefix: str, saved: dict[str, Node], load: Load) -> dict[str, Node]:
+    """Return saved weights under the names, and in the shapes, that the model has.
+
+    `prefix` stands before this model's names in the load's report, which gets any problems.
+    """
+    model = tree.root
+    never_saved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    load.weights.kept.update(prefix + name for name in never_saved)
+    has_conversions = hasattr(model, "save_pretrained") and _CONVERSIONS in sys.modules
+    if not (has_conversions or pretrained.is_adapted(model)):
+        return saved
+    stand_ins = pretrained.stand_ins_for(pretrained.tensors_of(tree))
+    if not stand_ins.keys() <= saved.keys():
+        trace = _trace_saving(model, stand_ins)
+        if trace.explains(saved):
+            if pretrained.is_adapted(model):
+                _keep_base_model(model, trace, prefix, load)
+            saved = _undo(trace, saved, prefix, load)
+    return _without_retired(model, saved, stand_ins)
+
+
+def _trace_saving(model: Any, stand_ins: dict[str, Tensor]) -> _Trace:
+    """Run the code that the model's library runs on a state_dict before it writes it."""
+    with _Joins() as joins:
+        if pretrained.is_adapted(model):
+            written = pretrained.as_peft_writes(model, stand_ins, for_load=True)
+        elif pretrained.is_transformers(model):
+            written = sys.modules[_CONVERSIONS].revert_weight_conversion(model, dict(stand_ins))
+        else:
+            written = stand_ins
+    name_by_storage = {id(tensor.untyped_storage()): name for name, tensor in stand_ins.items()}
+    return _Trace(stand_ins, written, joins, name_by_storage)
+
+
+def _keep_base_model(model: Any, trace: _Trace, prefix: str, load: Load) -> None:
+    """Have the load leave alone what an adapter's file lacks, unless the adapter needs that."""
+    in_file = set(map(trace.weight_behind, trace.written.values()))
+    not_in_file = [name for name in trace.stand_ins if name not in in_file]
+    load.weights.kept.update(prefix + name for name in not_in_file)
+    if encoder := pretrained.in_prompt_encoder(model, not_in_file):
+        load.report.conflicts.append(
+            f"{join_first_few(encoder)}: PEFT saves only the prompts that these produce, which "
+            "load into a model built with inference_mode=True"
+        )
+
+
+def _undo(trace: _Trace, saved: dict[str, Node], prefix: str, load: Load) -> dict[str, Node]:
+    """Return the saved weights as they were before the library renamed, split or joined them."""
+    result = {key: node for key, node in saved.items() if key not in trace.written}
+    pieces_by_weight: dict[str, list[_Piece]] = defaultdict(list)
+    for key, written in trace.written.items():
+        if key not in saved:
+            continue
+        weight = trace.weight_behind(written)
+        if weight and written is trace.stand_ins[weight]:  # It was renamed at most.
+            result[weight] = saved[key]
+            continue
+        info = load.loader.info(nodes.tensor_row(saved[key]))
+        for piece in _pieces_in(info, written, trace, prefix + key, load):
+            pieces_by_weight[piece.weight].append(piece)
+    for weight, pieces in pieces_by_weight.items():
+        if whole := _put_together(prefix + weight, trace.stand_ins[weight], pieces):
+            result[weight] = nodes.tensor(load.loader.reader.add_row(whole))
+    return result
+
+
+def _pieces_in(
+    saved: TensorInfo, written: Tensor, trace: _Trace, label: str, load: Load
+) -> list[_Piece]:
+    """Return the pieces of weights that a saved tensor holds, and report if it does not fit."""
+    if saved.shape != written.shape:
+        problem = f"saved {list(saved.shape)}, model has {list(written.shape)}"
+        load.report.mismatched[label] = problem
+        return []
+    pieces = []
+    for part in trace.joins.parts_of(written):
+        weight = trace.weight_behind(part.view)
+        shard = _shard_of(part, trace.stand_ins[weight], saved) if weight else None
+        if not (weight and shard):
+            load.report.conflicts.append(
+                f"{label}: only from_pretrained can undo how it was stored"
+            )
+            break
+        pieces.append(_Piece(weight, saved.dtype, shard))
+    return pieces
+
+
+def _shard_of(part: _Part, whole: Tensor, saved: TensorInfo) -> Shard | None:
+    """Return the box of `whole` that a part shows, with its place in a saved tensor.
+
+    There is none if the part's elements are not a box.
+    """
     if len(saved.shards) != 1:
         return None
-    file, offset, _, _, steps = saved.shards[0]
-    offset += views.distance(at, steps) * ITEM_SIZES[saved.dtype]
+    view = part.view
+    source = saved.shards[0]
+    offset = source.offset + views.distance(part.start, source.strides) * ITEM_SIZES[saved.dtype]
     start = tuple(map(int, np.unravel_index(int(view.storage_offset()), whole.shape)))
-    is_flat = views.same_layout(view.shape, steps, views.dense_strides(view.shape))
-    if view.numel() == whole.numel() and view.is_contiguous() and is_flat:
-        return Shard(file, offset, start, tuple(whole.shape), whole.stride())
-    dims = {stride: dim for dim, stride in enumerate(whole.stride()) if whole.shape[dim] > 1}
-    shape, strides = [1] * whole.ndim, [1] * whole.ndim
-    for size, stride, step in zip(view.shape, view.stride(), steps):
+    is_reshaped = view.numel() == whole.numel() and view.is_contiguous()
+    is_saved_flat = views.same_layout(view.shape, source.strides, views.dense_strides(view.shape))
+    if is_reshaped and is_saved_flat:
+        return Shard(source.file, offset, start, tuple(whole.shape), whole.stride())
+    # Each dimension of the view must run along one of the whole's, which its stride tells.
+    dim_by_stride = {whole.stride(dim): dim for dim in range(whole.ndim) if whole.shape[dim] > 1}
+    shape = [1] * whole.ndim
+    strides = [1] * whole.ndim
+    for size, stride, saved_stride in zip(view.shape, view.stride(), source.strides):
         if size > 1:
-            if (dim := dims.pop(stride, None)) is None or start[dim] + size > whole.shape[dim]:
+            dim = dim_by_stride.pop(stride, None)
+            if dim is None or start[dim] + size > whole.shape[dim]:
                 return None
-            shape[dim], strides[dim] = size, step
-    return Shard(file, offset, start, tuple(shape), tuple(strides))
+            shape[dim] = size
+            strides[dim] = saved_stride
+    return Shard(source.file, offset, start, tuple(shape), tuple(strides))
+
+
+def _put_together(name: str, stand_in: Tensor, pieces: list[_Piece]) -> TensorInfo | None:
+    """Return the row for a weight, if its pieces have one dtype and make up all of it."""
+    dtypes = {piece.dtype for piece in pieces}
+    shards = tuple(piece.shard for piece in pieces)
+    if len(dtypes) > 1 or sum(prod(shard.shape) for shard in shards) != stand_in.numel():
+        return None
+    return TensorInfo(name, dtypes.pop(), tuple(stand_in.shape), shards)
+
+
+def _without_retired(
+    model: Any, saved: dict[str, Node], names_in_model: Container[str]
+) -> dict[str, Node]:
+    """Drop what older versions of a model saved, and from_pretrained passes over."""
+    patterns = list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+    buffers = [name for name, _ in model.named_buffers()]
+    for ending in _NO_LONGER_SAVED:
+        if any(name.endswith(ending) for name in buffers):
+            patterns.append(f"{ending}$")
+    return {
+        name: node
+        for name, node in saved.items()
+        if name in names_in_model or not any(re.search(pattern, name) for pattern in patterns)
+    }

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from mmweights.errors import UnreadableError
-from mmweights.format import records
+from mmweights.format import records, safetensors
 from mmweights.format.manifest import checksum
 from mmweights.format.outline import Written
-from mmweights.format.records import ITEM_SIZES, WINDOW, Extent, File, Shard
+from mmweights.format.records import WINDOW, Extent, File, Shard
 from mmweights.store import fs, windows
 from mmweights.store.reader import Reader
 from mmweights.store.windows import Task
@@ -93,7 +93,7 @@ class Files:
             steadiness.update(self._link_unchanged(self._previous, steady_blocks, sources, taken))
         for category, group in self._group_unlinked(blocks, steadiness).items():
             if category.steady:
-                for part in _split_by_size(group):
+                for part in _split_for_sharing(group):
                     self._add_file(category.role, part, sources, mark=None)
             else:
                 self._add_file(category.role, group, sources, mark)
@@ -185,8 +185,7 @@ class Files:
     ) -> None:
         """Add a file that begins with a safetensors header, and has no padding."""
         infos = self._folder.tensors
-        # The widest elements come first, which keeps all of them aligned.
-        blocks = sorted(blocks, key=lambda block: -ITEM_SIZES[infos[block.row].dtype])
+        blocks = sorted(blocks, key=lambda block: safetensors.sort_key(infos[block.row]))
         rows = [block.row for block in blocks]
         self._safetensors_rows[name] = [*rows, *empty_rows]
         header = _as_tensor(self._folder.header(self._safetensors_rows[name]))
@@ -294,14 +293,6 @@ def _extent_of_header(header: bytes) -> Extent:
     return Extent(0, len(header), tuple(checksum(header[start:stop]) for start, stop in ranges))
 
 
-def _split_by_size(blocks: list[Block]) -> list[list[Block]]:
+def _split_for_sharing(blocks: list[Block]) -> list[list[Block]]:
     """Split blocks into parts that are each small enough for a shareable file."""
-    parts: list[list[Block]] = []
-    part_size = 0
-    for block in blocks:
-        if not parts or part_size + block.size > _MAX_SHAREABLE_SIZE:
-            parts.append([])
-            part_size = 0
-        parts[-1].append(block)
-        part_size += block.size
-    return parts
+    return safetensors.split_by_size(blocks, lambda block: block.size, _MAX_SHAREABLE_SIZE)

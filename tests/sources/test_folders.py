@@ -123,10 +123,10 @@ def test_with_missing_ok_a_directory_is_a_run_and_ours_always_is(tmp_path):
         open_flat(checkpoint)
 
 
-def test_an_index_is_told_by_its_content(tmp_path):
+def test_an_index_may_have_any_name_that_ends_in_json(tmp_path):
     safetensors.torch.save_file({"a": torch.ones(2)}, tmp_path / "one")
-    (tmp_path / "list").write_text(json.dumps({"weight_map": {"a": "one"}}), "utf-16")
-    assert load(tmp_path / "list")["a"].tolist() == [1, 1]
+    (tmp_path / "list.json").write_text(json.dumps({"weight_map": {"a": "one"}}))
+    assert load(tmp_path / "list.json")["a"].tolist() == [1, 1]
 
 
 def test_free_text_is_not_a_tie_and_our_own_ties_need_no_usual_name(tmp_path):

@@ -8,6 +8,7 @@ from mmweights.transfer.pieces import digest
 from tests.support import pretrained
 
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.long
 
 
 def assert_exact(run, build, step):
