@@ -10,7 +10,7 @@ from mmweights.export.destination import Destination, Format, check_replaceable,
 from mmweights.export.output import Exported
 from mmweights.format.lightning import VERSION_KEY
 from mmweights.run import Run
-from mmweights.saving import save_step
+from mmweights.saving import add_to_run
 from mmweights.sources import detect, foreign, native, selection
 from mmweights.state import decode, encode
 from mmweights.state.decode import Decoded
@@ -170,7 +170,7 @@ def _save_into_run(
     contents = replace(_cast(contents, job.dtype, destination.path), step=step)
     request = SaveRequest(step, overwrite=job.force)
     snapshot = encode.of_decoded(contents)
-    saved = save_step(Run(destination.path), snapshot, request, WriteOptions(progress=progress))
+    saved = add_to_run(Run(destination.path), snapshot, request, WriteOptions(progress=progress))
     return _Written(contents, saved.path, Exported(sorted(saved.path.iterdir()), notes=[]))
 
 

@@ -57,7 +57,7 @@ class FlatCheckpointIO(CheckpointIO):
         target = arguments.to_path(path).absolute()
         tree = _with_storable_hyperparameters(checkpoint)
         _warn_if_a_logger_uploads()
-        Run(target.parent).join(target.name)
+        Run(target.parent).join_checkpoint(target.name)
         earlier_failures = [
             (folder, folder.failures.for_a_save()) for folder in self._busy_folders()
         ]
@@ -94,7 +94,7 @@ class FlatCheckpointIO(CheckpointIO):
         # Its successor may be in another folder, as a filename with a slash in it gives each one.
         folders = self._busy_folders()
         saves = [job for folder in folders for job in folder.running_jobs()]
-        Run(target.parent).join(target.name)
+        Run(target.parent).join_checkpoint(target.name)
         for folder in folders:
             folder.failures.report_oldest()
         self._folders.add(target.parent)

@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -25,7 +26,7 @@ from mmweights.state import reentry, restore, stages
 from mmweights.state.live import Live, Models, modules_in
 from mmweights.state.match import Plan, is_resume, plan_load
 from mmweights.state.names import Rename, renamer
-from mmweights.state.plan import Load
+from mmweights.state.plan import LoadContext
 from mmweights.store import listing
 from mmweights.store.checkpoint import STEP_NAME
 from mmweights.store.reader import Reader
@@ -78,10 +79,11 @@ def load_flat(
             Tensors and arrays in it are filled in place.
         strict: If false, load what fits, and list the rest in `.missing` and `.unexpected`. A
             resume that cannot be exact then warns, and is not refused.
-        missing_ok: Return step 0 if nothing has been saved yet.
+        missing_ok: Return step 0 if nothing has been saved yet. A directory is then always taken
+            for a run, and never for a model's folder.
         mirror: The run's mirror. The newest intact checkpoint of both places is loaded.
         verify: If false, skip the checksums, so that damaged values load unnoticed.
-        rng: Whether to restore the global generators. By default, when `opt` is given.
+        rng: Whether to restore the global generators. By default, when an optimizer is restored.
         assign: Give the model copy-on-write mappings of the files instead of copying.
         group: A process group whose ranks all make this call.
         rename: Saved name prefixes to the model's, or a function of a name. None drops a name.
@@ -106,16 +108,10 @@ def load_flat(
             )
             run.wait_before_reading()
             wait_for_copies()  # An overlapped save to another run may still be reading the model.
-            live = Live(model, opt, extra)
-        with reentry.loading(live.wrapped):
-            outcome = _load(run, live, options, ranks)
-    loaded = outcome.loaded  # 7. Report.
-    if loaded.path:
-        action = "Resumed from" if live.optimizers else "Loaded"
-        log_done(action, loaded.step, loaded.path, outcome.size, began)
-    for message in outcome.warnings:
-        warn(message)
-    return loaded
+            live = Live.gather(model, opt, extra)
+        with reentry.loading(live.given_modules):
+            outcome = _load(run, live, options, ranks)  # Steps 2 to 6.
+    return _report(outcome, began)  # 7. Log, warn and return.
 
 
 @dataclass(frozen=True)
@@ -136,28 +132,25 @@ class _Outcome(NamedTuple):
     """What is left to report. It refers to no records, so the collector need never walk those."""
 
     loaded: Loaded
-    size: int
-    warnings: list[str]
+    size: int = 0
+    is_resume: bool = False
+    warnings: tuple[str, ...] = ()
 
 
 class _Match(NamedTuple):
     """A checkpoint that fits the live objects."""
 
     plan: Plan
+    is_resume: bool
     left_to_others: set[str] | None  # Of a pipeline's checkpoint, the weights of other stages.
 
 
 def _load(run: Run, live: Live, options: _LoadOptions, group: Group) -> _Outcome:
     """Take steps 2 to 6 on every rank of a group. Nothing live changes before the last."""
-
-    def check(reader: Reader) -> _Match:
-        loader = Loader(reader, options.verify, options.progress)
-        match = _match(loader, live, options, group)  # 3. Match names, shapes and ties.
-        loader.check()  # 4. Verify. On damage on any rank, `open` tries the next checkpoint.
-        return match
-
     # 2. Choose. A file in another format is the only candidate, and otherwise the run has them.
     source = foreign.file_or_run(run, live, group, takes_folders=not options.missing_ok)
+    # 3. Match, and 4. verify. On damage on any rank, `open` tries the next candidate.
+    check = partial(_match_and_verify, live=live, options=options, group=group)
     try:
         opened = source.open(options.step, check, group)
     except NoCheckpointError as error:
@@ -165,16 +158,34 @@ def _load(run: Run, live: Live, options: _LoadOptions, group: Group) -> _Outcome
             raise
         with group.step("start afresh"):
             _allow_fresh_start(run.path, options.step, error)
-        return _Outcome(Loaded(), 0, [])
+        return _Outcome(Loaded())
     with opened.reader as reader:
-        plan, left_to_others = opened.result
+        plan, resuming, left_to_others = opened.result
         untaken = _taken_by_no_rank(left_to_others, group)  # 5. Agree.
         with group.step("apply"):
             restore.apply(plan, untaken)  # 6. Apply.
     report = plan.report
     step = reader.manifest.header.step or 0
     loaded = Loaded(reader.path, step, plan.extra, report.missing, report.unexpected)
-    return _Outcome(loaded, reader.manifest.size, report.warnings)
+    return _Outcome(loaded, reader.manifest.size, resuming, tuple(report.warnings))
+
+
+def _report(outcome: _Outcome, began: float) -> Loaded:
+    loaded = outcome.loaded
+    if loaded.path:
+        action = "Resumed from" if outcome.is_resume else "Loaded"
+        log_done(action, loaded.step, loaded.path, outcome.size, began)
+    for message in outcome.warnings:
+        warn(message)
+    return loaded
+
+
+def _match_and_verify(reader: Reader, live: Live, options: _LoadOptions, group: Group) -> _Match:
+    """Match names, shapes and ties, and then check the bytes that the match needs."""
+    loader = Loader(reader, options.verify, options.progress)
+    match = _match(loader, live, options, group)
+    loader.check()
+    return match
 
 
 def _match(loader: Loader, live: Live, options: _LoadOptions, group: Group) -> _Match:
@@ -195,19 +206,19 @@ def _match(loader: Loader, live: Live, options: _LoadOptions, group: Group) -> _
     if own.converted:
         rename_weight = converted.renamer(own, live, options.rename)
         own, optimizer_keys = converted.with_optimizers(own, live)
-    load = Load(
+    load = LoadContext(
         loader=loader,
         names=live.names,
         rename=options.rename,
         strict=options.strict,
         assign=options.assign,
         resuming=resuming,
-        is_sharded=shards.in_use() and shards.any_sharded(live.wrapped),
+        is_sharded=shards.in_use() and shards.any_sharded(live.given_modules),
         rename_weight=rename_weight,
         optimizer_keys=optimizer_keys,
     )
     with_rng = resuming if options.rng is None else options.rng
-    return _Match(plan_load(live, own, others, load, with_rng), left_to_others)
+    return _Match(plan_load(live, own, others, load, with_rng), resuming, left_to_others)
 
 
 def _taken_by_no_rank(left_to_others: set[str] | None, group: Group) -> list[str]:
@@ -220,7 +231,7 @@ def _taken_by_no_rank(left_to_others: set[str] | None, group: Group) -> list[str
 
 
 def _allow_fresh_start(path: Location, step: int | str | None, error: Exception) -> None:
-    """Raise unless this is a run that has not begun, and nobody else's either."""
+    """Raise unless the path is a run with no checkpoints, be they ours or another program's."""
     is_one_checkpoint = STEP_NAME.fullmatch(os.path.basename(path))
     if is_one_checkpoint or (isinstance(step, int) and step > 0):
         raise CheckpointError(f"{error} missing_ok forgives only a run that has not begun.")
@@ -270,6 +281,7 @@ def open_flat(
     """
     run = Run(arguments.to_location(path))
     wanted = arguments.wanted_step(step)
+    verify = arguments.flag(verify, "verify")
     run.wait_before_reading()
 
     def check(reader: Reader) -> _MappedWeights:
@@ -293,9 +305,11 @@ def load(
     """Return what `save` wrote, with its tensors on the CPU in memory of their own.
 
     A checkpoint from `save_flat` comes back as a dict of "step", "model", "optimizer" and "extra".
-    A torch.save file comes back as it was saved, and safetensors as a state_dict.
+    A torch.save file comes back as it was saved, and safetensors as a state_dict. `io` and
+    `progress` do not apply to those two.
     """
     run = Run(arguments.to_location(path), io=arguments.io_mode(io))
+    verify = arguments.flag(verify, "verify")
     progress = arguments.reporter(progress)
     run.wait_before_reading()
     with arguments.collector_paused():

@@ -1,4 +1,4 @@
-"""save_flat and save. A save takes the same steps for one rank as for many: see `save_step`."""
+"""save_flat and save. A save takes the same steps for one rank as for many: see `add_to_run`."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -24,7 +24,7 @@ from mmweights.state import capture, reentry, wrappers
 from mmweights.state.capture import Snapshot
 from mmweights.state.live import Live, Models, modules_in
 from mmweights.store.checkpoint import Checkpoint
-from mmweights.store.request import Claim, SaveRequest
+from mmweights.store.request import Provenance, SaveRequest
 from mmweights.store.windows import Progress
 from mmweights.tensors.writer import Timing, WriteOptions
 from mmweights.transfer.devices import QueuedScalar, follow_queued_work
@@ -41,7 +41,7 @@ class Saved:
     _ticket: Ticket | None = field(default=None, repr=False, compare=False)
 
     def wait(self) -> None:
-        """Wait for a background save and for the mirror. Raise for as long as either lacks it."""
+        """Wait until the checkpoint is on disk and in the mirror. If not, every call raises."""
         if self._job:
             self._job.wait()
         if self._ticket:
@@ -88,7 +88,8 @@ def save_flat(
         blocking: If false, return once the bytes are copied, and commit in the background.
         overlap: With `blocking=False`, return at once, and copy parameters and optimizer state
             beside the next forward and backward. The optimizer's next step waits for the copy.
-        group: A process group whose ranks all make this call.
+        group: A process group whose ranks all make this call. For a sharded model, it is by default
+            all ranks. The first rank's `metric`, `overwrite` and rules for keeping hold for all.
         share: Hard-link frozen tensors that have not changed since the last checkpoint.
         safetensors: Make the weight files valid safetensors, with a model's config beside them.
         io: Map the files, write them with plain calls, or choose by filesystem.
@@ -115,8 +116,8 @@ def save_flat(
                 overwrite=arguments.flag(overwrite, "overwrite"),
                 policy=arguments.policy(keep, keep_best, keep_every),
             )
-            snapshot = take_snapshot(run, Live(model, opt, extra), options, ranks)
-        return save_step(run, snapshot, request, options, ranks)
+            snapshot = take_snapshot(run, Live.gather(model, opt, extra), options, ranks)
+        return add_to_run(run, snapshot, request, options, ranks)
 
 
 def take_snapshot(run: Run, live: Live, options: WriteOptions, group: Group) -> Snapshot:
@@ -126,7 +127,7 @@ def take_snapshot(run: Run, live: Live, options: WriteOptions, group: Group) -> 
     snapshot = capture.of_training(live, overlap=options.timing is Timing.OVERLAP)
     is_lone_rank = group.size == 1 and world_group() is not None
     must_share_gradients = is_lone_rank and any(snapshot.contents.gradients.values())
-    if must_share_gradients and any(map(wrappers.may_hold_local_gradients, live.wrapped)):
+    if must_share_gradients and any(map(wrappers.may_hold_local_gradients, live.given_modules)):
         raise CheckpointError(
             "cannot save on one rank alone while each rank accumulates its own gradients, as under "
             "no_sync(). Save after the optimizer's step, or on all ranks with group=."
@@ -134,12 +135,12 @@ def take_snapshot(run: Run, live: Live, options: WriteOptions, group: Group) -> 
     return snapshot
 
 
-def save_step(
+def add_to_run(
     run: Run, snapshot: Snapshot, request: SaveRequest, options: WriteOptions, group: Group = ALONE
 ) -> Saved:
-    """Add a snapshot to a run. Every rank of the group takes these steps, in this order."""
+    """Add the snapshot of step 1 to a run. Every rank of the group takes steps 2 to 9 in order."""
     with Writing(snapshot, options, group) as writing:
-        save = _StepSave(run, writing, replace(request, claim=snapshot.claim()), group)
+        save = _RunSave(run, writing, replace(request, provenance=snapshot.provenance()), group)
         save.plan()  # 2. Lay out the tensors, and compare the ranks' arguments.
         try:
             save.begin()  # 3. Lock the run, admit the step and make its draft.
@@ -152,9 +153,9 @@ def save_step(
 
         def remaining_steps() -> None:
             writing.sync()  # 5. Copy the rest, make the files durable, and build the manifest.
-            save.check_late_replica()
+            save.check_replica_if_deferred()
             writing.publish()  # 6. Make the checkpoint appear.
-            writing.retire_expired(run)  # 7. Retire what the policy no longer keeps, and unlock.
+            writing.retire_and_unlock(run)  # 7. Retire what the policy no longer keeps.
             save.upload()  # 8. Queue the checkpoint for the mirror.
             save.warn_if_diverged()
 
@@ -164,8 +165,8 @@ def save_step(
     return save.result(job)
 
 
-class _StepSave:
-    """The steps that only the save of a run's step has. `Writing` has those of any checkpoint."""
+class _RunSave:
+    """The parts of a save that concern its run. `Writing` has those that any checkpoint needs."""
 
     def __init__(self, run: Run, writing: Writing, request: SaveRequest, group: Group) -> None:
         self._run = run
@@ -207,7 +208,7 @@ class _StepSave:
                     f"{calls}"
                 )
             # The other ranks need only what to keep. The metric may still be on a GPU.
-            for_others = replace(request, metric=None, claim=Claim())
+            for_others = replace(request, metric=None, provenance=Provenance())
             return for_others, all(is_deferred for _, is_deferred in plans)
 
         for_others, is_deferred = self._group.all_reduce("plan", plan_own_part, compare)
@@ -223,19 +224,21 @@ class _StepSave:
 
     def accept(self, checkpoint: Checkpoint) -> Saved:
         """Take another rank's checkpoint for this save's, as it holds the same parameters."""
-        self.check_late_replica()
+        self.check_replica_if_deferred()
         if checkpoint.id:
             self._writing.snapshot.lineage.add(checkpoint.id)
         return Saved(self._path_of(checkpoint.path), checkpoint.step)
 
-    def check_late_replica(self) -> None:
-        """Make the check of a lone rank that `plan` put off, as it would have waited for a GPU."""
+    def check_replica_if_deferred(self) -> None:
+        """Compare a lone rank's parameters with its peers', if `plan` did not wait for the GPU."""
         if self._lone and self._writing.is_deferred:
             self._require_replica()
 
     def _require_replica(self) -> None:
         assert self._lone
-        self._lone.require_replica(self._writing.digest_of_parameters(self._request.claim.model))
+        self._lone.require_replica(
+            self._writing.digest_of_parameters(self._request.provenance.model)
+        )
 
     def upload(self) -> None:
         writing = self._writing
@@ -292,7 +295,7 @@ def save_tree(
         def remaining_steps() -> None:
             writing.sync()
             writing.publish()
-            writing.retire_expired(folder)
+            writing.retire_and_unlock(folder)
 
         writing.run_now_or_later(folder, remaining_steps)
 

@@ -33,8 +33,8 @@ class Writing:
     A group of one writes all the blocks. Several ranks share them out, and write each once.
     """
 
-    header: Header
-    is_deferred: bool  # Whether even the copy can wait until the call has returned.
+    is_deferred: bool  # Set by `plan`: whether even the copy can wait until the call has returned.
+    header: Header  # Set by `write_into`, and final once the files are finished.
 
     def __init__(self, snapshot: Snapshot, options: WriteOptions, group: Group = ALONE) -> None:
         self.snapshot = snapshot
@@ -103,7 +103,7 @@ class Writing:
         self.cleanup.callback(self._tensors.close)  # Before the draft is discarded.
 
     def copy(self) -> None:
-        """Do all that must be done before training goes on."""
+        """Do all that must be done before training goes on. `Timing` says how much that is."""
         if not self.is_deferred:
             self._start_files()
         if self.options.timing is Timing.VISIBLE_FIRST:
@@ -145,7 +145,7 @@ class Writing:
             if self._begun.draft and self._manifest:
                 self._begun.draft.publish(self._manifest)
 
-    def retire_expired(self, run: Run) -> None:
+    def retire_and_unlock(self, run: Run) -> None:
         """Have the same ranks retire what is no longer needed, and unlock the run."""
         with self._group.step("retire"), self.cleanup:
             if self._begun.draft:
@@ -180,8 +180,10 @@ class Writing:
             if block.row in tensors.folder.tensors:
                 in_model_folder.add(position)
         parameters = self.snapshot.parameters
-        claimed = frozenset(in_model_folder)
-        return Offer(self._rank_in_job, self._outline, parameters, digest_of_row, blocks, claimed)
+        for_first_rank = frozenset(in_model_folder)
+        return Offer(
+            self._rank_in_job, self._outline, parameters, digest_of_row, blocks, for_first_rank
+        )
 
     def _share_out(self, offers: list[Offer]) -> list[set[int]]:
         self._merged = Merged(offers, self._world_size)

@@ -51,7 +51,7 @@ def one_rank(layers: int) -> merge.Offer:
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
     opt.step()
-    snapshot = capture.of_training(Live(model, opt, None))
+    snapshot = capture.of_training(Live.gather(model, opt, None))
     outline = snapshot.table.outline(snapshot.contents)
     infos = [e._replace(shape=tuple(SCALE * n for n in e.shape)) for e in outline.tensors]
     return merge.Offer(0, outline._replace(tensors=infos), snapshot.parameters, {}, [])

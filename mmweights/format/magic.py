@@ -14,7 +14,7 @@ _DESCRIPTIONS = {  # By the names that `sniff` returns.
 
 
 def sniff(head: bytes) -> str | None:
-    """Return the name of the other format that a file begins like, if there is one."""
+    """Return the key in `_DESCRIPTIONS` of the other format that a file begins like, if any."""
     if head.startswith(b"version https://git-lfs"):
         return "lfs"
     # This goes before the others, as it begins with a length, which may look like any magic.

@@ -149,7 +149,7 @@ class Checkpointer:
             self._block = None
 
     def _live(self) -> Live:
-        return Live(self._model, self._opt, self._extra)
+        return Live.gather(self._model, self._opt, self._extra)
 
     def _require_open(self) -> None:
         if not self._block:

@@ -89,8 +89,9 @@ class Mirror:
         self._headers = {
             m: header for m, header in self._headers.copy().items() if m in still_there
         }
-        if is_one_checkpoint := [listed for listed in manifests if listed.folder == TOP]:
-            checkpoints = self._checkpoints_of(is_one_checkpoint)
+        at_top = [listed for listed in manifests if listed.folder == TOP]
+        if at_top:  # The location is one checkpoint, and not a run.
+            checkpoints = self._checkpoints_of(at_top)
         else:
             manifests.sort(key=lambda listed: _step_of(listed.folder), reverse=True)
             checkpoints = newest_first(self._checkpoints_of(manifests[:most]))
@@ -100,7 +101,7 @@ class Mirror:
     def cached_listing(self) -> list[Checkpoint]:
         """Return the newest checkpoints for a save, which goes on if the mirror does not answer.
 
-        The mirror is asked once at most.
+        The mirror is asked only if there is no listing of it yet.
         """
         if self._listing is None:
             self._listing = []

@@ -31,13 +31,13 @@ _HeldBlock = tuple[int, int]
 class Offer(NamedTuple):
     """What one rank could write. A plain tensor is another rank's too if they hash alike."""
 
-    rank: int
+    rank: int  # In the job, of which the group may be a part.
     outline: Outline
     parameters: set[str]  # The names of the weights that are parameters.
     digests: dict[int, Hashable]  # By row, for plain tensors.
     # Each block's members, size and digest. Plain tuples, as every rank sends thousands.
     blocks: list[tuple[_Members, int, int | None]]
-    claimed: frozenset[int] = frozenset()  # The positions of blocks that no other rank may write.
+    for_first_rank: frozenset[int] = frozenset()  # The blocks that only it may write, by position.
 
 
 class Merged:
@@ -49,7 +49,7 @@ class Merged:
     def __init__(self, offers: list[Offer], world: int) -> None:
         tensors, self._common_rows = _merge_tensors(offers)
         blocks_by_rank = _number_blocks(offers, self._common_rows)
-        self.assignments = _assign(_without_claimed(blocks_by_rank, offers[0].claimed))
+        self.assignments = _assign(_leave_to_first_rank(blocks_by_rank, offers[0].for_first_rank))
         contents = _merge_contents(offers, self._common_rows, world)
         self._outline = Outline(contents, tensors, _merge_ties(offers))
 
@@ -103,12 +103,14 @@ def _number_blocks(
     return blocks_by_rank
 
 
-def _without_claimed(
-    blocks_by_rank: list[dict[int, _HeldBlock]], claimed: frozenset[int]
+def _leave_to_first_rank(
+    blocks_by_rank: list[dict[int, _HeldBlock]], for_first_rank: frozenset[int]
 ) -> list[dict[int, _HeldBlock]]:
-    """Return each rank's blocks, with those that the first rank claims taken from the others."""
+    """Return each rank's blocks, less those that only the first rank may write."""
     of_first_rank, *of_other_ranks = blocks_by_rank
-    taken = {number for number, (position, _) in of_first_rank.items() if position in claimed}
+    taken = {
+        number for number, (position, _) in of_first_rank.items() if position in for_first_rank
+    }
     result = [of_first_rank]
     for blocks in of_other_ranks:
         result.append({number: block for number, block in blocks.items() if number not in taken})

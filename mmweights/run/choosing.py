@@ -95,16 +95,18 @@ class Search:
             return True
         return checkpoint.is_among(self._list("all"))
 
+    def _is_named(self, checkpoint: Checkpoint) -> bool:
+        """Return whether the caller asked for this very checkpoint, by its step or by its path."""
+        return isinstance(self.step, int) or self.path in (checkpoint.location, checkpoint.manifest)
+
     def _refuse_unnamed_nan(self, checkpoint: Checkpoint) -> None:
-        is_named = isinstance(self.step, int) or self.path in (
-            checkpoint.location,
-            checkpoint.manifest,
-        )
-        if checkpoint.header and not (checkpoint.header.finite or is_named or self.takes_nan):
+        is_allowed = self.takes_nan or self._is_named(checkpoint)
+        if checkpoint.header and not (checkpoint.header.finite or is_allowed):
             _refuse_if_diverged(checkpoint, not_rolled_back(self._list("all")))
 
     def _note_choice(self, chosen: Checkpoint, problems: list[str]) -> None:
-        if self.mirror and self.step is None and chosen.header:
+        is_newest_intact = self.step is None and not self._is_named(chosen)
+        if self.mirror and is_newest_intact and chosen.header:
             Mirror.at(self.mirror).mark_later_as_damaged(chosen.header)
         location = self.path / chosen.path if chosen.may_be_local else chosen.location
         for problem in dict.fromkeys(problems):

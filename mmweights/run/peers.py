@@ -59,7 +59,7 @@ def _peers(request: SaveRequest, checkpoints: list[Checkpoint]) -> Iterator[_Pee
     job, rank, call = request.writer
     for checkpoint in checkpoints:
         header = checkpoint.header
-        if header and header.writer and header.model == request.claim.model:
+        if header and header.writer and header.model == request.provenance.model:
             their_job, their_rank, their_call = header.writer
             if their_job == job and their_rank != rank:
                 yield _Peer(checkpoint, their_call - call)

@@ -68,7 +68,7 @@ class Run:
         return not_rolled_back(newest_first(checkpoints))
 
     def known_in_mirror(self) -> list[Checkpoint]:
-        """Return the mirror's newest checkpoints as last seen. It is asked once at most."""
+        """Return the mirror's newest checkpoints as last seen, and ask it only if it never was."""
         return Mirror.at(self.mirror).cached_listing() if self.mirror else []
 
     def newest_in_mirror(self) -> list[Checkpoint]:
@@ -242,15 +242,17 @@ class Run:
     def running_jobs(self) -> list[Job]:
         return self._background.running_jobs()
 
-    def join(self, name: str | None = None) -> None:
-        """Wait for the saves in flight, or for the work on one checkpoint. Raise no failure."""
-        if name is not None:
-            for job in self.running_jobs():
-                if job.target.name == name:
-                    job.join()
-        elif isinstance(self.path, Path):
+    def join(self) -> None:
+        """Wait for the saves in flight. Raise no failure."""
+        if isinstance(self.path, Path):
             for work in background.around(self.path):
                 work.join_jobs()
+
+    def join_checkpoint(self, name: str) -> None:
+        """Wait for the work on one checkpoint. Raise no failure."""
+        for job in self.running_jobs():
+            if job.target.name == name:
+                job.join()
 
     def join_uploads(self) -> None:
         """Wait for the saves in flight, and then for the mirror. Raise no failure."""

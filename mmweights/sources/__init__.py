@@ -8,6 +8,6 @@
 4. `as_checkpoint.py` gives the contents a manifest, so that one load serves every format.
 5. `converted.py` fits that manifest's names to the live objects.
 
-To add a format: write a module like `safetensors.py`, list it in `readers.py`, and have `sniff`
-in `format/magic.py` know its first bytes.
+To add a format: write a module like `safetensors.py`, list it in `readers.py`, and give
+`format/magic.py` its first bytes and its description.
 """

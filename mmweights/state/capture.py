@@ -21,7 +21,7 @@ from mmweights.state.modules.capture import capture_module
 from mmweights.state.names import prefix_of
 from mmweights.state.optimizers.capture import capture_optimizer
 from mmweights.state.optimizers.record import parameters, per_parameter_state
-from mmweights.store.request import Claim
+from mmweights.store.request import Provenance
 from mmweights.tensors import classes, codec
 from mmweights.tensors.table import ROLES, Table
 
@@ -41,12 +41,12 @@ class Snapshot:
         metric = None if header.metric is None else float(header.metric)
         return replace(header, metric=metric, cleared=self.cleared)
 
-    def claim(self) -> Claim:
+    def provenance(self) -> Provenance:
         """Return what a run needs in order to tell this state from any other."""
         model = None
         if not self.contents.converted:  # Another format does not say what is a parameter.
             model = checksum(pack(sorted(self._parameter_shapes().items())))
-        return Claim(
+        return Provenance(
             holds=contents.held(self.contents),
             owned=self.lineage.owned(),
             related=self.lineage.related(),

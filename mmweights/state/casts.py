@@ -3,11 +3,11 @@
 import torch
 
 from mmweights.errors import join_first_few
-from mmweights.state.plan import Load, Matched
+from mmweights.state.plan import LoadContext, Matched
 from mmweights.tensors import layout, overflow
 
 
-def check(load: Load) -> None:
+def check(load: LoadContext) -> None:
     """Add the problems with casts to the report. This reads the rows that could overflow.
 
     Call it once all that is to be loaded has been planned.
@@ -31,7 +31,7 @@ def check(load: Load) -> None:
         )
 
 
-def _cast_weights(load: Load) -> list[Matched]:
+def _cast_weights(load: LoadContext) -> list[Matched]:
     """Return the weights that are copied into another dtype than they were saved in."""
     if load.assign:
         return []
@@ -43,7 +43,7 @@ def _cast_weights(load: Load) -> list[Matched]:
     ]
 
 
-def _first_overflowing_value(row: int, dtype: torch.dtype, load: Load) -> float | None:
+def _first_overflowing_value(row: int, dtype: torch.dtype, load: LoadContext) -> float | None:
     if overflow.is_possible(layout.dtype_of(load.loader.info(row).dtype), dtype):
         for part in load.loader.parts(row):
             value = overflow.first_misfit(part, dtype)

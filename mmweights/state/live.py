@@ -5,6 +5,7 @@ A label names an optimizer or an object in messages, as "optimizer.NAME" or "ext
 """
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +15,9 @@ from torch.optim import Optimizer
 
 from mmweights.format import containers, values
 from mmweights.format.records import MAX_NESTING
-from mmweights.state import handlers, names, wrappers
+from mmweights.state import handlers, wrappers
 from mmweights.state.extra.refill import Refilled
+from mmweights.state.names import Names, Tree, named, resharded_tree, several, trees
 from mmweights.tensors import classes
 
 Models = nn.Module | Mapping[Any, nn.Module] | list[Any] | tuple[nn.Module, ...]
@@ -23,19 +25,34 @@ Models = nn.Module | Mapping[Any, nn.Module] | list[Any] | tuple[nn.Module, ...]
 _LEAF_TYPES = containers.SCALARS | {Tensor, np.ndarray, *np.sctypeDict.values()}
 
 
+@dataclass(eq=False, repr=False)
 class Live:
     """The arguments `model`, `opt` and `extra` of one call, checked and sorted."""
 
-    without_base = False  # For a PEFT model: save no frozen parameters.
+    models: dict[str, Tree]
+    given_modules: list[nn.Module]  # The models as they were passed, with any wrappers.
+    optimizers: dict[str, Any]
+    objects: dict[str, Any]  # By key path. Nested ones are in `plain` too.
+    plain: dict[str, Any]
+    refilled: Refilled | None
+    names: Names
+    without_base: bool = False  # For a PEFT model: save no frozen parameters.
 
-    def __init__(self, model: Any, opt: Any, extra: Mapping[str, Any] | None) -> None:
-        self.models = names.trees(model)
-        self.wrapped = modules_in(model)  # The models as they were passed.
-        self.optimizers = _checked_optimizers(opt)
-        self.refilled = extra if isinstance(extra, Refilled) else None
-        self.objects = _find_objects(extra)  # By key path. Nested ones are in `plain` too.
-        self.plain = _plain_values(extra)
-        self.names = names.Names(self.models | _trees_among(self.objects))
+    @classmethod
+    def gather(cls, model: Any, opt: Any, extra: Mapping[str, Any] | None) -> "Live":
+        """Check and sort the arguments. FSDP2's modules go back to holding only their shards."""
+        models = trees(model)
+        optimizers = _checked_optimizers(opt)
+        objects = _find_objects(extra)
+        return cls(
+            models=models,
+            given_modules=modules_in(model),
+            optimizers=optimizers,
+            objects=objects,
+            plain=_plain_values(extra),
+            refilled=extra if isinstance(extra, Refilled) else None,
+            names=Names(models | _trees_among(objects)),
+        )
 
     @cached_property
     def holders(self) -> dict[str, Any]:
@@ -79,7 +96,7 @@ class Live:
 
 def modules_in(model: Any) -> list[nn.Module]:
     """Return the modules in the argument `model`, which need not have been checked."""
-    return [part for part in names.several(model) if isinstance(part, nn.Module)]
+    return [part for part in several(model) if isinstance(part, nn.Module)]
 
 
 def optimizer_label(name: str) -> str:
@@ -91,16 +108,16 @@ def object_label(key: str) -> str:
 
 
 def _checked_optimizers(opt: Any) -> dict[str, Any]:
-    optimizers = names.named(opt, "opt")
+    optimizers = named(opt, "opt")
     for optimizer in optimizers.values():
         wrappers.inner_optimizer(optimizer)  # This refuses what is not one.
     return optimizers
 
 
-def _trees_among(objects: dict[str, Any]) -> dict[str, names.Tree]:
+def _trees_among(objects: dict[str, Any]) -> dict[str, Tree]:
     """Return a tree for each object that is a module, by label."""
     return {
-        object_label(key): names.resharded_tree(value)
+        object_label(key): resharded_tree(value)
         for key, value in objects.items()
         if isinstance(value, nn.Module)
     }

@@ -12,12 +12,12 @@ from mmweights.state import casts, generators, handlers, pretrained, published, 
 from mmweights.state.extra import fill
 from mmweights.state.hidden import buffers, gradients, inner, modes, other_ranks, unsaved
 from mmweights.state.live import Live, object_label, optimizer_label
-from mmweights.state.modules.load import module_steps
+from mmweights.state.modules.load import module_actions
 from mmweights.state.modules.match import match_module
 from mmweights.state.modules.record import SavedModule
 from mmweights.state.names import ByPrefix, prefix_of, split_by_model
 from mmweights.state.optimizers.wrapped import plan_optimizer
-from mmweights.state.plan import Load, Phase, Report, Step
+from mmweights.state.plan import Action, LoadContext, Phase, Report
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Plan:
     """All that a load is going to do, and what it has to tell the caller."""
 
     live: Live
-    load: Load
-    steps: list[Step]
+    load: LoadContext
+    actions: list[Action]
     extra: dict[str, Any]  # The saved plain values.
 
     @property
@@ -42,7 +42,9 @@ def is_resume(live: Live, saved: Contents) -> bool:
     return any(map(contents.holds_optimizer, records))
 
 
-def plan_load(live: Live, saved: Contents, others: OtherRanks, load: Load, with_rng: bool) -> Plan:
+def plan_load(
+    live: Live, saved: Contents, others: OtherRanks, load: LoadContext, with_rng: bool
+) -> Plan:
     """Return the plan for loading this rank's contents, or raise if they do not fit.
 
     The problems that the caller's options forgive are in the plan's report.
@@ -51,35 +53,35 @@ def plan_load(live: Live, saved: Contents, others: OtherRanks, load: Load, with_
     other_keys = [key for key in live.objects if object_label(key) not in live.names.trees]
 
     # Weights come first, as other state takes its devices and shards from theirs.
-    steps = _match_models(live, saved, load)
-    steps += _match_objects(module_keys, live, saved, others, load)
+    actions = _match_models(live, saved, load)
+    actions += _match_objects(module_keys, live, saved, others, load)
     ties.check(load)
     refusals.check_fit(load)  # Before memory is allocated for the optimizers.
     load.loader.check_ahead()
 
-    steps += buffers.plan(saved.buffers, load)
+    actions += buffers.plan(saved.buffers, load)
     plain = _match_plain(live, saved, load)
-    steps += plain.steps
-    steps += _match_optimizers(live, saved, others, load)
-    steps += _match_objects(other_keys, live, saved, others, load)
+    actions += plain.actions
+    actions += _match_optimizers(live, saved, others, load)
+    actions += _match_objects(other_keys, live, saved, others, load)
     refusals.check_fit(load)
 
     if load.resuming:
         _report_objects_not_passed(live, saved, others, load)
         cleared = load.manifest.header.cleared or saved.converted
-        steps += gradients.plan(live, saved.gradients, cleared, load)
+        actions += gradients.plan(live, saved.gradients, cleared, load)
     if with_rng and saved.rng:
-        steps += _match_generators(saved, load)
+        actions += _match_generators(saved, load)
     other_ranks.report(live, saved, others, load, with_rng)
     casts.check(load)
     refusals.check_fit(load)
     refusals.check_exact(load)
     load.report.warnings += load.report.inexact
     load.report.warnings += unsaved.warnings(live, saved, with_rng)
-    return Plan(live, load, steps, plain.values)
+    return Plan(live, load, actions, plain.values)
 
 
-def _match_models(live: Live, saved: Contents, load: Load) -> list[Step]:
+def _match_models(live: Live, saved: Contents, load: LoadContext) -> list[Action]:
     renamed = _rename(saved, load)
     load.weights.offered += renamed.weights
     if layer := modes.merged_adapter(load.names):
@@ -89,7 +91,7 @@ def _match_models(live: Live, saved: Contents, load: Load) -> list[Step]:
     # In a converted checkpoint, no metadata at all means that the versions are unknown.
     has_versions = bool(renamed.metadata) or not saved.converted
     with_metrics = load.resuming and not saved.converted
-    steps = []
+    actions = []
     for part, tree in live.models.items():
         prefix = prefix_of(part)
         weights = weights_by_model[part]
@@ -98,13 +100,13 @@ def _match_models(live: Live, saved: Contents, load: Load) -> list[Step]:
         if saved.converted:
             weights = published.in_memory(tree, prefix, weights, load)
         module = SavedModule(weights, metadata_by_model[part], has_versions)
-        steps += module_steps(match_module(tree, prefix, module, load, with_metrics), load)
+        actions += module_actions(match_module(tree, prefix, module, load, with_metrics), load)
     if "" not in live.models:
         _report_weights_of_no_model(renamed.weights, live, saved, load)
-    return steps
+    return actions
 
 
-def _rename(saved: Contents, load: Load) -> SavedModule:
+def _rename(saved: Contents, load: LoadContext) -> SavedModule:
     """Return the weights and the metadata of all models under their new names."""
     weights: dict[str, Node] = {}
     for name, node in saved.weights.items():
@@ -128,7 +130,7 @@ def _rename(saved: Contents, load: Load) -> SavedModule:
 
 
 def _report_weights_of_no_model(
-    names: Iterable[str], live: Live, saved: Contents, load: Load
+    names: Iterable[str], live: Live, saved: Contents, load: LoadContext
 ) -> None:
     """Report the saved weights whose names start with that of none of several models."""
     saved_parts = set(saved.parts)
@@ -143,42 +145,44 @@ def _report_weights_of_no_model(
             load.report.unexpected.append(name)
 
 
-def _match_plain(live: Live, saved: Contents, load: Load) -> fill.PlainValues:
+def _match_plain(live: Live, saved: Contents, load: LoadContext) -> fill.PlainValues:
     wanted = {key: node for key, node in saved.extra.items() if key not in live.objects}
     builders = live.refilled.builders if live.refilled else {}
     return fill.plan(wanted, live.plain, load, builders)
 
 
-def _match_optimizers(live: Live, saved: Contents, others: OtherRanks, load: Load) -> list[Step]:
+def _match_optimizers(
+    live: Live, saved: Contents, others: OtherRanks, load: LoadContext
+) -> list[Action]:
     if not live.optimizers:
         return []
-    steps = []
+    actions = []
     for name, optimizer in live.optimizers.items():
         if name in saved.optimizers:
             record = saved.optimizers[name]
             key = load.optimizer_keys.get(name)
             label = object_label(key) if key else optimizer_label(name)
-            steps += plan_optimizer(optimizer, label, record, load)
-            steps += modes.plan(optimizer, record)
+            actions += plan_optimizer(optimizer, label, record, load)
+            actions += modes.plan(optimizer, record)
         elif ("optimizers", name) not in others.withheld:
             load.report.missing.append(optimizer_label(name))
     not_passed = (name for name in saved.optimizers if name not in live.optimizers)
     load.report.unexpected += map(optimizer_label, not_passed)
-    return steps
+    return actions
 
 
 def _match_objects(
-    keys: list[str], live: Live, saved: Contents, others: OtherRanks, load: Load
-) -> list[Step]:
+    keys: list[str], live: Live, saved: Contents, others: OtherRanks, load: LoadContext
+) -> list[Action]:
     withheld = {name for section, name in others.withheld if section == "objects"}
-    steps = []
+    actions = []
     for key in keys:
         if key not in withheld:
-            steps += _match_object(key, live, saved, load)
-    return steps
+            actions += _match_object(key, live, saved, load)
+    return actions
 
 
-def _match_object(key: str, live: Live, saved: Contents, load: Load) -> list[Step]:
+def _match_object(key: str, live: Live, saved: Contents, load: LoadContext) -> list[Action]:
     value = live.objects[key]
     label = object_label(key)
     handler = handlers.for_object(value)
@@ -207,7 +211,9 @@ def _record_from_plain_value(
     return None
 
 
-def _report_objects_not_passed(live: Live, saved: Contents, others: OtherRanks, load: Load) -> None:
+def _report_objects_not_passed(
+    live: Live, saved: Contents, others: OtherRanks, load: LoadContext
+) -> None:
     keys = [key for key in saved.objects if key not in live.objects]
     load.report.left_out += map(object_label, keys)
     # The rank that saved alone may be the only one to have such an object.
@@ -218,8 +224,8 @@ def _report_objects_not_passed(live: Live, saved: Contents, others: OtherRanks, 
         )
 
 
-def _match_generators(saved: Contents, load: Load) -> list[Step]:
+def _match_generators(saved: Contents, load: LoadContext) -> list[Action]:
     states = {name: load.loader.value(node) for name, node in saved.rng.items()}
     restorers = [generators.plan_globals(states, load.report.warnings)]
     restorers += generators.plan_devices(load.names, states, load.report.warnings)
-    return [Step(Phase.GENERATORS, restore) for restore in restorers]
+    return [Action(Phase.GENERATORS, restore) for restore in restorers]

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from mmweights.format import plain, values
 from mmweights.format.values import Builders, Parts
 from mmweights.state import generators
-from mmweights.state.plan import Load
+from mmweights.state.plan import LoadContext
 from mmweights.tensors import classes
 
 _NOT_OF_INTEREST: Parts = ("other",)  # Ends the search of a present state at this value.
@@ -99,7 +99,7 @@ class Originals:
     `present_state` returns the object's state now. It is called only if a builder needs it.
     """
 
-    def __init__(self, present_state: Callable[[], Any], label: str, load: Load) -> None:
+    def __init__(self, present_state: Callable[[], Any], label: str, load: LoadContext) -> None:
         self._present_state = present_state
         self._label = label
         self._load = load

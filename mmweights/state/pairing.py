@@ -10,7 +10,7 @@ from mmweights.format import containers, nodes
 from mmweights.format.records import Node, TensorInfo
 from mmweights.ranks import shards
 from mmweights.state.hooks.homes import Homes
-from mmweights.state.plan import Load
+from mmweights.state.plan import LoadContext
 from mmweights.tensors import classes, layout
 
 
@@ -43,7 +43,7 @@ def beside(node: Node, live: Any, kinds: Any = Tensor) -> Iterator[tuple[Node, A
                 yield from beside(child, live_children.get(key), kinds)
 
 
-def sharded_targets(node: Node, live: Any, load: Load) -> dict[int, Tensor]:
+def sharded_targets(node: Node, live: Any, load: LoadContext) -> dict[int, Tensor]:
     """Return, by row, the DTensors that a saved state's tensors belong in.
 
     Each is the live one in the same place, or else a new one that is sharded like a weight.
@@ -66,7 +66,7 @@ def sharded_targets(node: Node, live: Any, load: Load) -> dict[int, Tensor]:
     return targets
 
 
-def homes(node: Node, present_state: Callable[[], Any], load: Load) -> Homes:
+def homes(node: Node, present_state: Callable[[], Any], load: LoadContext) -> Homes:
     """Return a function that gives the device for each row of an object's saved state."""
 
     def live_tensors_by_row() -> Iterator[tuple[int, Tensor]]:

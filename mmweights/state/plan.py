@@ -30,7 +30,7 @@ class Phase(IntEnum):
     GENERATORS = 5  # Last, as restoring a data loader draws from them.
 
 
-class Step(NamedTuple):
+class Action(NamedTuple):
     """One change to live objects, and when to make it."""
 
     phase: Phase
@@ -122,7 +122,7 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadContext:
     """One call's options, its open checkpoint, and what matching has found so far."""
 
     loader: Loader

@@ -23,7 +23,7 @@ from mmweights.format import nodes
 from mmweights.format.records import ITEM_SIZES, Node, Shape, Shard, TensorInfo
 from mmweights.state import pretrained
 from mmweights.state.names import Tree
-from mmweights.state.plan import Load
+from mmweights.state.plan import LoadContext
 from mmweights.transfer import views
 
 _CONVERSIONS = "transformers.core_model_loading"  # The module that renames, splits and joins.
@@ -98,7 +98,9 @@ class _Trace:
         return any(key in saved and key not in self.stand_ins for key in self.written)
 
 
-def in_memory(tree: Tree, prefix: str, saved: dict[str, Node], load: Load) -> dict[str, Node]:
+def in_memory(
+    tree: Tree, prefix: str, saved: dict[str, Node], load: LoadContext
+) -> dict[str, Node]:
     """Return saved weights under the names, and in the shapes, that the model has.
 
     `prefix` stands before this model's names in the load's report, which gets any problems.
@@ -132,7 +134,7 @@ def _trace_saving(model: Any, stand_ins: dict[str, Tensor]) -> _Trace:
     return _Trace(stand_ins, written, joins, name_by_storage)
 
 
-def _keep_base_model(model: Any, trace: _Trace, prefix: str, load: Load) -> None:
+def _keep_base_model(model: Any, trace: _Trace, prefix: str, load: LoadContext) -> None:
     """Have the load leave alone what an adapter's file lacks, unless the adapter needs that."""
     in_file = set(map(trace.weight_behind, trace.written.values()))
     not_in_file = [name for name in trace.stand_ins if name not in in_file]
@@ -144,7 +146,7 @@ def _keep_base_model(model: Any, trace: _Trace, prefix: str, load: Load) -> None
         )
 
 
-def _undo(trace: _Trace, saved: dict[str, Node], prefix: str, load: Load) -> dict[str, Node]:
+def _undo(trace: _Trace, saved: dict[str, Node], prefix: str, load: LoadContext) -> dict[str, Node]:
     """Return the saved weights as they were before the library renamed, split or joined them."""
     result = {key: node for key, node in saved.items() if key not in trace.written}
     pieces_by_weight: dict[str, list[_Piece]] = defaultdict(list)
@@ -165,7 +167,7 @@ def _undo(trace: _Trace, saved: dict[str, Node], prefix: str, load: Load) -> dic
 
 
 def _pieces_in(
-    saved: TensorInfo, written: Tensor, trace: _Trace, label: str, load: Load
+    saved: TensorInfo, written: Tensor, trace: _Trace, label: str, load: LoadContext
 ) -> list[_Piece]:
     """Return the pieces of weights that a saved tensor holds, and report if it does not fit."""
     if saved.shape != written.shape:

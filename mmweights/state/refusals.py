@@ -1,12 +1,12 @@
 """Decide from a load's report whether to refuse it, and word the error."""
 
 from mmweights.errors import CheckpointError, indented
-from mmweights.state.plan import Load
+from mmweights.state.plan import LoadContext
 
 NOTHING_CHANGED = "nothing was changed"
 
 
-def fatal_problems(load: Load) -> list[str]:
+def fatal_problems(load: LoadContext) -> list[str]:
     """Return the problems that only strict=False would forgive, unless it does."""
     problems = load.report.problems()
     if problems and (load.strict or _took_no_tensor(load)):
@@ -14,7 +14,7 @@ def fatal_problems(load: Load) -> list[str]:
     return []
 
 
-def _took_no_tensor(load: Load) -> bool:
+def _took_no_tensor(load: LoadContext) -> bool:
     """Return whether the models have weights, and nothing in the checkpoint is for them."""
     if load.weights.matched or not load.names.parameters or load.manifest.contents.is_pipeline:
         return False
@@ -23,7 +23,7 @@ def _took_no_tensor(load: Load) -> bool:
     return not_taken.issuperset(load.weights.offered)
 
 
-def check_fit(load: Load, outcome: str = NOTHING_CHANGED) -> None:
+def check_fit(load: LoadContext, outcome: str = NOTHING_CHANGED) -> None:
     """Raise if the checkpoint does not fit. `outcome` says what has become of the live objects."""
     problems = load.report.conflicts + fatal_problems(load)
     if not problems:
@@ -34,7 +34,7 @@ def check_fit(load: Load, outcome: str = NOTHING_CHANGED) -> None:
     raise CheckpointError(*lines)
 
 
-def _advice(load: Load) -> str:
+def _advice(load: LoadContext) -> str:
     """Return what the caller might pass to get past problems that are not conflicts."""
     report = load.report
     matched = load.weights.matched
@@ -48,7 +48,7 @@ def _advice(load: Load) -> str:
     return advice
 
 
-def check_exact(load: Load) -> None:
+def check_exact(load: LoadContext) -> None:
     """Raise if this is a strict resume that would not continue the saved run exactly."""
     if load.report.inexact and load.strict and load.resuming:
         raise CheckpointError(

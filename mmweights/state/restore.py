@@ -10,13 +10,13 @@ from mmweights.state.hidden.lineage import Lineage
 from mmweights.state.hooks.undo import Undo
 from mmweights.state.match import Plan
 from mmweights.state.names import Names
-from mmweights.state.plan import Load, Phase
+from mmweights.state.plan import LoadContext, Phase
 
 _HOOKS_RAN = "found by its load hooks, so the load was partial: they have run"
 
 
 def apply(plan: Plan, untaken: list[str]) -> None:
-    """Run a plan's steps, close the checkpoint's files, and complete the plan's report.
+    """Run a plan's actions, close the checkpoint's files, and complete the plan's report.
 
     `untaken` are the weights of a pipeline that no rank has a place for.
     """
@@ -45,7 +45,7 @@ def _run_hooks(plan: Plan) -> None:
     load = plan.load
     _run(plan, Phase.REMEMBER, Phase.HOOKS)
     if refusals.fatal_problems(load):
-        plan.steps.clear()
+        plan.actions.clear()
         with _failure_means_partial(load):
             is_undone = load.strict and load.weights.needs_hooks and load.weights.undo.run()
         refusals.check_fit(load, refusals.NOTHING_CHANGED if is_undone else _HOOKS_RAN)
@@ -55,22 +55,22 @@ def _run_hooks(plan: Plan) -> None:
 def _run(plan: Plan, *phases: Phase) -> None:
     with _failure_means_partial(plan.load):
         for phase in phases:
-            for step in plan.steps:
-                if step.phase is phase:
-                    step.run()
+            for action in plan.actions:
+                if action.phase is phase:
+                    action.run()
 
 
 def _release_saved_tensors(plan: Plan) -> None:
     """Drop our references to views of the files, and copy those that somebody else has kept."""
     load = plan.load
-    plan.steps[:] = [step for step in plan.steps if step.phase >= Phase.CLOSED]
+    plan.actions[:] = [action for action in plan.actions if action.phase >= Phase.CLOSED]
     load.weights.assigned.clear()
     load.weights.undo = Undo()
     load.loader.detach_kept_views()
 
 
 @contextmanager
-def _failure_means_partial(load: Load) -> Iterator[None]:
+def _failure_means_partial(load: LoadContext) -> Iterator[None]:
     """Add to any error in this block that some live objects may have changed."""
     text = f"the load of {load.loader.reader.path} was partial, so load again before training on"
     try:
@@ -81,7 +81,7 @@ def _failure_means_partial(load: Load) -> Iterator[None]:
         raise CheckpointError(f"{text}: {type(error).__name__}: {error}") from error
 
 
-def _complete_report(load: Load) -> None:
+def _complete_report(load: LoadContext) -> None:
     """Make `missing` and `unexpected` the full lists that the caller gets."""
     report = load.report
     still_meta = _meta_tensors(load.names) if load.assign else []

@@ -6,12 +6,12 @@ from collections.abc import Hashable
 from mmweights.errors import join_first_few
 from mmweights.format.records import ITEM_SIZES
 from mmweights.ranks import shards
-from mmweights.state.plan import Load, Matched
+from mmweights.state.plan import LoadContext, Matched
 from mmweights.tensors import layout
 from mmweights.transfer import views
 
 
-def check(load: Load) -> None:
+def check(load: LoadContext) -> None:
     """Add to the report where the checkpoint and the model disagree on ties and overlaps."""
     if _are_all_apart(load.weights.matched):
         return
@@ -30,7 +30,7 @@ def _are_all_apart(matched: list[Matched]) -> bool:
     return len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == len(matched)
 
 
-def _check_live_ties(load: Load) -> list[Matched]:
+def _check_live_ties(load: LoadContext) -> list[Matched]:
     """Report weights that are tied in the model and differ in the checkpoint.
 
     Return the weights, with only the first of each tie.
@@ -45,7 +45,7 @@ def _check_live_ties(load: Load) -> list[Matched]:
     return list(distinct.values())
 
 
-def _check_saved_ties(distinct: list[Matched], load: Load) -> None:
+def _check_saved_ties(distinct: list[Matched], load: LoadContext) -> None:
     """Report weights that are tied in the checkpoint and separate in the model."""
     by_row = defaultdict(list)
     for weight in distinct:
@@ -64,7 +64,7 @@ def _check_saved_ties(distinct: list[Matched], load: Load) -> None:
             load.report.warnings.append(message)
 
 
-def _check_live_overlaps(distinct: list[Matched], load: Load) -> None:
+def _check_live_overlaps(distinct: list[Matched], load: LoadContext) -> None:
     """Report weights that overlap in the model, and not in the same way in the checkpoint."""
     weights = [
         weight
@@ -79,7 +79,7 @@ def _check_live_overlaps(distinct: list[Matched], load: Load) -> None:
                 load.report.conflicts.append(_overwriting(first, other))
 
 
-def _saved_storage_start(weight: Matched, load: Load) -> tuple[int, int] | None:
+def _saved_storage_start(weight: Matched, load: LoadContext) -> tuple[int, int] | None:
     """Return the file and the offset at which a weight's storage would start, if it has its layout.
 
     Weights that overlap must agree on this.

@@ -8,7 +8,7 @@ from mmweights.format import contents
 from mmweights.format.records import Header, Manifest
 from mmweights.store.checkpoint import Checkpoint, directory_name, recorded_mode
 from mmweights.store.manifests import read_manifest
-from mmweights.store.request import Claim, SaveRequest
+from mmweights.store.request import Provenance, SaveRequest
 from mmweights.store.retention import Check
 from mmweights.store.same_weights import has_same_weights
 from mmweights.store.url import Location
@@ -22,14 +22,13 @@ def admit(
     check_can_save(run, checkpoints, new, is_intact, _has_weights)
     for old in checkpoints:
         if old.header and old.step == new.step:
-            problem = _why_irreplaceable(old, new, request.claim)
+            problem = _why_irreplaceable(old, new, request.provenance)
             if problem and is_intact(old):
                 raise CheckpointError(
                     f"cannot save step {new.step}: {old.location} {problem}, or pass "
                     "overwrite=True to replace it."
                 )
-    may_retire = request.policy.keep is not None
-    if may_retire and _belongs_to_another_model(checkpoints, new, request.claim):
+    if request.policy.retires and _belongs_to_another_model(checkpoints, new, request.provenance):
         raise CheckpointError(
             f"cannot save step {new.step}: {run} holds the checkpoints of a model with other "
             "parameters, which this save would retire. Load from the run first, save to another "
@@ -107,15 +106,15 @@ def _is_from_this_job(old: Header, new: Header) -> bool:
     return old_job == new_job and old_rank != new_rank
 
 
-def _why_irreplaceable(old: Checkpoint, new: Header, claim: Claim) -> str | None:
+def _why_irreplaceable(old: Checkpoint, new: Header, provenance: Provenance) -> str | None:
     assert old.header
-    if old.header.id not in claim.owned and not _is_from_this_job(old.header, new):
+    if old.header.id not in provenance.owned and not _is_from_this_job(old.header, new):
         return (
             "exists, and this model neither saved nor loaded it. Load it first, save to another "
             "step or directory"
         )
     try:
-        lost = contents.held(read_manifest(old.manifest).contents) - claim.holds
+        lost = contents.held(read_manifest(old.manifest).contents) - provenance.holds
     except UnreadableError:
         return None
     if lost:
@@ -126,9 +125,11 @@ def _why_irreplaceable(old: Checkpoint, new: Header, claim: Claim) -> str | None
     return None
 
 
-def _belongs_to_another_model(checkpoints: list[Checkpoint], new: Header, claim: Claim) -> bool:
+def _belongs_to_another_model(
+    checkpoints: list[Checkpoint], new: Header, provenance: Provenance
+) -> bool:
     headers = [checkpoint.header for checkpoint in checkpoints if checkpoint.header]
-    if not headers or any(old.id in claim.related for old in headers):
+    if not headers or any(old.id in provenance.related for old in headers):
         return False
     newest = headers[0]
     is_known = None not in (newest.model, new.model)

@@ -44,17 +44,19 @@ class Packed(NamedTuple):
         return Packed(encode(manifest), manifest.size, manifest.aliases)
 
 
-def make_draft(change: Transaction, checkpoint_id: str, target: Path) -> Path:
+def make_draft(transaction: Transaction, checkpoint_id: str, target: Path) -> Path:
     """Make the draft: the hidden directory that a checkpoint is written in."""
-    draft = change.hidden_path("new", checkpoint_id)
+    draft = transaction.hidden_path("new", checkpoint_id)
     if fs.is_directory(target, follow=False):
-        retry_if_disk_full(change.directory, partial(fs.make_directory, draft))
+        retry_if_disk_full(transaction.directory, partial(fs.make_directory, draft))
         return draft
     # Find out now whether the commit can work. Some mounts rename only empty directories.
-    trial = change.hidden_path("old-", checkpoint_id)
+    trial = transaction.hidden_path("old-", checkpoint_id)
     try:
-        retry_if_disk_full(change.directory, partial(fs.make_directory, trial))
-        retry_if_disk_full(change.directory, partial(write_file, trial / MANIFEST, b"", sync=False))
+        retry_if_disk_full(transaction.directory, partial(fs.make_directory, trial))
+        retry_if_disk_full(
+            transaction.directory, partial(write_file, trial / MANIFEST, b"", sync=False)
+        )
         _require_rename(trial, draft)
     except BaseException:
         with suppress(OSError):
@@ -82,28 +84,29 @@ def _require_rename(source: Path, target: Path) -> None:
 
 
 def publish(
-    change: Transaction, draft: Path, checkpoint_id: str, manifest: Packed, target: Path
+    transaction: Transaction, draft: Path, checkpoint_id: str, manifest: Packed, target: Path
 ) -> None:
     """Make a draft, whose data files are durable, the checkpoint at `target`."""
     _complete(draft, manifest, sync=True)
     _copy_modes(target, draft)
-    change.is_synced = True  # Once this has returned, and nobody retires anything if it raises.
+    # It will be once this has returned, and nobody retires anything if this raises.
+    transaction.is_synced = True
     if not fs.is_directory(target, follow=False):
         fs.sync_directory(draft)
         fs.unlink(target)  # No rename puts a directory in the place of a file or a link.
         _rename(draft, target)
-        fs.sync_directory(change.directory)
+        fs.sync_directory(transaction.directory)
     elif manifest.aliases or _has_aliases(target):
         # The old and the new have files of one name, so they stand side by side in the run.
         beside = target.with_name(second_name(target.name))
         fs.sync_directory(draft)
         _rename(draft, beside)
-        replace_directory(change, beside, target)
+        replace_directory(transaction, beside, target)
     else:
-        _replace_files(change, draft, checkpoint_id, target)
+        _replace_files(transaction, draft, checkpoint_id, target)
 
 
-def _replace_files(change: Transaction, draft: Path, checkpoint_id: str, target: Path) -> None:
+def _replace_files(transaction: Transaction, draft: Path, checkpoint_id: str, target: Path) -> None:
     """Replace a checkpoint within its directory.
 
     A rename cannot replace a directory, but it can replace the manifest. Data files have the
@@ -114,17 +117,17 @@ def _replace_files(change: Transaction, draft: Path, checkpoint_id: str, target:
     fs.sync_directory(target)
     fs.rename(draft / MANIFEST, target / MANIFEST)
     fs.sync_directory(target)
-    fs.sync_directory(change.directory)  # Whoever made the directory may have died too soon.
-    with change.housekeeping(target):
+    fs.sync_directory(transaction.directory)  # Whoever made the directory may have died too soon.
+    with transaction.housekeeping(target):
         fs.unlink(target / RETIRED)
-        leftovers.remove_strays(change, target, checkpoint_id)
+        leftovers.remove_strays(transaction, target, checkpoint_id)
         fs.remove_directory(draft)
 
 
-def replace_directory(change: Transaction, new: Path, target: Path) -> None:
+def replace_directory(transaction: Transaction, new: Path, target: Path) -> None:
     """Replace a directory by a checkpoint of the run. Other people's files move across."""
-    fs.sync_directory(change.directory)
-    old = change.hidden_path("old-", new_id())
+    fs.sync_directory(transaction.directory)
+    old = transaction.hidden_path("old-", new_id())
     if fs.is_directory(target, follow=False):
         ours = {Path(name).parts[0] for name in (*listing.own_files(target), RETIRED)}
         for name in set(fs.list_directory(target)) - ours:
@@ -134,8 +137,8 @@ def replace_directory(change: Transaction, new: Path, target: Path) -> None:
                 fs.unlink(target / name)
         fs.rename(target, old)
     fs.rename(new, target)
-    fs.sync_directory(change.directory)
-    with change.housekeeping(target):
+    fs.sync_directory(transaction.directory)
+    with transaction.housekeeping(target):
         fs.unlink(old / RETIRED)
         spare.remove(old)
 
@@ -207,28 +210,28 @@ def _has_aliases(checkpoint: Path) -> bool:
     return not all(map(listing.is_ours, listing.own_files(checkpoint)))
 
 
-def retire(change: Transaction, checkpoint: Path, as_spare: bool = False) -> None:
+def retire(transaction: Transaction, checkpoint: Path, as_spare: bool = False) -> None:
     """Take a checkpoint out of its run. Files that others put in its directory stay."""
-    if not change.is_synced:
-        fs.sync_directory(change.directory)  # The newest one's writer may have died too soon.
-        change.is_synced = True
-    change.known.verified.forget(checkpoint)
+    if not transaction.is_synced:
+        fs.sync_directory(transaction.directory)  # The newest one's writer may have died too soon.
+        transaction.is_synced = True
+    transaction.known.verified.forget(checkpoint)
     began = time.perf_counter()
     size = _size_for_the_log(checkpoint)
-    _take_out(change, checkpoint, as_spare)
+    _take_out(transaction, checkpoint, as_spare)
     name = STEP_NAME.fullmatch(checkpoint.name)
     log_done("Retired", int(name[1]) if name else None, checkpoint, size, began)
 
 
-def _take_out(change: Transaction, checkpoint: Path, as_spare: bool) -> None:
+def _take_out(transaction: Transaction, checkpoint: Path, as_spare: bool) -> None:
     if not fs.is_directory(checkpoint, follow=False):
         fs.unlink(checkpoint)  # The link, never what it points to.
-        fs.sync_directory(change.directory)
+        fs.sync_directory(transaction.directory)
         return
     if not fs.may_change(checkpoint):  # Renaming it would only hide it.
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(checkpoint))
-    former_name = "" if change.prefix else checkpoint.name
-    hidden = change.hidden_path(f"old-{former_name}", new_id())
+    former_name = "" if transaction.prefix else checkpoint.name
+    hidden = transaction.hidden_path(f"old-{former_name}", new_id())
     try:
         fs.rename(checkpoint, hidden)
     except FileNotFoundError:
@@ -240,9 +243,9 @@ def _take_out(change: Transaction, checkpoint: Path, as_spare: bool) -> None:
         fs.rename(checkpoint / MANIFEST, checkpoint / RETIRED)
         leftovers.clear_marked(checkpoint)
         return
-    fs.sync_directory(change.directory)
-    with change.housekeeping(checkpoint):
-        if as_spare and change.lock and change.lock.held:
+    fs.sync_directory(transaction.directory)
+    with transaction.housekeeping(checkpoint):
+        if as_spare and transaction.lock and transaction.lock.held:
             spare.adopt(hidden)
         leftovers.delete_hidden(hidden, checkpoint.name)
 

@@ -42,8 +42,8 @@ class Draft:
     header: Header
     previous: Path | None = None  # The manifest of the newest checkpoint so far.
 
-    def __init__(self, change: Transaction) -> None:
-        self._change = change
+    def __init__(self, transaction: Transaction) -> None:
+        self._transaction = transaction
         self._began = time.perf_counter()
         self._is_open = False
         self._is_visible = False
@@ -57,7 +57,7 @@ class Draft:
         self.close()
 
     def close(self) -> None:
-        self._change.close()
+        self._transaction.close()
 
     def review(self, manifest: Manifest) -> Manifest:
         """Return the manifest to publish, now that the files are written. This may still refuse."""
@@ -67,7 +67,7 @@ class Draft:
         """Have the checkpoint appear before its files are durable. `publish` then only syncs."""
         if self.target.exists():  # What it replaces must not go before it is durable.
             commit.make_durable(self.path)
-            commit.publish(self._change, self.path, self.header.id, manifest, self.target)
+            commit.publish(self._transaction, self.path, self.header.id, manifest, self.target)
         else:
             commit.publish_unsynced(self.path, manifest, self.target)
         self._is_visible = True
@@ -76,22 +76,23 @@ class Draft:
         """Make the checkpoint visible and durable."""
         with self._while_open():
             if not self.previous:  # No earlier save vouches for the path that leads here.
-                commit.sync_parents(self._change.directory)
+                commit.sync_parents(self._transaction.directory)
             if self._is_visible:
                 commit.make_durable(self.target)
             else:
-                commit.publish(self._change, self.path, self.header.id, manifest, self.target)
+                commit.publish(self._transaction, self.path, self.header.id, manifest, self.target)
             log_done("Saved", self.header.step, self.target, manifest.size, self._began)
 
     def retire_expired(self, is_in_use: removal.InUse) -> None:
         """Retire what the published checkpoint makes unneeded, and warn of failed housekeeping."""
         with self._while_open():
             self._retire_others(is_in_use)
-            # Such a save's caller waits for the copy, a third of which would go on new pages.
+            # The caller of a save that appears early waits for its copy. New pages would take a
+            # third of that time, so prepare the next save's files now.
             if self._is_visible:
                 with suppress(OSError):
                     spare.make_like(self.target)
-            self._change.warn_of_failures()
+            self._transaction.warn_of_failures()
 
     def _retire_others(self, is_in_use: removal.InUse) -> None:
         """Do nothing, as no other checkpoint depends on one that has no run around it."""
@@ -100,9 +101,9 @@ class Draft:
         self.target = target
         self.header = header
         self.previous = next((c.manifest for c in checkpoints if c.header), None)
-        self.path = commit.make_draft(self._change, header.id, target)
+        self.path = commit.make_draft(self._transaction, header.id, target)
         self._is_open = True
-        self._change.before_close(self._discard)
+        self._transaction.before_close(self._discard)
 
     def _discard(self) -> None:
         with self._turn, suppress(OSError):  # The next save clears it.
@@ -130,9 +131,9 @@ class TreeDraft(Draft):
             _refuse_if_from_save_flat(target)
         elif not replaces_file and fs.stat(target):
             raise _refusal(target, "a checkpoint is a directory, and that is a file")
-        self._change.take_lock()
+        self._transaction.take_lock()
         replaced = listing.locate(target) if listing.is_checkpoint(target) else []
-        leftovers.clear(self._change, replaced)
+        leftovers.clear(self._transaction, replaced)
         self._make(target, Header(new_id(), time.time()), replaced)
 
 
@@ -158,19 +159,22 @@ class StepDraft(Draft):
         self._replaced: Checkpoint | None = None  # Unless the caller has asked to overwrite it.
 
     def lock_and_scan(self, step: int | None = None) -> list[Checkpoint]:
-        """Take the lock, and return those of the run's checkpoints that bear on this save."""
+        """Take the lock, and return those of the run's checkpoints that bear on this save.
+
+        What a killed save left behind is first cleared or, if it was complete, put in its place.
+        """
         if listing.is_checkpoint(self._run):
             raise CheckpointError(
                 f"cannot save into {self._run}: it is one checkpoint, not a run. "
                 f"Pass a run directory, such as {self._run.parent}."
             )
-        self._change.take_lock()
+        self._transaction.take_lock()
         checkpoints = listing.recent(self._run, step)
-        leftovers.clear(self._change, checkpoints)
+        leftovers.clear(self._transaction, checkpoints)
         if unfinished := _under_second_name(checkpoints):
-            commit.replace_directory(self._change, unfinished.path, _usual_path(unfinished))
+            commit.replace_directory(self._transaction, unfinished.path, _usual_path(unfinished))
             checkpoints = listing.recent(self._run, step)
-        room.claim_spare(self._change.known.real_path)
+        room.claim_spare(self._transaction.known.real_path)
         return checkpoints
 
     def new_header(
@@ -190,11 +194,11 @@ class StepDraft(Draft):
             step=step,
             metric=cast("float | None", request.metric),  # The save makes it a float in the end.
             mode=request.mode,
-            model=request.claim.model,
+            model=request.provenance.model,
             writer=request.writer,
             milestone=policy.is_milestone(step),
             rolling=bool(policy.rolling and policy.rolling.includes_this_save),
-            resumable=request.claim.resumable,
+            resumable=request.provenance.resumable,
             keep_best=policy.keep_best,
             prefix=request.style.prefix,
         )
@@ -206,7 +210,8 @@ class StepDraft(Draft):
         same_step = next((c for c in checkpoints if c.step == header.step), None)
         if not request.overwrite:
             if request.metric is not None and not recorded_mode(checkpoints):
-                checkpoints = self._change.known.history.scan(self._run)  # An older one may say.
+                # An older checkpoint may have recorded a mode.
+                checkpoints = self._transaction.known.history.scan(self._run)
             self._admit(header, not_rolled_back(checkpoints))
         if same_step and same_step.header:
             milestone = header.milestone or same_step.header.milestone
@@ -225,8 +230,8 @@ class StepDraft(Draft):
 
     def try_out(self) -> None:
         """Raise what any save would that needs this directory to be written to."""
-        self._change.take_lock()
-        spare.remove(commit.make_draft(self._change, new_id(), self._run / ".none"))
+        self._transaction.take_lock()
+        spare.remove(commit.make_draft(self._transaction, new_id(), self._run / ".none"))
 
     def review(self, manifest: Manifest) -> Manifest:
         if not self._replaced:
@@ -234,8 +239,8 @@ class StepDraft(Draft):
         return admission.replacement(self._replaced, manifest, self.path)
 
     def _admit(self, header: Header, checkpoints: list[Checkpoint]) -> None:
-        is_intact = self._change.known.verified.recheck
-        admission.admit(self._run, checkpoints, header, self._request, is_intact)
+        verified = self._transaction.known.verified
+        admission.admit(self._run, checkpoints, header, self._request, is_intact=verified.recheck)
         self._replaced = next((c for c in checkpoints if c.step == header.step and c.header), None)
 
     def _path_for(self, header: Header) -> Path:
@@ -243,17 +248,17 @@ class StepDraft(Draft):
 
     def _retire_others(self, is_in_use: removal.InUse) -> None:
         request = self._request
-        known = self._change.known
+        known = self._transaction.known
         step = self.header.step or 0
         known.rule = Rule(step, request.policy, request.style)
         if request.overwrite and not request.style.keeps_later:
             # This is not housekeeping, since a load would prefer these.
             for later in later_than(step, known.history.scan(self._run)):
-                commit.retire(self._change, later.path)
+                commit.retire(self._transaction, later.path)
         if request.policy.retires:
-            with self._change.housekeeping(self._run):
-                known.verified.add(self.target)
-        removal.apply_rule(self._change, is_in_use)
+            with self._transaction.housekeeping(self._run):
+                known.verified.trust(self.target)
+        removal.apply_rule(self._transaction, is_in_use)
 
 
 def _usual_path(checkpoint: Checkpoint) -> Path:

@@ -17,54 +17,54 @@ _LOCK_NAME = re.compile(r"(\.[0-9a-f]{16})\.lock")
 _STILL_OPEN = (".nfs", ".fuse_hidden", ".smbdelete")  # What a deleted file is called meanwhile.
 
 
-def clear(change: Transaction, checkpoints: list[Checkpoint]) -> None:
+def clear(transaction: Transaction, checkpoints: list[Checkpoint]) -> None:
     """Remove abandoned hidden directories, these checkpoints' strays, and half-deleted ones."""
-    names = fs.list_directory(change.directory)
-    interrupted = _clear_hidden(change, names)
+    names = fs.list_directory(transaction.directory)
+    interrupted = _clear_hidden(transaction, names)
     for checkpoint in checkpoints + interrupted:
         if checkpoint.header and not checkpoint.is_link:
-            with change.housekeeping(checkpoint.path):
-                remove_strays(change, checkpoint.path, checkpoint.header.id)
-    if not change.prefix:
-        for directory in listing.half_retired(change.directory, names):
-            with change.housekeeping(directory):
+            with transaction.housekeeping(checkpoint.path):
+                remove_strays(transaction, checkpoint.path, checkpoint.header.id)
+    if not transaction.prefix:
+        for directory in listing.half_retired(transaction.directory, names):
+            with transaction.housekeeping(directory):
                 clear_marked(directory)
 
 
-def _clear_hidden(change: Transaction, names: list[str]) -> list[Checkpoint]:
+def _clear_hidden(transaction: Transaction, names: list[str]) -> list[Checkpoint]:
     """Remove the abandoned hidden directories.
 
     Return the other checkpoints with no run around them that those were to replace.
     """
     hidden_names = [name for name in names if name.startswith(".")]
     with ExitStack() as cleanup:
-        locks = _try_all_locks(change, hidden_names, cleanup)
+        locks = _try_all_locks(transaction, hidden_names, cleanup)
         abandoned = []
         for match in _work_in_progress(hidden_names):
-            if _is_abandoned(change.directory / match[0], match, locks.get(match["prefix"])):
+            if _is_abandoned(transaction.directory / match[0], match, locks.get(match["prefix"])):
                 abandoned.append(match)
         if abandoned:
-            fs.sync_directory(change.directory)  # Their last rename may not be durable yet.
+            fs.sync_directory(transaction.directory)  # Their last rename may not be durable yet.
         for match in abandoned:
-            with change.housekeeping(change.directory / match[0]):
-                delete_hidden(change.directory / match[0], match["was"])
-        prefixes = {match["prefix"] for match in abandoned} - {change.prefix, "", None}
+            with transaction.housekeeping(transaction.directory / match[0]):
+                delete_hidden(transaction.directory / match[0], match["was"])
+        prefixes = {match["prefix"] for match in abandoned} - {transaction.prefix, "", None}
         if not prefixes:
             return []
-        targets = [change.directory / name for name in names if prefix_for(name) in prefixes]
+        targets = [transaction.directory / name for name in names if prefix_for(name) in prefixes]
         return [c for target in targets if target.is_dir() for c in listing.locate(target)]
 
 
 def _try_all_locks(
-    change: Transaction, names: list[str], cleanup: ExitStack
+    transaction: Transaction, names: list[str], cleanup: ExitStack
 ) -> dict[str, Lock | None]:
     """Return the directory's locks by prefix. Those that are free are held until `cleanup` ends."""
-    locks = {change.prefix: change.lock}
+    locks = {transaction.prefix: transaction.lock}
     for name in names:
         match = _LOCK_NAME.fullmatch(name)
         if match and match[1] not in locks:
-            with change.housekeeping(change.directory / name):
-                lock = Lock(change.directory / name, wait=False)
+            with transaction.housekeeping(transaction.directory / name):
+                lock = Lock(transaction.directory / name, wait=False)
                 locks[match[1]] = lock
                 cleanup.callback(lock.release)
     return locks
@@ -92,7 +92,7 @@ def delete_hidden(hidden: Path, former_name: str | None) -> None:
         fs.rename(hidden, hidden.parent / former_name)
 
 
-def remove_strays(change: Transaction, checkpoint: Path, checkpoint_id: str) -> None:
+def remove_strays(transaction: Transaction, checkpoint: Path, checkpoint_id: str) -> None:
     """Delete data files of the checkpoint that this one replaced, or of one that failed to."""
     strays = {}  # The id in each one's name.
     for name in fs.list_directory(checkpoint):
@@ -103,7 +103,9 @@ def remove_strays(change: Transaction, checkpoint: Path, checkpoint_id: str) -> 
         return
     # In this order, a file that an unlocked writer is moving in is either still in
     # progress or already named by the manifest.
-    busy_ids = {match["id"] for match in _work_in_progress(fs.list_directory(change.directory))}
+    busy_ids = {
+        match["id"] for match in _work_in_progress(fs.list_directory(transaction.directory))
+    }
     try:
         in_use = {file.name for file in read_manifest(checkpoint / MANIFEST).files}
     except CheckpointError:

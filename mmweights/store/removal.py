@@ -12,57 +12,57 @@ from mmweights.store.transaction import Transaction
 InUse = Callable[[Path], bool]  # Whether a checkpoint is being read, and has to stay for now.
 
 
-def apply_rule(change: Transaction, is_in_use: InUse) -> None:
+def apply_rule(transaction: Transaction, is_in_use: InUse) -> None:
     """Retire what the run's latest save does not keep. The last to go becomes the spare."""
-    rule = change.known.rule
+    rule = transaction.known.rule
     if not rule or not rule.policy.retires:
         return
-    with change.housekeeping(change.directory):
-        checkpoints = change.known.history.scan(change.directory)
+    with transaction.housekeeping(transaction.directory):
+        checkpoints = transaction.known.history.scan(transaction.directory)
         # Any that are later are damaged, and must not count against the new one.
         earlier = [checkpoint for checkpoint in checkpoints if checkpoint.step <= rule.step]
-        expired = retention.expired(earlier, rule.policy, change.known.verified.is_intact)
+        expired = retention.expired(earlier, rule.policy, transaction.known.verified.is_intact)
         expired = [checkpoint for checkpoint in expired if not is_in_use(checkpoint.path)]
         for checkpoint in expired:
-            with change.housekeeping(checkpoint.path):
-                commit.retire(change, checkpoint.path, as_spare=checkpoint is expired[-1])
+            with transaction.housekeeping(checkpoint.path):
+                commit.retire(transaction, checkpoint.path, as_spare=checkpoint is expired[-1])
         if rule.style.sweep:
-            rule.style.sweep(change.directory, rule.step, rule.policy)
+            rule.style.sweep(transaction.directory, rule.step, rule.policy)
 
 
 def apply_rule_again(run: Path, is_in_use: InUse) -> None:
     """Retire what stayed only because it was in use."""
-    with suppress(OSError), Transaction(run) as change:
-        change.take_lock(only_removing=True)
-        apply_rule(change, is_in_use)
-        change.warn_of_failures()
+    with suppress(OSError), Transaction(run) as transaction:
+        transaction.take_lock(only_removing=True)
+        apply_rule(transaction, is_in_use)
+        transaction.warn_of_failures()
 
 
 def prune(run: Path, policy: Policy) -> list[Checkpoint]:
     """Apply retention as a save would, and give back the spare. Return what went."""
-    with Transaction(run) as change:
-        change.take_lock(only_removing=True)
-        with change.housekeeping(run / spare.NAME):
+    with Transaction(run) as transaction:
+        transaction.take_lock(only_removing=True)
+        with transaction.housekeeping(run / spare.NAME):
             spare.remove(run / spare.NAME)
         checkpoints = listing.scan(run)
-        leftovers.clear(change, checkpoints)
-        expired = retention.expired(checkpoints, policy, change.known.verified.is_intact)
+        leftovers.clear(transaction, checkpoints)
+        expired = retention.expired(checkpoints, policy, transaction.known.verified.is_intact)
         for checkpoint in expired:
-            with change.housekeeping(checkpoint.path):
-                commit.retire(change, checkpoint.path)
-        if change.failures:
-            raise change.failures[0]
+            with transaction.housekeeping(checkpoint.path):
+                commit.retire(transaction, checkpoint.path)
+        if transaction.failures:
+            raise transaction.failures[0]
         return expired
 
 
 def roll_back(run: Path, step: int) -> list[Checkpoint]:
     """Drop the checkpoints after a step, and return them."""
-    with Transaction(run) as change:
-        change.take_lock(only_removing=True)
+    with Transaction(run) as transaction:
+        transaction.take_lock(only_removing=True)
         later = later_than(step, listing.scan(run))
         for checkpoint in later:
-            commit.retire(change, checkpoint.path)
-        change.warn_of_failures()
+            commit.retire(transaction, checkpoint.path)
+        transaction.warn_of_failures()
         return later
 
 
@@ -70,9 +70,9 @@ def remove(checkpoint: Path) -> None:
     """Take away a checkpoint with no run around it, all at once, or a file or a link."""
     if not fs.stat(checkpoint, follow=False):
         return
-    with Transaction(checkpoint.parent, only=checkpoint.name) as change:
-        with change.housekeeping(checkpoint):
-            change.take_lock(only_removing=True)
-            leftovers.clear(change, [])
-            commit.retire(change, checkpoint)
-        change.warn_of_failures()
+    with Transaction(checkpoint.parent, only=checkpoint.name) as transaction:
+        with transaction.housekeeping(checkpoint):
+            transaction.take_lock(only_removing=True)
+            leftovers.clear(transaction, [])
+            commit.retire(transaction, checkpoint)
+        transaction.warn_of_failures()

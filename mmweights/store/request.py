@@ -41,8 +41,8 @@ class RunStyle:
     sweep: Callable[[Path, int, Policy], None] | None = None
 
 
-class Claim(NamedTuple):
-    """What a save holds, and what its model has had to do with earlier checkpoints."""
+class Provenance(NamedTuple):
+    """What a save holds, and which earlier checkpoints its model has saved or loaded."""
 
     holds: frozenset[str] = frozenset()  # As `contents.held` names it.
     owned: frozenset[str] = frozenset()  # The ids of those that this model saved or loaded.
@@ -61,5 +61,5 @@ class SaveRequest:
     overwrite: bool = False
     policy: Policy = field(default_factory=Policy)
     style: RunStyle = field(default_factory=RunStyle)
-    claim: Claim = field(default_factory=Claim)
+    provenance: Provenance = field(default_factory=Provenance)
     writer: tuple[str, int, int] | None = None  # Job, rank and call, if ranks save on their own.

@@ -1,4 +1,8 @@
-"""Which checkpoints a run keeps. Each rule is one line of `reasons_to_keep`."""
+"""Which checkpoints a run keeps.
+
+A checkpoint expires unless a rule in `reasons_to_keep` keeps it. A save asks only if its policy
+`retires`, so a setting that can make a checkpoint expire belongs in that property too.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -48,7 +52,7 @@ def reasons_to_keep(
     keep((c for c in removable if _is_milestone(c, policy)), "it is a milestone")
     keep((c for c in removable if c.step == policy.protected), "the trainer needs it")
     if all(checkpoint in reasons for checkpoint in loadable):
-        return reasons  # The other rules may have to read checkpoints.
+        return reasons  # Nothing is left for the other rules to keep, and they may have to read.
     keep(_until_intact(best_first(loadable), policy.keep_best, is_intact), "it is among the best")
     keep(_until_intact(finite(loadable), 1, is_intact), "no later intact one has finite weights")
     keep(_until_intact(_resumable(loadable), 1, is_intact), "no later one can resume training")

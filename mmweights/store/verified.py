@@ -11,13 +11,16 @@ Stamp = list[tuple[str, int, int, int]]  # Each file's name, inode, size and tim
 
 
 def passes_checks(checkpoint: Checkpoint, role: str | None = None) -> bool:
-    """Read every byte of a checkpoint's files, or of those with one role."""
+    """Read every byte of a checkpoint's files, or of those with one role.
+
+    A file that may not be read raises an OSError, since that does not show it to be damaged.
+    """
     try:
         with Reader.on_disk(checkpoint.manifest) as reader:
             files = reader.manifest.files
             wanted = [index for index, file in enumerate(files) if role in (None, file.role)]
             return not reader.find_damage(wanted)
-    except (UnreadableError, PermissionError):
+    except UnreadableError:
         return False
 
 
@@ -36,7 +39,8 @@ class Verified:
     def __init__(self) -> None:
         self._stamps: dict[str, Stamp] = {}
 
-    def add(self, checkpoint: Path) -> None:
+    def trust(self, checkpoint: Path) -> None:
+        """Take a checkpoint for intact, without reading it, until one of its files changes."""
         self._stamps[checkpoint.name] = stamp(checkpoint)
 
     def forget(self, checkpoint: Path) -> None:
@@ -57,5 +61,5 @@ class Verified:
         self.forget(checkpoint.path)
         is_intact = passes_checks(checkpoint)
         if is_intact:
-            self.add(checkpoint.path)
+            self.trust(checkpoint.path)
         return is_intact

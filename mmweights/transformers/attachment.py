@@ -16,7 +16,7 @@ from mmweights.loop.votes import Votes
 from mmweights.ranks.gloo import connect
 from mmweights.ranks.job import world_group
 from mmweights.run import Run, first_step
-from mmweights.saving import Saved, save_step, take_snapshot
+from mmweights.saving import Saved, add_to_run, take_snapshot
 from mmweights.state import pretrained
 from mmweights.state.live import Live
 from mmweights.store.checkpoint import directory_name
@@ -163,7 +163,7 @@ class Attachment:
         with arguments.collector_paused(), run.failures.reserved():
             with group.step("capture"):
                 snapshot = take_snapshot(run, _live_state(trainer), options, group)
-            self._saved = save_step(run, snapshot, request, options, group)
+            self._saved = add_to_run(run, snapshot, request, options, group)
         folder = self._saved.path
         for name, data in unlisted.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -203,9 +203,9 @@ class Attachment:
 
 def _live_state(trainer: Any) -> Live:
     if trainer.args.save_only_model:
-        live = Live(trainer.model, None, None)
+        live = Live.gather(trainer.model, None, None)
     else:
-        live = Live(trainer.model, trainer.optimizer, resuming.objects_of(trainer))
+        live = Live.gather(trainer.model, trainer.optimizer, resuming.objects_of(trainer))
     live.without_base = pretrained.is_adapted(live.models[""].root)
     return live
 

@@ -66,6 +66,16 @@ def test_a_run_resumes_from_its_mirror_after_its_disk_is_lost(run, mirror):
     assert torch.equal(open_flat(mirror)["1.bias"], first[0][1].bias)
 
 
+def test_a_load_by_path_leaves_the_mirrors_later_steps_protected(run, mirror, tmp_path):
+    (first := put(run, mirror, 1)).wait()
+    put(tmp_path / "elsewhere", mirror, 3).wait()
+    assert newest(run, mirror) == (3, 3)
+    assert newest(first.path, mirror) == (1, 1)
+    with pytest.raises(CheckpointError, match="already holds step 3"):
+        put(run, mirror, 2).wait()
+    assert steps(mirror) == [1, 3]
+
+
 def test_it_keeps_to_the_same_retention_and_deletes_only_ours(run, mirror):
     put(run, mirror, 1).wait()
     backend_of(mirror).write("step-00000001/notes.txt", b"mine")

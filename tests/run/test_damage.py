@@ -9,7 +9,15 @@ import pytest
 import torch
 from torch import nn
 
-from mmweights import CheckpointError, CheckpointWarning, load, load_flat, save, save_flat
+from mmweights import (
+    CheckpointError,
+    CheckpointWarning,
+    load,
+    load_flat,
+    open_flat,
+    save,
+    save_flat,
+)
 from mmweights.format import values
 from mmweights.state import generators
 from mmweights.tensors.loader import Loader
@@ -197,3 +205,10 @@ def test_what_this_machine_lacks_is_not_damage(run, monkeypatch, lacking):
         RuntimeError if lacking == "memory" else CheckpointError, match=r"allo|Zone"
     ):
         load_flat(*state(0), run)
+
+
+@pytest.mark.parametrize("read", [load, open_flat])
+def test_a_string_is_not_taken_for_a_flag(run, read):
+    put(run, 1)
+    with pytest.raises(TypeError, match="verify"):
+        read(run, verify="")

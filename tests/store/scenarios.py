@@ -36,7 +36,7 @@ def state(value, size=20):
 def adopt(model, checkpoint):
     """Make a model the owner of a checkpoint, as a load would, with no call that tests watch."""
     data = (checkpoint / MANIFEST).read_bytes()
-    Lineage(Live(model, None, None).models.values()).add(manifest.decode_header(data, "").id)
+    Lineage(Live.gather(model, None, None).models.values()).add(manifest.decode_header(data, "").id)
 
 
 def put(run, step, value=None, size=20, again=False, **options):

@@ -64,6 +64,17 @@ def test_what_another_user_left_stays_and_does_not_stop_the_run(mode):
 
 
 @pytest.mark.once
+def test_a_later_step_that_may_not_be_read_is_not_taken_for_damaged():
+    with tempfile.TemporaryDirectory() as folder:
+        (run := Path(folder)).chmod(0o777)
+        for file in put(run, 5).path.glob("*.bin"):
+            file.chmod(0o600)
+        with as_user(), pytest.raises(PermissionError, match="step-00000005"):
+            put(run, 2)
+        assert contents(run) == {5: 5}
+
+
+@pytest.mark.once
 def test_a_run_that_was_baked_into_an_image_goes_on(tmp_path):
     for step in (1, 2, 9):
         put(tmp_path / "lower" / "run", step)

@@ -14,7 +14,7 @@ from mmweights import CheckpointError
 from mmweights.mirror import remote
 from mmweights.mirror.remote import Mirror
 from mmweights.run import Run
-from mmweights.saving import save_step
+from mmweights.saving import add_to_run
 from mmweights.state import capture
 from mmweights.state.live import Live
 from mmweights.store import fs, listing
@@ -49,9 +49,9 @@ def put_folder(run, step, value, again=False, **options):
     model, opt = scenarios.state(value)
     if again:
         scenarios.adopt(model, run / directory_name(step))
-    live, request = Live(model, opt, {"value": value}), SaveRequest(step, policy=Policy(1))
+    live, request = Live.gather(model, opt, {"value": value}), SaveRequest(step, policy=Policy(1))
     given = WriteOptions(safetensors=True, added={"inner/config.json": b"{}"}, **options)
-    save_step(Run(run), capture.of_training(live), request, given).wait()
+    add_to_run(Run(run), capture.of_training(live), request, given).wait()
 
 
 def verified(run, forgiving=False):

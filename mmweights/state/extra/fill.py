@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 from mmweights.format import containers, nodes
 from mmweights.format.records import Node
 from mmweights.state import pairing
-from mmweights.state.plan import Copy, Load, Phase, Step
+from mmweights.state.plan import Action, Copy, LoadContext, Phase
 from mmweights.tensors import classes, codec, layout
 from mmweights.tensors.table import Table
 
@@ -26,10 +26,10 @@ _WORTH_SHARING_BYTES = 4 << 10
 
 
 class PlainValues(NamedTuple):
-    """The saved plain values by key, and the steps that fill the live tensors and arrays."""
+    """The saved plain values by key, and the actions that fill the live tensors and arrays."""
 
     values: dict[str, Any]
-    steps: list[Step]
+    actions: list[Action]
 
 
 class _Pair(NamedTuple):
@@ -40,7 +40,7 @@ class _Pair(NamedTuple):
 
 
 def plan(
-    saved: dict[str, Node], live: dict[str, Any], load: Load, builders: codec.Builders
+    saved: dict[str, Node], live: dict[str, Any], load: LoadContext, builders: codec.Builders
 ) -> PlainValues:
     """Decode the saved values, and plan to fill the live ones. Their ids go in `load.filled`."""
     sharded = pairing.sharded_targets(saved, live, load) if load.is_sharded else {}
@@ -53,14 +53,16 @@ def plan(
     # What is left is of a kind that only its own copy_ can fill, such as a sparse tensor.
     remaining = [pair for pair in _alike_pairs(live, decoded) if _is_still_to_fill(pair.live, load)]
     load.filled.update(id(pair.live) for pair in remaining)
-    steps = [
-        Step(Phase.WEIGHTS, partial(load.loader.copy, [*sharded.items(), *copies])),
-        Step(Phase.WEIGHTS, partial(_copy_decoded, remaining)),
+    actions = [
+        Action(Phase.WEIGHTS, partial(load.loader.copy, [*sharded.items(), *copies])),
+        Action(Phase.WEIGHTS, partial(_copy_decoded, remaining)),
     ]
-    return PlainValues(decoded, steps)
+    return PlainValues(decoded, actions)
 
 
-def _plan_direct_copies(saved: dict[str, Node], live: dict[str, Any], load: Load) -> list[Copy]:
+def _plan_direct_copies(
+    saved: dict[str, Node], live: dict[str, Any], load: LoadContext
+) -> list[Copy]:
     """Return the copies that go straight from the files into live tensors and arrays."""
     copies = []
     for node, value in pairing.beside(saved, live, Tensor | np.ndarray):
@@ -80,7 +82,7 @@ def _plan_direct_copies(saved: dict[str, Node], live: dict[str, Any], load: Load
     return copies
 
 
-def _copy_into_tensor(node: Node, live: Tensor, load: Load) -> Copy | None:
+def _copy_into_tensor(node: Node, live: Tensor, load: LoadContext) -> Copy | None:
     """Return a node's row with a live tensor's memory, if the row can be read straight into it."""
     row = nodes.tensor_row(node)
     if row is None or is_lazy(live) or not layout.is_copyable(live) or live.is_meta:
@@ -97,7 +99,7 @@ def _is_expanded(tensor: Tensor) -> bool:
     return any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride()))
 
 
-def _copy_into_array(node: Node, live: Any, load: Load) -> Copy | None:
+def _copy_into_array(node: Node, live: Any, load: LoadContext) -> Copy | None:
     """Return the same for a live array, whose memory the codec can often give as a tensor."""
     if nodes.tag_of(node) != "ndarray" or type(live) not in (np.ndarray, np.memmap):
         return None
@@ -165,7 +167,7 @@ def _is_float(value: Any) -> bool:
     return bool(value.is_floating_point())
 
 
-def _is_still_to_fill(live: Any, load: Load) -> bool:
+def _is_still_to_fill(live: Any, load: LoadContext) -> bool:
     if id(live) in load.filled:
         return False
     return isinstance(live, np.ndarray) or layout.storage_of(live) not in load.weights.storages

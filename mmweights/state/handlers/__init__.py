@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from mmweights.format.records import Node
 from mmweights.state.handlers import generators, loaders, modules, objects, optimizers
 from mmweights.state.names import Names
-from mmweights.state.plan import Load, Step
+from mmweights.state.plan import Action, LoadContext
 from mmweights.tensors.table import Table
 
 
@@ -30,8 +30,10 @@ class Handler(Protocol):
     def from_state_dict(self, state_dict: Node, label: str) -> dict[str, Node] | None:
         """Return a record for an object whose state_dict was saved as a plain value, or None."""
 
-    def plan(self, value: Any, label: str, record: dict[str, Node], load: Load) -> list[Step]:
-        """Report what does not fit, and return the steps that restore it. Change nothing."""
+    def plan(
+        self, value: Any, label: str, record: dict[str, Node], load: LoadContext
+    ) -> list[Action]:
+        """Report what does not fit, and return the actions that restore it. Change nothing."""
 
     def export(self, record: dict[str, Node], label: str, decode: Callable[[Node], Any]) -> Any:
         """Return the saved state as the object's own state_dict."""

@@ -7,7 +7,7 @@ from typing import Any
 from mmweights.format.records import Node
 from mmweights.state import generators
 from mmweights.state.names import Names
-from mmweights.state.plan import Load, Phase, Step
+from mmweights.state.plan import Action, LoadContext, Phase
 from mmweights.tensors import codec
 from mmweights.tensors.table import Table
 
@@ -27,13 +27,13 @@ def from_state_dict(state_dict: Node, label: str) -> None:
     """Return no record, as a generator has no state_dict."""
 
 
-def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[Step]:
+def plan(value: Any, label: str, record: dict[str, Node], load: LoadContext) -> list[Action]:
     load.generators.append(value)
     state = load.loader.value(record["state"])
     if problem := generators.why_unusable(value, state):
         load.report.mismatched[label] = problem
         return []
-    return [Step(Phase.GENERATORS, partial(generators.set_state, value, state))]
+    return [Action(Phase.GENERATORS, partial(generators.set_state, value, state))]
 
 
 def export(record: dict[str, Node], label: str, decode: Callable[[Node], Any]) -> Any:

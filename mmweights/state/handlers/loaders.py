@@ -18,7 +18,7 @@ from mmweights.format.values import refuse
 from mmweights.state import generators, private, wrappers
 from mmweights.state.handlers import objects
 from mmweights.state.names import Names
-from mmweights.state.plan import Load, Phase, Step
+from mmweights.state.plan import Action, LoadContext, Phase
 from mmweights.state.wrappers import inner_loader
 from mmweights.tensors import codec
 from mmweights.tensors.table import Table
@@ -58,14 +58,14 @@ def from_state_dict(state_dict: Node, label: str) -> dict[str, Node]:
     return objects.from_state_dict(state_dict, label)
 
 
-def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[Step]:
-    steps = objects.plan(value, label, record, load)
+def plan(value: Any, label: str, record: dict[str, Node], load: LoadContext) -> list[Action]:
+    actions = objects.plan(value, label, record, load)
     left_out = load.loader.value(record.get("loader", {}))
     if problem := _why_inexact(value, label, record["state"], left_out):
         load.report.inexact.append(problem)
-    if steps:
-        steps.append(Step(Phase.CLOSED, partial(_restore_left_out, value, left_out, load)))
-    return steps
+    if actions:
+        actions.append(Action(Phase.CLOSED, partial(_restore_left_out, value, left_out, load)))
+    return actions
 
 
 def export(record: dict[str, Node], label: str, decode: Callable[[Node], Any]) -> Any:
@@ -140,7 +140,7 @@ def _state_left_out(loader: Any) -> dict[str, Any]:
     return left_out
 
 
-def _restore_left_out(loader: Any, left_out: dict[str, Any], load: Load) -> None:
+def _restore_left_out(loader: Any, left_out: dict[str, Any], load: LoadContext) -> None:
     """Finish the restoring of a loader that has been given its state_dict."""
     inner = inner_loader(loader)
     if "epoch" in left_out:

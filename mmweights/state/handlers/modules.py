@@ -9,11 +9,11 @@ from torch import nn
 from mmweights.format import nodes
 from mmweights.format.records import Node
 from mmweights.state.modules.capture import capture_module
-from mmweights.state.modules.load import module_steps
+from mmweights.state.modules.load import module_actions
 from mmweights.state.modules.match import match_module
 from mmweights.state.modules.record import PLAIN_VERSION, SavedModule
 from mmweights.state.names import Names
-from mmweights.state.plan import Load, Step
+from mmweights.state.plan import Action, LoadContext
 from mmweights.state.wrappers import bare_name
 from mmweights.tensors.table import Table
 
@@ -39,10 +39,10 @@ def from_state_dict(state_dict: Node, label: str) -> dict[str, Node]:
     return SavedModule(weights, metadata).as_record(class_name="")
 
 
-def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[Step]:
+def plan(value: Any, label: str, record: dict[str, Node], load: LoadContext) -> list[Action]:
     saved = SavedModule.from_record(record, label)
     module_plan = match_module(load.names.trees[label], f"{label}.", saved, load, with_metrics=True)
-    return module_steps(module_plan, load)
+    return module_actions(module_plan, load)
 
 
 def export(record: dict[str, Node], label: str, decode: Callable[[Node], Any]) -> Any:

@@ -17,7 +17,7 @@ from mmweights.state.hooks.deferred import DeferredCopies
 from mmweights.state.names import Names
 from mmweights.state.optimizers import nested, positions
 from mmweights.state.originals import ObjectState, Originals
-from mmweights.state.plan import Load, Phase, Step
+from mmweights.state.plan import Action, LoadContext, Phase
 from mmweights.tensors import codec
 from mmweights.tensors.table import Table
 
@@ -68,7 +68,7 @@ def export(record: dict[str, Node], label: str, decode: Callable[[Node], Any]) -
     return decode(nodes.without(record["state"], "placeholder"))
 
 
-def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[Step]:
+def plan(value: Any, label: str, record: dict[str, Node], load: LoadContext) -> list[Action]:
     node = record["state"]
     present_state = pairing.no_state if is_iterable(value) else value.state_dict
     sharded = pairing.sharded_targets(node, present_state(), load) if load.is_sharded else {}
@@ -82,14 +82,14 @@ def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[St
     if label in load.report.mismatched:  # Decoding may have found a problem too.
         return []
 
-    steps = []
+    actions = []
     if sharded:
-        steps.append(Step(Phase.STATE, partial(load.loader.copy, list(sharded.items()))))
+        actions.append(Action(Phase.STATE, partial(load.loader.copy, list(sharded.items()))))
     for each in (*own_things.inner_objects, ObjectState(value, state)):
-        steps.append(_step_for(each, orders or [], load))
+        actions.append(_action_for(each, orders or [], load))
     if is_iterable(value) and not isinstance(value, DataLoader):
-        steps.append(Step(Phase.CLOSED, partial(start_without_drawing, value, load)))
-    return steps
+        actions.append(Action(Phase.CLOSED, partial(start_without_drawing, value, load)))
+    return actions
 
 
 def _why_unfit(
@@ -114,20 +114,20 @@ def _why_unfit(
     return positions.MOVED if orders is None else None
 
 
-def _step_for(target: ObjectState, orders: positions.Orders, load: Load) -> Step:
+def _action_for(target: ObjectState, orders: positions.Orders, load: LoadContext) -> Action:
     if generators.is_generator(target.value):
-        return Step(Phase.CLOSED, partial(generators.set_state, target.value, target.state))
-    return Step(Phase.STATE, partial(_load_state_dict, target, orders, load))
+        return Action(Phase.CLOSED, partial(generators.set_state, target.value, target.state))
+    return Action(Phase.STATE, partial(_load_state_dict, target, orders, load))
 
 
-def _load_state_dict(target: ObjectState, orders: positions.Orders, load: Load) -> None:
+def _load_state_dict(target: ObjectState, orders: positions.Orders, load: LoadContext) -> None:
     copies = DeferredCopies(load.loader)
     with positions.arranged(orders), copies:
         target.value.load_state_dict(target.state)
     copies.flush()
 
 
-def start_without_drawing(value: Any, load: Load) -> None:
+def start_without_drawing(value: Any, load: LoadContext) -> None:
     """See that the restored loaders in an object leave the generators as they are when they start.
 
     A loader draws a seed then, which the run that never stopped did not. It must not start yet if

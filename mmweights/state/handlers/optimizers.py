@@ -16,7 +16,7 @@ from mmweights.state.optimizers.record import (
     wrapper_state_dict,
 )
 from mmweights.state.optimizers.wrapped import plan_optimizer
-from mmweights.state.plan import Load, Step
+from mmweights.state.plan import Action, LoadContext
 from mmweights.tensors.table import Table
 
 KINDS = ("optimizer",)
@@ -34,7 +34,7 @@ def from_state_dict(state_dict: Node, label: str) -> dict[str, Node]:
     return whole_optimizer(state_dict)
 
 
-def plan(value: Any, label: str, record: dict[str, Node], load: Load) -> list[Step]:
+def plan(value: Any, label: str, record: dict[str, Node], load: LoadContext) -> list[Action]:
     return plan_optimizer(value, label, record, load)
 
 

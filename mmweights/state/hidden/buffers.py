@@ -17,7 +17,7 @@ from mmweights.format.records import Node
 from mmweights.state import private
 from mmweights.state.names import Names
 from mmweights.state.pairing import why_unfit
-from mmweights.state.plan import Copy, Load, Phase, Step
+from mmweights.state.plan import Action, Copy, LoadContext, Phase
 from mmweights.tensors import layout
 from mmweights.tensors.table import Table
 from mmweights.transfer import views
@@ -91,15 +91,15 @@ def most_bytes(roots: Iterable[nn.Module]) -> int:
     return min(_MAX_BYTES_IN_ALL, sum(sizes.values()))
 
 
-def plan(saved: dict[str, Node], load: Load) -> list[Step]:
-    """Return the steps that restore the buffers.
+def plan(saved: dict[str, Node], load: LoadContext) -> list[Action]:
+    """Return the actions that restore the buffers.
 
     A resume restores them all. Any other load only fills those that `assign` would leave empty.
     """
     if not saved or not (load.resuming or load.assign):
         return []
     renamed = {new_name: node for name, node in saved.items() if (new_name := load.rename(name))}
-    steps = []
+    actions = []
     to_restore = []
     for buffer in _buffers(load.names):
         row = nodes.tensor_row(renamed.get(buffer.name))
@@ -108,15 +108,15 @@ def plan(saved: dict[str, Node], load: Load) -> list[Step]:
         if buffer.tensor.is_meta:
             if load.assign:
                 assign = partial(setattr, buffer.module, buffer.attribute, load.loader.owned(row))
-                steps.append(Step(Phase.WEIGHTS, assign))
+                actions.append(Action(Phase.WEIGHTS, assign))
         elif load.resuming and layout.storage_of(buffer.tensor) not in load.weights.storages:
             to_restore.append((row, buffer))
     copies = _plan_copies(to_restore, renamed, load)
-    return [*steps, Step(Phase.WEIGHTS, partial(load.loader.copy, copies))]
+    return [*actions, Action(Phase.WEIGHTS, partial(load.loader.copy, copies))]
 
 
 def _plan_copies(
-    rows_and_buffers: list[tuple[int, _Buffer]], saved: dict[str, Node], load: Load
+    rows_and_buffers: list[tuple[int, _Buffer]], saved: dict[str, Node], load: LoadContext
 ) -> list[Copy]:
     """Return the copies into the buffers whose modules' numbers are as saved. Warn of the others.
 
@@ -150,7 +150,7 @@ def _changed_number(buffer: _Buffer, saved: dict[str, Node]) -> str | None:
     return None
 
 
-def _has_saved_values(tensor: Tensor, row: int, load: Load) -> bool:
+def _has_saved_values(tensor: Tensor, row: int, load: LoadContext) -> bool:
     saved = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     load.loader.need(row, saved)
     load.loader.copy([(row, saved)])

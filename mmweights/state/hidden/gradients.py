@@ -26,7 +26,7 @@ from mmweights.ranks import shards
 from mmweights.state import private, wrappers
 from mmweights.state.live import Live
 from mmweights.state.optimizers.record import is_outside, names_of, parameters
-from mmweights.state.plan import Load, Phase, Step
+from mmweights.state.plan import Action, LoadContext, Phase
 from mmweights.tensors import codec, layout
 from mmweights.tensors.table import Table
 from mmweights.transfer import devices
@@ -212,8 +212,8 @@ def _has_any_nonzero(tensors: list[Tensor]) -> bool:
 # Loading.
 
 
-def plan(live: Live, saved: dict[str, Node], cleared: bool, load: Load) -> list[Step]:
-    """Return the steps that clear all gradients, and then restore those that were saved.
+def plan(live: Live, saved: dict[str, Node], cleared: bool, load: LoadContext) -> list[Action]:
+    """Return the actions that clear all gradients, and then restore those that were saved.
 
     The present ones may be what a roll-back is escaping. `cleared` says that the saved run had
     dropped its gradients, and had not just zeroed them.
@@ -223,16 +223,18 @@ def plan(live: Live, saved: dict[str, Node], cleared: bool, load: Load) -> list[
     all_parameters = _optimized_parameters(live)
     for tree in live.names.trees.values():
         all_parameters += tree.parameters.values()
-    steps = [Step(Phase.WEIGHTS, partial(_clear, all_parameters, to_none=cleared))]
+    actions = [Action(Phase.WEIGHTS, partial(_clear, all_parameters, to_none=cleared))]
     if not saved:
-        return steps
+        return actions
     renamed = {load.rename(name): node for name, node in saved.items()}
     for name, parameter in _optimized_by_name(live).items():
         aliases = load.names.parameters.get(id(parameter), [name])
         saved_name = next((alias for alias in aliases if alias in renamed), None)
         if saved_name is not None:
-            steps.append(Step(Phase.STATE, _plan_gradient(parameter, renamed[saved_name], load)))
-    return steps
+            actions.append(
+                Action(Phase.STATE, _plan_gradient(parameter, renamed[saved_name], load))
+            )
+    return actions
 
 
 def _clear(tensors: list[Tensor], to_none: bool) -> None:
@@ -248,7 +250,7 @@ def _clear(tensors: list[Tensor], to_none: bool) -> None:
                 tensor.grad.detach().zero_()
 
 
-def _plan_gradient(parameter: Tensor, node: Node, load: Load) -> Callable[[], None]:
+def _plan_gradient(parameter: Tensor, node: Node, load: LoadContext) -> Callable[[], None]:
     """Return a function that gives a parameter its saved gradient, in place if it can."""
     row = tensor_row(node)
     is_ordinary = layout.is_copyable(parameter) and not (is_lazy(parameter) or load.assign)
@@ -265,7 +267,7 @@ def _gradient_dtype(parameter: Tensor) -> torch.dtype:
     return getattr(parameter, "grad_dtype", None) or parameter.dtype
 
 
-def _refill_gradient(parameter: Tensor, gradient: Any, row: int, load: Load) -> None:
+def _refill_gradient(parameter: Tensor, gradient: Any, row: int, load: LoadContext) -> None:
     load.loader.copy([(row, gradient)])
     parameter.grad = gradient  # It may have been dropped since the plan was made.
 

@@ -10,7 +10,7 @@ from mmweights.state.optimizers.capture import capture_left_out
 from mmweights.state.optimizers.load import load_optimizer
 from mmweights.state.optimizers.match import match_optimizer
 from mmweights.state.optimizers.record import inner_records
-from mmweights.state.plan import Load, Phase, Step
+from mmweights.state.plan import Action, LoadContext, Phase
 from mmweights.tensors.table import Table
 
 
@@ -26,8 +26,8 @@ def capture(holder: Any, label: str, live: Live, table: Table) -> dict[str, Node
     return {"inner": records} if records else {}
 
 
-def plan(key: str, record: dict[str, Node], live: Live, load: Load) -> list[Step]:
-    """Return the steps that load the optimizers inside one object. Most objects have none."""
+def plan(key: str, record: dict[str, Node], live: Live, load: LoadContext) -> list[Action]:
+    """Return the actions that load the optimizers inside one object. Most objects have none."""
     if key in live.optimizers_in_extra:
         return []  # An optimizer's own plan covers those inside it.
     if key not in live.holders and "inner" not in record:
@@ -40,11 +40,11 @@ def plan(key: str, record: dict[str, Node], live: Live, load: Load) -> list[Step
         problem = f"saved with more optimizers inside than this {type(holder).__name__} has"
         load.report.mismatched[label] = problem
         return []
-    steps = []
+    actions = []
     for number, inner_record in records.items():
         inner_label = nested.inner_label(label, number)
         inner_plan = match_optimizer(inside[number], inner_label, inner_record, load)
-        steps.append(Step(Phase.STATE, partial(load_optimizer, inner_plan, load)))
+        actions.append(Action(Phase.STATE, partial(load_optimizer, inner_plan, load)))
     if label in live.stepping:
         restored = {
             id(optimizer)
@@ -52,5 +52,5 @@ def plan(key: str, record: dict[str, Node], live: Live, load: Load) -> list[Step
             if number in records or live.saved_under.get(id(optimizer), label) != label
         }
         warn = partial(nested.warn_of_left_out, holder, label, load, restored)
-        steps.append(Step(Phase.CLOSED, warn))
-    return steps
+        actions.append(Action(Phase.CLOSED, warn))
+    return actions

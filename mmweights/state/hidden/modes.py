@@ -13,7 +13,7 @@ from mmweights.errors import ManifestError
 from mmweights.format.records import Node
 from mmweights.state import wrappers
 from mmweights.state.names import Names
-from mmweights.state.plan import Phase, Step
+from mmweights.state.plan import Action, Phase
 
 
 class _Flag(NamedTuple):
@@ -52,7 +52,7 @@ def capture(optimizer: Any) -> dict[str, Node]:
     return {"modes": flags} if flags else {}
 
 
-def plan(optimizer: Any, record: dict[str, Node]) -> list[Step]:
+def plan(optimizer: Any, record: dict[str, Node]) -> list[Action]:
     """Return the steps that set an optimizer's flags as its record has them."""
     saved = record.get("modes", {})
     if type(saved) is not dict or not all(type(flag) is bool for flag in saved.values()):
@@ -60,7 +60,7 @@ def plan(optimizer: Any, record: dict[str, Node]) -> list[Step]:
     if not saved:
         return []
     return [
-        Step(Phase.STATE, partial(setattr, flag.owner, flag.attribute, saved[key]))
+        Action(Phase.STATE, partial(setattr, flag.owner, flag.attribute, saved[key]))
         for key, flag in _flags(optimizer).items()
         if key in saved
     ]

@@ -7,10 +7,12 @@ from mmweights.format import nodes
 from mmweights.format.contents import OtherRanks
 from mmweights.format.records import Contents, Node
 from mmweights.state.live import Live, object_label, optimizer_label
-from mmweights.state.plan import Load
+from mmweights.state.plan import LoadContext
 
 
-def report(live: Live, saved: Contents, others: OtherRanks, load: Load, with_rng: bool) -> None:
+def report(
+    live: Live, saved: Contents, others: OtherRanks, load: LoadContext, with_rng: bool
+) -> None:
     """Add to the load's report what this rank does not get as it had it."""
     _report_withheld(live, others, load, with_rng)
     if others.is_borrowed:
@@ -22,7 +24,7 @@ def report(live: Live, saved: Contents, others: OtherRanks, load: Load, with_rng
         )
 
 
-def _report_withheld(live: Live, others: OtherRanks, load: Load, with_rng: bool) -> None:
+def _report_withheld(live: Live, others: OtherRanks, load: LoadContext, with_rng: bool) -> None:
     needed = []  # A strict resume is refused for these.
     dispensable = []
     passed = {"objects": live.objects, "extra": live.plain}
@@ -44,7 +46,7 @@ def _report_withheld(live: Live, others: OtherRanks, load: Load, with_rng: bool)
         load.report.warnings.append(f"Not restored: {join_first_few(dispensable)}. {others.reason}")
 
 
-def _report_borrowed(live: Live, saved: Contents, others: OtherRanks, load: Load) -> None:
+def _report_borrowed(live: Live, saved: Contents, others: OtherRanks, load: LoadContext) -> None:
     """Report the objects that get the state of a rank that saved alone, and may need another."""
     labels = [
         object_label(key)
@@ -57,14 +59,14 @@ def _report_borrowed(live: Live, saved: Contents, others: OtherRanks, load: Load
         )
 
 
-def _may_differ_by_rank(key: str, record: dict[str, Node], live: Live, load: Load) -> bool:
+def _may_differ_by_rank(key: str, record: dict[str, Node], live: Live, load: LoadContext) -> bool:
     """Return False for what follows the optimizer or the weights, which all ranks agree on."""
     if record.get("kind") != "object" or record.get("schedulers") or key in live.holders:
         return False
     return not (isinstance(live.objects[key], torch.amp.GradScaler) or _is_average(record, load))
 
 
-def _is_average(record: dict[str, Node], load: Load) -> bool:
+def _is_average(record: dict[str, Node], load: LoadContext) -> bool:
     """Return whether an object's tensors, but for its scalars, have the shapes of the weights."""
     shapes = {load.loader.info(row).shape for row in nodes.rows(record["state"])} - {()}
     return bool(shapes) and shapes <= load.weights.by_shape.keys() and not record.get("iterable")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mmweights.format.records import TensorInfo
-from mmweights.state.plan import Load
+from mmweights.state.plan import LoadContext
 from mmweights.tensors.loader import CPU
 
 
@@ -24,7 +24,7 @@ class Homes:
     """
 
     def __init__(
-        self, load: Load, live_tensors: Callable[[], Iterable[tuple[int, Tensor]]]
+        self, load: LoadContext, live_tensors: Callable[[], Iterable[tuple[int, Tensor]]]
     ) -> None:
         self._load = load
         self._live_tensors = live_tensors

@@ -16,7 +16,7 @@ from mmweights.format import containers
 from mmweights.format.records import Node
 from mmweights.state import private
 from mmweights.state.names import Tree, under
-from mmweights.state.plan import Load
+from mmweights.state.plan import LoadContext
 from mmweights.tensors.layout import tensors_in
 
 _METRIC_KEY = "metric_state"  # In a module's metadata.
@@ -42,7 +42,7 @@ def metric_state(module: Any) -> dict[str, Any]:
 
 
 def plan_metrics(
-    tree: Tree, prefix: str, metadata: dict[str, Any], load: Load
+    tree: Tree, prefix: str, metadata: dict[str, Any], load: LoadContext
 ) -> list[Callable[[], None]]:
     """Return functions that restore the metrics in a model, from its decoded metadata."""
     restorers: list[Callable[[], None]] = []
@@ -62,7 +62,9 @@ def plan_metrics(
     return restorers
 
 
-def _warn_of_removed_metrics(tree: Tree, prefix: str, metadata: dict[str, Any], load: Load) -> None:
+def _warn_of_removed_metrics(
+    tree: Tree, prefix: str, metadata: dict[str, Any], load: LoadContext
+) -> None:
     """Warn of saved metrics that the model lacks. They have no weights to be reported by."""
     if load.manifest.contents.world > 1:
         return  # They may be another stage's.
@@ -92,7 +94,7 @@ def _set_metric(metric: Any, saved: dict[str, Any]) -> None:
 
 
 def plan_scales(
-    module: nn.Module, prefix: str, unmatched: dict[str, Node], label: str, load: Load
+    module: nn.Module, prefix: str, unmatched: dict[str, Node], label: str, load: LoadContext
 ) -> list[Callable[[], None]]:
     """Return functions that restore the scales of a module's 4-bit weights.
 

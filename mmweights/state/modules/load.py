@@ -14,32 +14,32 @@ from mmweights.state.hooks.undo import Undo
 from mmweights.state.modules.match import ModulePlan
 from mmweights.state.modules.record import PLAIN_VERSION
 from mmweights.state.names import Tree
-from mmweights.state.plan import Load, Phase, Step
+from mmweights.state.plan import Action, LoadContext, Phase
 from mmweights.tensors.private import swap
 
 
-def module_steps(plan: ModulePlan, load: Load) -> list[Step]:
-    """Return the steps that carry out a module's plan."""
+def module_actions(plan: ModulePlan, load: LoadContext) -> list[Action]:
+    """Return the actions that carry out a module's plan."""
     if plan.needs_load_state_dict:
         deferred = _deferred_copies(plan, load)
-        steps = [
-            Step(Phase.REMEMBER, partial(_remember, plan.tree, load)),
-            Step(Phase.HOOKS, partial(_run_loading_code, plan, deferred, load)),
-            Step(Phase.WEIGHTS, deferred.flush),
+        actions = [
+            Action(Phase.REMEMBER, partial(_remember, plan.tree, load)),
+            Action(Phase.HOOKS, partial(_run_loading_code, plan, deferred, load)),
+            Action(Phase.WEIGHTS, deferred.flush),
         ]
     else:
-        steps = [Step(Phase.WEIGHTS, partial(_copy_weights, plan, load))]
-    return steps + [Step(Phase.STATE, restore) for restore in plan.restorers]
+        actions = [Action(Phase.WEIGHTS, partial(_copy_weights, plan, load))]
+    return actions + [Action(Phase.STATE, restore) for restore in plan.restorers]
 
 
-def _copy_weights(plan: ModulePlan, load: Load) -> None:
+def _copy_weights(plan: ModulePlan, load: LoadContext) -> None:
     """Load a module that has no loading code of its own."""
     _put_new_tensors_in_place(plan, load, undo=None)
     each_tensor_once = {id(tensor): (row, tensor) for row, tensor in plan.copies}
     load.loader.copy(list(each_tensor_once.values()))
 
 
-def _deferred_copies(plan: ModulePlan, load: Load) -> DeferredCopies:
+def _deferred_copies(plan: ModulePlan, load: LoadContext) -> DeferredCopies:
     undo = load.weights.undo
     return DeferredCopies(
         load.loader,
@@ -49,13 +49,13 @@ def _deferred_copies(plan: ModulePlan, load: Load) -> DeferredCopies:
     )
 
 
-def _remember(tree: Tree, load: Load) -> None:
+def _remember(tree: Tree, load: LoadContext) -> None:
     """Note a module's present state, if its loading code may yet refuse the checkpoint."""
     if load.strict and load.weights.needs_hooks:
         load.weights.undo.remember(place.module for place in tree.places.values())
 
 
-def _run_loading_code(plan: ModulePlan, deferred: DeferredCopies, load: Load) -> None:
+def _run_loading_code(plan: ModulePlan, deferred: DeferredCopies, load: LoadContext) -> None:
     """Run load_state_dict, and add its answer to the report. The copies wait in `deferred`."""
     deferred.hold(plan.copies)
     _put_new_tensors_in_place(plan, load, load.weights.undo)
@@ -70,7 +70,9 @@ def _run_loading_code(plan: ModulePlan, deferred: DeferredCopies, load: Load) ->
     report.unexpected += map(full_name, answer.unexpected)
 
 
-def _load_what_fits(plan: ModulePlan, deferred: DeferredCopies, load: Load) -> keys.KeyReport:
+def _load_what_fits(
+    plan: ModulePlan, deferred: DeferredCopies, load: LoadContext
+) -> keys.KeyReport:
     """Run load_state_dict, report the weights of wrong sizes, and return its last answer."""
     tree = plan.tree
     state_dict = _state_dict_of(plan)
@@ -100,7 +102,7 @@ def _state_dict_of(plan: ModulePlan) -> Any:
     return state_dict
 
 
-def _put_new_tensors_in_place(plan: ModulePlan, load: Load, undo: Undo | None) -> None:
+def _put_new_tensors_in_place(plan: ModulePlan, load: LoadContext, undo: Undo | None) -> None:
     """Make a plan's replacements and assignments."""
     for module, attribute, tensor in plan.replacements:
         old = getattr(module, attribute)

@@ -22,7 +22,7 @@ from mmweights.state.modules import attached, subclasses
 from mmweights.state.modules.record import SavedModule
 from mmweights.state.names import Place, Tree
 from mmweights.state.originals import Originals
-from mmweights.state.plan import Copy, Load, Matched
+from mmweights.state.plan import Copy, LoadContext, Matched
 from mmweights.tensors import codec, layout
 from mmweights.tensors.layout import is_copyable
 from mmweights.tensors.loader import CPU
@@ -62,7 +62,7 @@ class ModulePlan:
 
 
 def match_module(
-    tree: Tree, prefix: str, saved: SavedModule, load: Load, with_metrics: bool
+    tree: Tree, prefix: str, saved: SavedModule, load: LoadContext, with_metrics: bool
 ) -> ModulePlan:
     """Return the plan for loading a module, and add what does not fit to the load's report."""
     metadata = _decode_metadata(saved, load)
@@ -73,7 +73,7 @@ def match_module(
     return plan
 
 
-def _decode_metadata(saved: SavedModule, load: Load) -> dict[str, Any] | None:
+def _decode_metadata(saved: SavedModule, load: LoadContext) -> dict[str, Any] | None:
     if not saved.has_versions:
         return None
     metadata = {prefix: load.loader.value(node) for prefix, node in saved.metadata.items()}
@@ -95,7 +95,7 @@ class _Slot(NamedTuple):
 class _Matcher:
     """The matching of one module, which fills in its plan."""
 
-    def __init__(self, plan: ModulePlan, unmatched: dict[str, Node], load: Load) -> None:
+    def __init__(self, plan: ModulePlan, unmatched: dict[str, Node], load: LoadContext) -> None:
         self._plan = plan
         self._unmatched = unmatched  # The saved weights that have not been given a place yet.
         self._load = load

@@ -8,12 +8,12 @@ from torch import nn
 from mmweights.format import nodes
 from mmweights.format.records import Node
 from mmweights.state.pairing import why_unfit
-from mmweights.state.plan import Copy, Load
+from mmweights.state.plan import Copy, LoadContext
 from mmweights.tensors import classes, codec
 from mmweights.tensors.table import Table
 
 
-def inner_copies(name: str, node: Node, live: Any, load: Load) -> list[Copy] | None:
+def inner_copies(name: str, node: Node, live: Any, load: LoadContext) -> list[Copy] | None:
     """Return the copies that load a subclass through the tensors inside it.
 
     Return None unless the saved one is of the same class and has the same settings. It does if the
@@ -37,7 +37,7 @@ def inner_copies(name: str, node: Node, live: Any, load: Load) -> list[Copy] | N
     return copies
 
 
-def replacement_for(node: Node, live: Any, load: Load) -> nn.Parameter | None:
+def replacement_for(node: Node, live: Any, load: LoadContext) -> nn.Parameter | None:
     """Return a saved subclass to put in the place of a parameter on the meta device, or None.
 
     That is how torchao loads a quantized weight with assign=True.

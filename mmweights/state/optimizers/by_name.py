@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import LBFGS
 
 from mmweights.state.optimizers.record import OptimizerRecord, group_numbers, is_outside
-from mmweights.state.plan import Load, Report
+from mmweights.state.plan import LoadContext, Report
 from mmweights.state.wrappers import inner_optimizer
 
 
@@ -22,7 +22,7 @@ class Pairing:
 
 
 def pair_parameters(
-    optimizer: Any, label: str, names: list[list[str]], saved: OptimizerRecord, load: Load
+    optimizer: Any, label: str, names: list[list[str]], saved: OptimizerRecord, load: LoadContext
 ) -> Pairing:
     """Pair the parameters. `names` has those of each live one, by position."""
     if saved.names is None:
@@ -61,7 +61,7 @@ def _find_sources(
     names: list[list[str]],
     saved_names: list[str],
     saved_groups: list[dict[str, Any]],
-    load: Load,
+    load: LoadContext,
 ) -> dict[int, int]:
     """Return the saved position of each live parameter that has one, by live position."""
     by_name = _saved_positions(saved_names, load)
@@ -82,7 +82,7 @@ def _find_sources(
     return sources
 
 
-def _saved_positions(saved_names: list[str], load: Load) -> dict[str | None, int]:
+def _saved_positions(saved_names: list[str], load: LoadContext) -> dict[str | None, int]:
     """Return the position of each saved parameter, by any name that it may have now."""
     positions = {_new_name(name, load): position for position, name in enumerate(saved_names)}
     # Weights that were tied when saved have one state, under one of their names.
@@ -92,7 +92,7 @@ def _saved_positions(saved_names: list[str], load: Load) -> dict[str | None, int
     return positions
 
 
-def _new_name(saved_name: str, load: Load) -> str | None:
+def _new_name(saved_name: str, load: LoadContext) -> str | None:
     return saved_name if is_outside(saved_name) else load.rename(saved_name)
 
 

@@ -12,10 +12,10 @@ from mmweights.state.hooks import uncast
 from mmweights.state.optimizers import positions
 from mmweights.state.optimizers.match import OptimizerPlan
 from mmweights.state.optimizers.record import parameters
-from mmweights.state.plan import Load
+from mmweights.state.plan import LoadContext
 
 
-def load_optimizer(plan: OptimizerPlan, load: Load, in_saved_order: bool = False) -> None:
+def load_optimizer(plan: OptimizerPlan, load: LoadContext, in_saved_order: bool = False) -> None:
     """Give an optimizer its saved state.
 
     With `in_saved_order`, its parameters stand in their saved order meanwhile. A wrapper that
@@ -25,7 +25,7 @@ def load_optimizer(plan: OptimizerPlan, load: Load, in_saved_order: bool = False
         uncast.load_state_dict(plan.optimizer, state_dict_of(plan, load, in_saved_order))
 
 
-def state_dict_of(plan: OptimizerPlan, load: Load, in_saved_order: bool) -> dict[str, Any]:
+def state_dict_of(plan: OptimizerPlan, load: LoadContext, in_saved_order: bool) -> dict[str, Any]:
     """Return the state_dict that a live optimizer is to be given."""
     live = parameters(plan.optimizer)
     saved_order = plan.pairing.saved_order if in_saved_order else None
@@ -44,7 +44,7 @@ def state_dict_of(plan: OptimizerPlan, load: Load, in_saved_order: bool) -> dict
 
 
 @contextmanager
-def loading(plan: OptimizerPlan, load: Load, in_saved_order: bool) -> Iterator[None]:
+def loading(plan: OptimizerPlan, load: LoadContext, in_saved_order: bool) -> Iterator[None]:
     """Do all that comes before and after an optimizer's load_state_dict, which the block calls."""
     load.loader.copy(plan.copies)
     optimizer = plan.optimizer

@@ -24,7 +24,7 @@ from mmweights.state.optimizers.record import (
     parameters,
 )
 from mmweights.state.originals import Originals
-from mmweights.state.plan import Copy, Load
+from mmweights.state.plan import Copy, LoadContext
 from mmweights.state.wrappers import inner_optimizer
 from mmweights.tensors import layout
 
@@ -48,14 +48,14 @@ class OptimizerPlan:
     pairing: Pairing = field(default_factory=Pairing)
     state: dict[int, Any] = field(default_factory=dict)  # Decoded, by live position.
 
-    def is_left_out(self, position: int, load: Load) -> bool:
+    def is_left_out(self, position: int, load: LoadContext) -> bool:
         """Return whether a parameter gets no state, because its saved weight does not fit it."""
         mismatched = load.report.mismatched
         return bool(mismatched) and any(name in mismatched for name in self.names[position])
 
 
 def match_optimizer(
-    optimizer: Any, label: str, record: dict[str, Node], load: Load
+    optimizer: Any, label: str, record: dict[str, Node], load: LoadContext
 ) -> OptimizerPlan:
     """Return the plan for loading an optimizer, and add what does not fit to the load's report."""
     builders = Originals(optimizer.state_dict, label, load).builders
@@ -84,7 +84,7 @@ def _is_torchs(optimizer: Any) -> bool:
     return type(inner_optimizer(optimizer)).__module__.startswith("torch.optim.")
 
 
-def _sharded_beside_state(record: dict[str, Node], load: Load) -> dict[int, Tensor]:
+def _sharded_beside_state(record: dict[str, Node], load: LoadContext) -> dict[int, Tensor]:
     """Return new DTensors by row, for what a wrapper keeps of an inner optimizer beside its own."""
     if not load.is_sharded:
         return {}
@@ -93,7 +93,7 @@ def _sharded_beside_state(record: dict[str, Node], load: Load) -> dict[int, Tens
 
 
 def _match_outside_parameters(
-    plan: OptimizerPlan, record: dict[str, Node], load: Load
+    plan: OptimizerPlan, record: dict[str, Node], load: LoadContext
 ) -> dict[int, int]:
     """Plan the values of the parameters that are in no model, which the optimizer's record holds.
 
@@ -136,7 +136,7 @@ def _exported_outside_values(saved: OptimizerRecord, record: dict[str, Node]) ->
     return dict(nodes.children(other.get("outside")))
 
 
-def _match_value(node: Node, parameter: Tensor, label: str, load: Load) -> Copy | None:
+def _match_value(node: Node, parameter: Tensor, label: str, load: LoadContext) -> Copy | None:
     """Return the copy that gives a parameter its saved value, or report why there is none."""
     row = nodes.tensor_row(node)
     if row is None:
@@ -152,7 +152,7 @@ def _match_value(node: Node, parameter: Tensor, label: str, load: Load) -> Copy 
 
 
 def _build_state(
-    plan: OptimizerPlan, sources: dict[int, int], moments: Moments, load: Load
+    plan: OptimizerPlan, sources: dict[int, int], moments: Moments, load: LoadContext
 ) -> None:
     """Decode each parameter's state into the plan. Its tensors get their values later."""
     saved = plan.saved
@@ -179,7 +179,7 @@ def _build_state(
         load.loader.check_ahead()
 
 
-def _as_loaded(parameter: Tensor, saved_dtype: str | None, load: Load) -> Tensor:
+def _as_loaded(parameter: Tensor, saved_dtype: str | None, load: LoadContext) -> Tensor:
     """Return a tensor with the device, dtype and strides that assign=True will give a parameter."""
     loaded = parameter
     if not is_lazy(parameter) and layout.is_copyable(parameter):
@@ -190,7 +190,7 @@ def _as_loaded(parameter: Tensor, saved_dtype: str | None, load: Load) -> Tensor
     return loaded
 
 
-def _check_shapes(state: Node, parameter: Tensor, label: str, load: Load) -> None:
+def _check_shapes(state: Node, parameter: Tensor, label: str, load: LoadContext) -> None:
     """Report state that was paired by position alone, and cannot be this parameter's."""
     if type(state) is not dict or is_lazy(parameter):
         return
@@ -204,7 +204,7 @@ def _check_shapes(state: Node, parameter: Tensor, label: str, load: Load) -> Non
             load.report.conflicts.append(f"{label}.{key}: {problem}")
 
 
-def _report_state_on_other_ranks(plan: OptimizerPlan, load: Load) -> None:
+def _report_state_on_other_ranks(plan: OptimizerPlan, load: LoadContext) -> None:
     """Report the trained parameters with no state, if one of several ranks saved alone.
 
     Some optimizers, such as distributed Muon, keep each parameter's state on one rank.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mmweights.errors import join_first_few
 from mmweights.format import containers, values
 from mmweights.state.optimizers.record import is_standard
-from mmweights.state.plan import Load
+from mmweights.state.plan import LoadContext
 from mmweights.state.wrappers import leaf_optimizers
 from mmweights.tensors.layout import tensors_in
 
@@ -128,7 +128,7 @@ def _is_state_among(optimizer: Any, tensor_ids: set[int]) -> bool:
     return bool(state_tensors) and tensor_ids.issuperset(map(id, state_tensors))
 
 
-def warn_of_left_out(owner: Any, label: str, load: Load, restored: Container[int]) -> None:
+def warn_of_left_out(owner: Any, label: str, load: LoadContext, restored: Container[int]) -> None:
     """Warn of the inner optimizers that their owner's state_dict has not restored.
 
     `restored` has the ids of those that got their state in another way.

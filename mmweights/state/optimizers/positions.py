@@ -17,7 +17,7 @@ from mmweights.state import wrappers
 from mmweights.state.names import Names
 from mmweights.state.optimizers import nested
 from mmweights.state.optimizers.record import group_numbers, is_outside, names_of, parameters
-from mmweights.state.plan import Load
+from mmweights.state.plan import LoadContext
 from mmweights.tensors.layout import tensors_in
 
 MOVED = "this wrapper keeps state by position, so it needs the same parameters in the same order"
@@ -63,7 +63,7 @@ def _is_by_parameter(wrapper: Any, own_state: Any) -> bool:
     return all(id(tensor) in under_parameters for tensor in tensors_in(own_state) if tensor.ndim)
 
 
-def plan(wrapper: Any, record: dict[str, Node], load: Load) -> Orders | None:
+def plan(wrapper: Any, record: dict[str, Node], load: LoadContext) -> Orders | None:
     """Return the saved order of each optimizer in a wrapper whose parameters have moved.
 
     Return None if they have moved in a way that the wrapper's state cannot follow.
@@ -85,7 +85,7 @@ def plan(wrapper: Any, record: dict[str, Node], load: Load) -> Orders | None:
     return orders
 
 
-def _live_positions(saved_names: list[str], optimizer: Any, load: Load) -> list[int] | None:
+def _live_positions(saved_names: list[str], optimizer: Any, load: LoadContext) -> list[int] | None:
     """Return the position that each saved parameter has now, or -1 if it is gone.
 
     Return None if some have no names to go by, as those of a model that was not passed.

@@ -22,7 +22,7 @@ from mmweights.state.optimizers.load import load_optimizer, loading, state_dict_
 from mmweights.state.optimizers.match import OptimizerPlan, match_optimizer
 from mmweights.state.optimizers.record import inner_records, is_wrapped, referred_number
 from mmweights.state.originals import Originals
-from mmweights.state.plan import Load, Phase, Step
+from mmweights.state.plan import Action, LoadContext, Phase
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,10 @@ class _WrapperPlan:
     is_converted: bool  # It came from another format.
 
 
-def plan_optimizer(optimizer: Any, label: str, record: dict[str, Node], load: Load) -> list[Step]:
-    """Return the steps that load an optimizer, and add what does not fit to the load's report."""
+def plan_optimizer(
+    optimizer: Any, label: str, record: dict[str, Node], load: LoadContext
+) -> list[Action]:
+    """Return the actions that load an optimizer, and add what does not fit to the load's report."""
     inside = nested.inner_optimizers(optimizer)
     if problem := _why_another_kind(optimizer, record, inside):
         load.report.conflicts.append(f"{label}: {problem}; pass opt=None for weights alone")
@@ -58,11 +60,11 @@ def plan_optimizer(optimizer: Any, label: str, record: dict[str, Node], load: Lo
             inner for number, inner in inner_plans.items() if number not in wrapper_plan.contained
         ]
 
-    steps = [Step(Phase.STATE, partial(_load_all, optimizer, separate, load_outer, load))]
+    actions = [Action(Phase.STATE, partial(_load_all, optimizer, separate, load_outer, load))]
     if not record["class"] and any(inner is not optimizer for inner in inside.values()):
         warn = partial(nested.warn_of_left_out, optimizer, label, load, restored=())
-        steps.append(Step(Phase.STATE, warn))
-    return steps
+        actions.append(Action(Phase.STATE, warn))
+    return actions
 
 
 def _why_another_kind(
@@ -83,7 +85,7 @@ def _why_another_kind(
 
 
 def _match_inner(
-    inside: dict[str, Any], label: str, record: dict[str, Node], load: Load
+    inside: dict[str, Any], label: str, record: dict[str, Node], load: LoadContext
 ) -> dict[str, OptimizerPlan]:
     """Return the plan of each inner optimizer that has a record, by number."""
     labels = {}  # Of those that have a place in the wrapper's state_dict.
@@ -97,7 +99,7 @@ def _match_inner(
     return plans
 
 
-def _needs_saved_order(plan: OptimizerPlan, record: dict[str, Node], load: Load) -> bool:
+def _needs_saved_order(plan: OptimizerPlan, record: dict[str, Node], load: LoadContext) -> bool:
     """Return whether a standard wrapper has state by position, and its parameters have moved.
 
     A Lookahead keeps such tensors beside its state. Report a conflict if they cannot follow.
@@ -123,7 +125,7 @@ def _match_wrapper(
     label: str,
     record: dict[str, Node],
     inner_plans: dict[str, OptimizerPlan],
-    load: Load,
+    load: LoadContext,
 ) -> _WrapperPlan:
     node = record["state"]
     orders = positions.plan(wrapper, record, load)
@@ -152,7 +154,7 @@ def _match_wrapper(
 
 
 def _load_all(
-    optimizer: Any, separate: list[OptimizerPlan], load_outer: Callable[[], None], load: Load
+    optimizer: Any, separate: list[OptimizerPlan], load_outer: Callable[[], None], load: LoadContext
 ) -> None:
     """Load the inner optimizers that get their state from us, and then the outer one."""
     sharing_groups = _sharing_groups(optimizer)
@@ -165,7 +167,7 @@ def _load_all(
             inner.param_groups = optimizer.param_groups
 
 
-def _load_wrapper(plan: _WrapperPlan, load: Load) -> None:
+def _load_wrapper(plan: _WrapperPlan, load: LoadContext) -> None:
     load.loader.copy(list(plan.sharded.items()))
     with positions.arranged(plan.orders), ExitStack() as inner_loads:
         for inner in plan.contained.values():
