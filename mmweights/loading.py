@@ -20,7 +20,7 @@ from mmweights.group import Group
 from mmweights.ranks import shards
 from mmweights.ranks.gloo import connect
 from mmweights.ranks.job import rank_and_world_size
-from mmweights.run import Run, first_step
+from mmweights.run import Run, opening_step
 from mmweights.sources import converted, detect, foreign, native, numbered
 from mmweights.state import reentry, restore, stages
 from mmweights.state.live import Live, Models, modules_in
@@ -93,7 +93,7 @@ def load_flat(
     began = time.perf_counter()
     ranks = connect(group, modules_in(model))
     with arguments.collector_paused():
-        with first_step(ranks, "check the load"):  # 1. Check the arguments, and wait for saves.
+        with opening_step(ranks, "check the load"):  # 1. Check the arguments, and wait for saves.
             location = arguments.to_location(path)
             run = Run(location, arguments.to_mirror(mirror, location), arguments.io_mode(io))
             options = _LoadOptions(
@@ -304,7 +304,9 @@ def load(
 ) -> Any:
     """Return what `save` wrote, with its tensors on the CPU in memory of their own.
 
-    A checkpoint from `save_flat` comes back as a dict of "step", "model", "optimizer" and "extra".
+    A checkpoint from `save_flat` comes back as a dict of "step", "model", "extra" and, if it has
+    one, "optimizer".
+
     A torch.save file comes back as it was saved, and safetensors as a state_dict. `io` and
     `progress` do not apply to those two.
     """

@@ -16,7 +16,7 @@ from mmweights.mirror.upload import Upload
 from mmweights.ranks.gloo import connect
 from mmweights.ranks.job import world_group
 from mmweights.ranks.solo import LoneSave
-from mmweights.run import Run, first_step
+from mmweights.run import Run, opening_step
 from mmweights.run.jobs import Job
 from mmweights.run.peers import AlreadySavedError
 from mmweights.run.uploads import Ticket
@@ -97,7 +97,7 @@ def save_flat(
     """
     ranks = connect(group, modules_in(model))
     with arguments.collector_paused():
-        with first_step(ranks, "capture"):  # One rank's mistake must not leave the rest waiting.
+        with opening_step(ranks, "capture"):  # One rank's mistake must not leave the rest waiting.
             directory = arguments.to_path(path)
             run = Run(directory, arguments.to_mirror(mirror, directory))
             options = WriteOptions(
@@ -149,7 +149,7 @@ def add_to_run(
             run.failures.report_first_of(run.failures.for_a_save())
             return saved
         earlier_failures = run.failures.for_a_save()
-        writing.copy()  # 4. Copy all that cannot wait.
+        writing.copy()  # 4. Copy all that cannot wait. A Trainer's checkpoint also appears now.
 
         def remaining_steps() -> None:
             writing.sync()  # 5. Copy the rest, make the files durable, and build the manifest.
@@ -157,7 +157,7 @@ def add_to_run(
             writing.publish()  # 6. Make the checkpoint appear.
             writing.retire_and_unlock(run)  # 7. Retire what the policy no longer keeps.
             save.upload()  # 8. Queue the checkpoint for the mirror.
-            save.warn_if_diverged()
+            save.warn_unless_finite()
 
         job = writing.run_now_or_later(run, remaining_steps)
     # 9. Report earlier failures only now, so that they cost no checkpoint.
@@ -177,6 +177,7 @@ class _RunSave:
         self._ticket: Ticket | None = None
 
     def plan(self) -> None:
+        """Lay out the blocks, refuse ranks that disagree, and join the queue for the mirror."""
         if self._group.size == 1:
             self._plan_alone()
         else:
@@ -248,7 +249,7 @@ class _RunSave:
             overwrite = self._request.overwrite
             self._ticket.upload(Upload(writing.target, writing.header, sizes, policy, overwrite))
 
-    def warn_if_diverged(self) -> None:
+    def warn_unless_finite(self) -> None:
         if not self._writing.header.finite:
             warn_of_divergence(self._path_of(self._writing.target), self._run.mirror)
 

@@ -33,7 +33,9 @@ class Writing:
     A group of one writes all the blocks. Several ranks share them out, and write each once.
     """
 
-    is_deferred: bool  # Set by `plan`: whether even the copy can wait until the call has returned.
+    # Whether even the copy can wait until the call has returned. `plan` sets it for this rank, and
+    # in a group it must then be cleared unless it holds for all.
+    is_deferred: bool
     header: Header  # Set by `write_into`, and final once the files are finished.
 
     def __init__(self, snapshot: Snapshot, options: WriteOptions, group: Group = ALONE) -> None:
@@ -77,7 +79,7 @@ class Writing:
         elif hashes_parameters:
             needs_digest = self._is_replicated_parameter
         self._tensors.capture(table, saved, needs_digest)
-        self.is_deferred = self._tensors.is_deferred
+        self.is_deferred = self._tensors.has_cloned_early_blocks
         if needs_digest:
             self._hashed = list(filter(needs_digest, self._tensors.blocks))
         if self._group.size == 1:

@@ -21,7 +21,7 @@ from mmweights.loop.signals import Signals, warn_of_earlier_failures
 from mmweights.loop.votes import Votes
 from mmweights.ranks.gloo import connect
 from mmweights.ranks.job import rank_and_world_size, world_group
-from mmweights.run import Run, first_step
+from mmweights.run import Run, opening_step
 from mmweights.saving import Saved, save_flat, to_metric
 from mmweights.state import capture
 from mmweights.state.extra.refill import Refilled
@@ -158,7 +158,7 @@ class Checkpointer:
     def _check_that_it_can_save(self, group: Group) -> None:
         """Raise now what the first save would raise only after a thousand steps."""
         settings = self._settings
-        with first_step(group, "try a save"):
+        with opening_step(group, "try a save"):
             self._run.wait_before_reading()
             self._run.require_directory()
             snapshot = capture.try_out(self._live())

@@ -78,7 +78,7 @@ def _of_this_process() -> dict[Path, Background]:
 
 
 @contextmanager
-def first_step(group: Group, name: str) -> Iterator[None]:
+def opening_step(group: Group, name: str) -> Iterator[None]:
     """Take the first step of a call.
 
     Several ranks first wait for the saves to every run, as those talk over the same connection.

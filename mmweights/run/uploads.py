@@ -140,8 +140,7 @@ class UploadQueue:
         number = max(ready)
         gone = self._gone(ready)
         if self._sent_newest_last and not any(offer.is_awaited for offer in offers):
-            policy = ready[number].policy
-            keep = policy.rolling.keep if policy.rolling else policy.keep
+            keep = ready[number].policy.count
             lasting = [n for n in ready if keep and n <= last_on_all_ranks - keep and n not in gone]
             number = max(lasting, default=number)
         self._sent_newest_last = number == last_on_all_ranks
@@ -176,7 +175,7 @@ class UploadQueue:
             was_delayed = self._has_delayed_retention
             self._has_delayed_retention = False
         if was_delayed:
-            removal.apply_rule_again(self._run, self._is_in_use)
+            removal.retry_last_retention(self._run, self._is_in_use)
 
 
 class Ticket:

@@ -15,7 +15,7 @@ from mmweights.store.verified import Verified
 _known: dict[tuple[int, Path], KnownDirectory] = {}  # By process, as a fork holds no lock of ours.
 
 
-class Rule(NamedTuple):
+class Retention(NamedTuple):
     """The retention that the save of one step asked for."""
 
     step: int
@@ -30,7 +30,7 @@ class KnownDirectory:
         self.real_path = real_path
         self.verified = Verified()
         self.history = History()
-        self.rule: Rule | None = None  # That of the latest save.
+        self.last_retention: Retention | None = None
         # The open transactions, by thread and by the name of their lock.
         self.transactions = weakref.WeakValueDictionary[tuple[int, str], object]()
         self.warnings: set[str] = set()

@@ -22,7 +22,7 @@ from mmweights.store.checkpoint import (
     second_name,
 )
 from mmweights.store.commit import Packed
-from mmweights.store.directory import Rule
+from mmweights.store.directory import Retention
 from mmweights.store.manifests import read_header
 from mmweights.store.request import SaveRequest
 from mmweights.store.transaction import Transaction, new_id
@@ -250,7 +250,7 @@ class StepDraft(Draft):
         request = self._request
         known = self._transaction.known
         step = self.header.step or 0
-        known.rule = Rule(step, request.policy, request.style)
+        known.last_retention = Retention(step, request.policy, request.style)
         if request.overwrite and not request.style.keeps_later:
             # This is not housekeeping, since a load would prefer these.
             for later in later_than(step, known.history.scan(self._run)):
@@ -258,7 +258,7 @@ class StepDraft(Draft):
         if request.policy.retires:
             with self._transaction.housekeeping(self._run):
                 known.verified.trust(self.target)
-        removal.apply_rule(self._transaction, is_in_use)
+        removal.apply_last_retention(self._transaction, is_in_use)
 
 
 def _usual_path(checkpoint: Checkpoint) -> Path:

@@ -12,29 +12,30 @@ from mmweights.store.transaction import Transaction
 InUse = Callable[[Path], bool]  # Whether a checkpoint is being read, and has to stay for now.
 
 
-def apply_rule(transaction: Transaction, is_in_use: InUse) -> None:
+def apply_last_retention(transaction: Transaction, is_in_use: InUse) -> None:
     """Retire what the run's latest save does not keep. The last to go becomes the spare."""
-    rule = transaction.known.rule
-    if not rule or not rule.policy.retires:
+    known = transaction.known
+    if not known.last_retention or not known.last_retention.policy.retires:
         return
+    step, policy, style = known.last_retention
     with transaction.housekeeping(transaction.directory):
-        checkpoints = transaction.known.history.scan(transaction.directory)
+        checkpoints = known.history.scan(transaction.directory)
         # Any that are later are damaged, and must not count against the new one.
-        earlier = [checkpoint for checkpoint in checkpoints if checkpoint.step <= rule.step]
-        expired = retention.expired(earlier, rule.policy, transaction.known.verified.is_intact)
+        earlier = [checkpoint for checkpoint in checkpoints if checkpoint.step <= step]
+        expired = retention.expired(earlier, policy, known.verified.is_intact)
         expired = [checkpoint for checkpoint in expired if not is_in_use(checkpoint.path)]
         for checkpoint in expired:
             with transaction.housekeeping(checkpoint.path):
                 commit.retire(transaction, checkpoint.path, as_spare=checkpoint is expired[-1])
-        if rule.style.sweep:
-            rule.style.sweep(transaction.directory, rule.step, rule.policy)
+        if style.sweep:
+            style.sweep(transaction.directory, step, policy)
 
 
-def apply_rule_again(run: Path, is_in_use: InUse) -> None:
+def retry_last_retention(run: Path, is_in_use: InUse) -> None:
     """Retire what stayed only because it was in use."""
     with suppress(OSError), Transaction(run) as transaction:
         transaction.take_lock(only_removing=True)
-        apply_rule(transaction, is_in_use)
+        apply_last_retention(transaction, is_in_use)
         transaction.warn_of_failures()
 
 

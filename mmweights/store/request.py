@@ -27,6 +27,11 @@ class Policy:
     def retires(self) -> bool:
         return self.keep is not None or self.rolling is not None
 
+    @property
+    def count(self) -> int | None:
+        """How many of the newest stay: of the rolling checkpoints, or else of all."""
+        return self.rolling.keep if self.rolling else self.keep
+
     def is_milestone(self, step: int) -> bool:
         return bool(self.keep_every and step % self.keep_every == 0)
 

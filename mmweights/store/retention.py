@@ -62,8 +62,8 @@ def reasons_to_keep(
 def _counted(checkpoints: list[Checkpoint], policy: Policy) -> tuple[list[Checkpoint], int]:
     """Return the checkpoints that the policy counts, and how many of those it keeps."""
     if policy.rolling:
-        return [c for c in checkpoints if c.header and c.header.rolling], policy.rolling.keep
-    return checkpoints, policy.keep or len(checkpoints)
+        checkpoints = [c for c in checkpoints if c.header and c.header.rolling]
+    return checkpoints, policy.count or len(checkpoints)
 
 
 def _is_milestone(checkpoint: Checkpoint, policy: Policy) -> bool:

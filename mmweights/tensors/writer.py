@@ -54,8 +54,8 @@ class TensorWriter:
 
     - A late block is copied in `finish`, and checked against a fingerprint that is taken now.
     - An early block may change in the next forward pass. If the early blocks are small they are
-      cloned now, and the writer `is_deferred`: it has not waited for any GPU, and training may go
-      on even before `start`. Otherwise they are copied in `start`.
+      cloned now, with no wait for any GPU, and training may go on even before `start`. Otherwise
+      they are copied in `start`.
     - A settled block is a late one that the last save linked, and that has not changed since. The
       optimizer's next step need not wait while its file is checked.
     """
@@ -84,16 +84,16 @@ class TensorWriter:
         self.blocks = self._plan.blocks
         self._sources = plan.sources(self.blocks, table)
         early = {block.row: self._sources[block.row] for block in self._plan.early}
-        self.is_deferred = self._overlaps and clones.are_possible(early)
+        self.has_cloned_early_blocks = self._overlaps and clones.are_possible(early)
         accelerators = devices.accelerators_of(early.values())
         accelerators.update(device for device in self._plan.late if device.type != "cpu")
-        if self.is_deferred and not devices.may_be_filling(self._sources.values()):
+        if self.has_cloned_early_blocks and not devices.may_be_filling(self._sources.values()):
             devices.follow_queued_work(accelerators)
         else:
             devices.wait_for_queued_work(accelerators)
         self._take_fingerprints(needs_digest)
         gpus = [device for device in accelerators if device.type == "cuda"]
-        if self.is_deferred:
+        if self.has_cloned_early_blocks:
             # After the fingerprints, so that the clones can reuse their device memory.
             self._sources.update(clones.take(early))
             devices.hold_other_streams(gpus)
@@ -139,7 +139,7 @@ class TensorWriter:
         if not (options.share and previous):
             self._linked_before.clear()
         blocks = self.blocks if only is None else [self.blocks[n] for n in sorted(only)]
-        if self.is_deferred:
+        if self.has_cloned_early_blocks:
             self._waiting = blocks
             return
         self._waiting = [block for block in blocks if block.late]
@@ -152,7 +152,7 @@ class TensorWriter:
         self._sources = {block.row: self._sources[block.row] for block in self._waiting}
 
     def finish(self) -> Written:
-        if self._waiting or self.is_deferred:
+        if self._waiting or self.has_cloned_early_blocks:
             self._copy_waiting()
         self._fence.open()
         return self._files.finish()

@@ -15,7 +15,7 @@ from mmweights.loop.signals import Signals, warn_of_earlier_failures
 from mmweights.loop.votes import Votes
 from mmweights.ranks.gloo import connect
 from mmweights.ranks.job import world_group
-from mmweights.run import Run, first_step
+from mmweights.run import Run, opening_step
 from mmweights.saving import Saved, add_to_run, take_snapshot
 from mmweights.state import pretrained
 from mmweights.state.live import Live
@@ -104,7 +104,7 @@ class Attachment:
         """Return the folder for `resume_from_checkpoint`, on this rank's disk and checked."""
         run = Run(output_dir, self._mirror)
         group = all_ranks()
-        with first_step(group, "begin training"):
+        with opening_step(group, "begin training"):
             run.wait_before_reading()
         self._replaces_later_steps = not isinstance(given, bool | None)
         if given is True:
@@ -132,7 +132,7 @@ class Attachment:
         """Yield an empty folder for the files that the Trainer writes itself."""
         group = all_ranks()
         outer = output_dir / _STAGING
-        with first_step(group, "begin staging"):
+        with opening_step(group, "begin staging"):
             self._run_at(output_dir).join()
             if group.rank == 0:
                 shutil.rmtree(outer, ignore_errors=True)

@@ -1,4 +1,8 @@
-"""One handler for each kind of live object. To add a kind, write its module and list it here."""
+"""One handler for each kind of live object. To add a kind, write its module and list it here.
+
+Three places also ask a record for its kind, and a new kind must be given its answer in each:
+`capture.has_moved_on`, `hidden/other_ranks.py` and `format/contents.py`.
+"""
 
 from collections.abc import Callable
 from typing import Any, Protocol
