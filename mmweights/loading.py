@@ -141,7 +141,6 @@ class _Match(NamedTuple):
     """A checkpoint that fits the live objects."""
 
     plan: Plan
-    is_resume: bool
     left_to_others: set[str] | None  # Of a pipeline's checkpoint, the weights of other stages.
 
 
@@ -160,14 +159,14 @@ def _load(run: Run, live: Live, options: _LoadOptions, group: Group) -> _Outcome
             _allow_fresh_start(run.path, options.step, error)
         return _Outcome(Loaded())
     with opened.reader as reader:
-        plan, resuming, left_to_others = opened.result
+        plan, left_to_others = opened.result
         untaken = _taken_by_no_rank(left_to_others, group)  # 5. Agree.
         with group.step("apply"):
             restore.apply(plan, untaken)  # 6. Apply.
     report = plan.report
     step = reader.manifest.header.step or 0
     loaded = Loaded(reader.path, step, plan.extra, report.missing, report.unexpected)
-    return _Outcome(loaded, reader.manifest.size, resuming, tuple(report.warnings))
+    return _Outcome(loaded, reader.manifest.size, plan.load.resuming, tuple(report.warnings))
 
 
 def _report(outcome: _Outcome, began: float) -> Loaded:
@@ -218,7 +217,7 @@ def _match(loader: Loader, live: Live, options: _LoadOptions, group: Group) -> _
         optimizer_keys=optimizer_keys,
     )
     with_rng = resuming if options.rng is None else options.rng
-    return _Match(plan_load(live, own, others, load, with_rng), resuming, left_to_others)
+    return _Match(plan_load(live, own, others, load, with_rng), left_to_others)
 
 
 def _taken_by_no_rank(left_to_others: set[str] | None, group: Group) -> list[str]:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from mmweights.errors import CheckpointError
-from mmweights.format.records import ALIGNMENT, WINDOW, pieces
+from mmweights.format.records import ALIGNMENT, pieces
 from mmweights.tensors import layout, overflow
 from mmweights.transfer import views
-from mmweights.transfer.pieces import with_bytes
+from mmweights.transfer.pieces import for_each_window
 
 _ELEMENTS_AT_A_TIME = 1 << 20
 # Eight-bit floats mean nothing without their scales, and are left alone.
@@ -39,14 +39,13 @@ def write_values(
 ) -> None:
     """Write a dense tensor's values as `dtype`, in row-major order. Raise if one overflows."""
     if dtype == tensor.dtype:
-        for start, stop in pieces(0, tensor.nbytes, WINDOW):
-            with_bytes(tensor, start, stop - start, write)
+        for_each_window(tensor, write)
         return
     for first, last in pieces(0, tensor.numel(), _ELEMENTS_AT_A_TIME):
         for part in views.flat_range(tensor.detach(), first, last):
             _refuse_overflow(name, part, dtype)
             cast = torch.empty(part.shape, dtype=dtype, device="cpu").copy_(part)
-            with_bytes(cast, 0, cast.nbytes, write)
+            for_each_window(cast, write)
 
 
 def cast_weights(weights: dict[str, Any], dtype: torch.dtype, directory: Path) -> dict[str, Any]:

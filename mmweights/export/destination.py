@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmweights.errors import CheckpointError, join_first_few
-from mmweights.format.safetensors import ADAPTER_FILE, INDEX_SUFFIX, MODEL_FILE, is_shard_name
+from mmweights.format.safetensors import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILE,
+    INDEX_SUFFIX,
+    MODEL_CONFIG,
+    MODEL_FILE,
+    is_shard_name,
+)
 from mmweights.run import Run
 from mmweights.store import fs
 
@@ -14,7 +21,7 @@ _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pt.tar", ".pth.tar")
 # Whoever gives one of these wants a file, and would be surprised by a run directory.
 _REFUSED_SUFFIXES = (".json", ".onnx", ".gguf", ".h5", ".npy", ".npz", ".pkl", ".safetensor")
 _DEFAULT_SHARD_SIZE = 5 * 10**9
-_CONFIG_OF = {MODEL_FILE: "config.json", ADAPTER_FILE: "adapter_config.json"}
+_CONFIG_OF = {MODEL_FILE: MODEL_CONFIG, ADAPTER_FILE: ADAPTER_CONFIG}
 
 
 class Format(enum.Enum):

@@ -34,9 +34,9 @@ def for_folder(contents: Decoded, dtype: str | None) -> Folder:
         contents = contents.with_note(
             "It records no config. Add one with model.config.save_pretrained(FOLDER)."
         )
-    if dtype and "config.json" in configs:
-        fields = json.loads(configs["config.json"])
-        configs["config.json"] = json.dumps(fields | {"dtype": dtype}, indent=2)
+    if dtype and safetensors.MODEL_CONFIG in configs:
+        fields = json.loads(configs[safetensors.MODEL_CONFIG])
+        configs[safetensors.MODEL_CONFIG] = json.dumps(fields | {"dtype": dtype}, indent=2)
     return Folder(contents, safetensors.MODEL_FILE, configs)
 
 

@@ -20,6 +20,8 @@ T = TypeVar("T")
 # The names that transformers and PEFT look for in a folder.
 MODEL_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter_model.safetensors"
+MODEL_CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 INDEX_SUFFIX = ".index.json"  # Follows the name that the file would have without shards.
 
 LENGTH_BYTES = 8

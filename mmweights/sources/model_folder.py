@@ -5,10 +5,9 @@ from pathlib import Path
 
 from mmweights.errors import CheckpointError
 from mmweights.format.records import Pretrained
-from mmweights.format.safetensors import ADAPTER_FILE, INDEX_SUFFIX, MODEL_FILE
+from mmweights.format.safetensors import ADAPTER_FILE, INDEX_SUFFIX, MODEL_CONFIG, MODEL_FILE
 from mmweights.store import fs
 
-_CONFIG = "config.json"
 _CONFIG_MARKS = ("model_type", "_class_name")  # Keys that transformers and diffusers write.
 # In the order in which transformers looks for them. Each may have an index in its place.
 _WEIGHTS = (
@@ -36,7 +35,7 @@ def config_beside(file: Path) -> Pretrained | None:
 
     Any other config.json may be the settings of a training job, with its secrets.
     """
-    path = file.with_name(_CONFIG)
+    path = file.with_name(MODEL_CONFIG)
     if file.name.removesuffix(INDEX_SUFFIX) not in _WEIGHTS or not path.exists():
         return None
     try:
@@ -45,4 +44,4 @@ def config_beside(file: Path) -> Pretrained | None:
         raise CheckpointError(f"{path} is not JSON: {error}") from None
     if not isinstance(config, dict) or config.keys().isdisjoint(_CONFIG_MARKS):
         return None
-    return Pretrained({_CONFIG: json.dumps(config, indent=2)})
+    return Pretrained({MODEL_CONFIG: json.dumps(config, indent=2)})

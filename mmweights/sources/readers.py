@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mmweights.errors import CheckpointError, join_first_few
 from mmweights.format import magic
@@ -60,7 +61,7 @@ def _read_shards(path: Path, storages: Storages) -> Decoded:
 def _join(shards: list[Decoded], listed: dict[str, object]) -> Decoded:
     """Return the shards as one, with the weights that their index lists before any others."""
     unlisted: dict[str, object] = {}
-    metadata: dict[str, str] = {}
+    metadata: dict[str, Any] = {}
     placeholders: tuple[str, ...] = ()
     for shard in shards:
         unlisted |= {name: value for name, value in shard.weights.items() if name not in listed}

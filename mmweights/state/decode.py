@@ -9,6 +9,7 @@ from mmweights.format.contents import for_rank
 from mmweights.format.records import Contents, Manifest, Node, Pretrained
 from mmweights.state import handlers
 from mmweights.state.handlers import modules, optimizers
+from mmweights.state.live import object_label
 
 LABELS_KEY = "safetensors_metadata"  # Where a run keeps a converted file's labels, in `extra`.
 
@@ -89,7 +90,7 @@ def _decode_extra(
     for key, record in saved.objects.items():
         handler = handlers.for_record(record)
         if with_optimizer or handler is not optimizers:
-            extra[key] = handler.export(record, f"extra.{key}", decode)
+            extra[key] = handler.export(record, object_label(key), decode)
     return extra
 
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from mmweights.format.records import Pretrained
+from mmweights.format.safetensors import ADAPTER_CONFIG, MODEL_CONFIG
 from mmweights.state.names import Tree
 
 
@@ -79,7 +80,7 @@ def _model_configs(model: Any) -> dict[str, str]:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     config.dtype = str(model.dtype).removeprefix("torch.")
-    files = {"config.json": config.to_json_string()}
+    files = {MODEL_CONFIG: config.to_json_string()}
     if model.can_generate():
         files["generation_config.json"] = model.generation_config.to_json_string()
     return files
@@ -98,7 +99,7 @@ def _adapter_configs(model: Any) -> dict[str, str]:
             "base_model_class": type(base).__name__,
             "parent_library": type(base).__module__,
         }
-    return {"adapter_config.json": json.dumps(fields, indent=2, sort_keys=True, default=sorted)}
+    return {ADAPTER_CONFIG: json.dumps(fields, indent=2, sort_keys=True, default=sorted)}
 
 
 # Names

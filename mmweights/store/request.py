@@ -25,7 +25,7 @@ class Policy:
 
     @property
     def retires(self) -> bool:
-        return self.keep is not None or self.rolling is not None
+        return self.count is not None
 
     @property
     def count(self) -> int | None:

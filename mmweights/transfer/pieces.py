@@ -160,6 +160,12 @@ def with_bytes(tensor: Tensor, first: int, size: int, use: Callable[[memoryview]
     return use(data)
 
 
+def for_each_window(tensor: Tensor, use: Callable[[memoryview], object]) -> None:
+    """Call `use` on each window of the row-major bytes of a tensor that is not on a GPU."""
+    for start, stop in pieces(0, tensor.nbytes, WINDOW):
+        with_bytes(tensor, start, stop - start, use)
+
+
 def holds(tensor: Tensor, data: memoryview, first: int) -> bool:
     """Return whether a tensor that is not on a GPU has `data` from its byte `first` on."""
     return with_bytes(tensor, first, len(data), lambda actual: _same_bytes(actual, data))
@@ -174,6 +180,5 @@ def _same_bytes(left: memoryview, right: memoryview) -> bool:
 def digest(tensor: Tensor) -> int:
     """Return a hash of the row-major bytes of a tensor that is not on a GPU."""
     hasher = xxhash.xxh3_128()
-    for start, stop in pieces(0, tensor.nbytes, WINDOW):
-        with_bytes(tensor, start, stop - start, hasher.update)
+    for_each_window(tensor, hasher.update)
     return hasher.intdigest()

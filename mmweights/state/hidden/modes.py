@@ -53,7 +53,7 @@ def capture(optimizer: Any) -> dict[str, Node]:
 
 
 def plan(optimizer: Any, record: dict[str, Node]) -> list[Action]:
-    """Return the steps that set an optimizer's flags as its record has them."""
+    """Return the actions that set an optimizer's flags as its record has them."""
     saved = record.get("modes", {})
     if type(saved) is not dict or not all(type(flag) is bool for flag in saved.values()):
         raise ManifestError("the manifest holds a malformed optimizer")
