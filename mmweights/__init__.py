@@ -42,7 +42,11 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'mmweights' has no attribute {name!r}")
-    return getattr(import_module(f"mmweights.{_HOMES[name]}"), name)
+    try:
+        module = import_module(f"mmweights.{_HOMES[name]}")
+    except AttributeError as error:  # Python would drop it, and say only that the name is missing.
+        raise ImportError(f"cannot import mmweights.{name}: {error}") from error
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

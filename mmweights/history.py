@@ -6,7 +6,7 @@ from pathlib import Path
 from mmweights import arguments
 from mmweights.arguments import StrPath
 from mmweights.run import Run
-from mmweights.store.checkpoint import not_rolled_back
+from mmweights.store.checkpoint import not_replaced, not_rolled_back
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ def checkpoints(path: StrPath) -> list[Listed]:
     run = Run(arguments.to_location(path))
     run.join()
     listed = []
-    for checkpoint in reversed(not_rolled_back(run.checkpoints())):
+    for checkpoint in reversed(not_replaced(not_rolled_back(run.checkpoints()))):
         if header := checkpoint.header:
             listed.append(Listed(checkpoint.step, checkpoint.location, header.metric, header.time))
     return listed

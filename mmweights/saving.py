@@ -12,7 +12,7 @@ from mmweights import arguments
 from mmweights.arguments import StrPath
 from mmweights.errors import CheckpointError, warn_of_divergence
 from mmweights.group import ALONE, Group
-from mmweights.mirror.upload import Upload
+from mmweights.mirror.sync import Goal
 from mmweights.ranks.gloo import connect
 from mmweights.ranks.job import world_group
 from mmweights.ranks.solo import LoneSave
@@ -175,6 +175,7 @@ class _RunSave:
         self._group = group
         self._lone: LoneSave | None = None  # For a rank that saves without the others of its job.
         self._ticket: Ticket | None = None
+        self._is_first = False  # Whether the disk has no checkpoint yet.
 
     def plan(self) -> None:
         """Lay out the blocks, refuse ranks that disagree, and join the queue for the mirror."""
@@ -219,6 +220,7 @@ class _RunSave:
 
     def begin(self) -> None:
         begun = self._run.begin(self._request, self._group, self._writing.cleanup)
+        self._is_first = begun.previous is None
         self._writing.write_into(begun)
         self._writing.snapshot.lineage.add(begun.header.id)
         self._run.join()  # Another thread's save may have held the lock, and be about to fail.
@@ -242,12 +244,8 @@ class _RunSave:
         )
 
     def upload(self) -> None:
-        writing = self._writing
         if self._ticket:
-            sizes = {file.stored: file.size for file in writing.own_files}
-            policy = self._request.policy
-            overwrite = self._request.overwrite
-            self._ticket.upload(Upload(writing.target, writing.header, sizes, policy, overwrite))
+            self._ticket.upload(Goal(self._writing.header, self._request, self._is_first))
 
     def warn_unless_finite(self) -> None:
         if not self._writing.header.finite:

@@ -11,7 +11,7 @@ from typing import Any
 from mmweights.format import contents
 from mmweights.format.manifest import checksum, pack
 from mmweights.format.outline import Written
-from mmweights.format.records import File, Header
+from mmweights.format.records import Header
 from mmweights.group import ALONE, Group
 from mmweights.ranks import shards
 from mmweights.ranks.job import rank_and_world_size
@@ -63,10 +63,6 @@ class Writing:
     @property
     def target(self) -> Path:
         return self._begun.target
-
-    @property
-    def own_files(self) -> list[File]:
-        return self._written.files
 
     def plan(self, hashes_parameters: bool = False) -> None:
         """Take the snapshot's tensors over, as blocks. No file is touched yet."""
@@ -138,7 +134,7 @@ class Writing:
             return
         with self._group.step("sync"):
             if not self._begun.draft:  # `publish` syncs too, but only a file's own host can.
-                for file in self.own_files:
+                for file in self._written.files:
                     fs.sync_path(self.target / file.stored)
 
     def publish(self) -> None:

@@ -22,6 +22,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 # With no keys, a bucket's client would ask a cloud's metadata address for some.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
 os.environ.update(s3_server.environment(port=9))
 
 

@@ -322,6 +322,13 @@ def test_a_logger_that_would_upload_checkpoints_is_warned_of():
         trainer.save_checkpoint("more.ckpt")
 
 
+@pytest.mark.parametrize("name", ["WandbLogger", "MLFlowLogger"])
+def test_lightnings_loggers_keep_log_model_where_the_plugin_looks(name):
+    from lightning.pytorch import loggers
+
+    assert "_log_model" in getattr(loggers, name).__init__.__code__.co_names
+
+
 def test_the_import_changes_nothing_in_lightning():
     from lightning.pytorch.loggers import utilities
 

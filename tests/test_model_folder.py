@@ -16,7 +16,7 @@ from mmweights import CheckpointError, checkpoints, load_flat, open_flat, save_f
 from mmweights.cli.main import main
 from mmweights.store import fs
 from tests.format.released import counting, training
-from tests.mirror.test_mirror import keys
+from tests.mirror.places import keys
 from tests.ranks.launch import launch
 from tests.ranks.runs import build
 from tests.sources.models import MODELS, seeded

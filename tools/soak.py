@@ -142,7 +142,8 @@ def soak(root: Path, kills: int, seed: int = 0, size: int = 20_000) -> Counter[s
         done[style] = max(counts)
     for style, run in runs.items():
         trainee.save(run, style, done[style] + 1)
-        hidden = [path.name for path in run.glob(".*") if path.name != ".spare"]
+        lasting = (".spare", ".rollback-")
+        hidden = [path.name for path in run.glob(".*") if not path.name.startswith(lasting)]
         assert not hidden, f"{style}: {hidden} was left behind"
     return seen
 

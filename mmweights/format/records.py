@@ -25,6 +25,7 @@ MAX_TENSORS = 2_000_000
 MAX_DIMENSIONS = 64
 MAX_NESTING = 100
 MAX_STEP = 2**63 - 1
+OVERWRITE = "overwrite"  # As a header's origin: it may replace any earlier save of its step.
 
 _DTYPES_BY_SIZE = {
     1: "bool int8 uint8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"
@@ -39,6 +40,7 @@ _DTYPES_BY_SIZE = {
 ITEM_SIZES = {name: size for size, names in _DTYPES_BY_SIZE.items() for name in names.split()}
 
 Shape = tuple[int, ...]
+Rollback = tuple[int, float]  # The step that a run went back to, and the time when it did.
 Node = Any  # A value as the manifest holds it; see nodes.py.
 
 
@@ -121,13 +123,25 @@ class Header:
     resumable: bool | None = None  # It has an optimizer. Older checkpoints do not say.
     keep_best: int | None = None  # As the save asked. Older checkpoints do not say.
     prefix: str = "step"  # Of its directory's name.
-    # The run went back to these steps at these times.
-    rollbacks: tuple[tuple[int, float], ...] = ()
+    rollbacks: tuple[Rollback, ...] = ()  # The run's last few.
+    origin: str | None = None  # If it replaces a save of its step, that one's `first_id`.
 
-    def undoes(self, other: Header) -> bool:
-        """Return whether this checkpoint follows a roll-back that dropped the other."""
-        later = (rollback for rollback in self.rollbacks if rollback not in other.rollbacks)
-        return any((other.step or 0) > step and other.time <= time for step, time in later)
+    @property
+    def first_id(self) -> str:
+        """The same for a save of a step and for all those that were allowed to replace it."""
+        return self.origin or self.id
+
+    def is_dropped_by(self, rollback: Rollback) -> bool:
+        step, time = rollback
+        return (self.step or 0) > step and self.time <= time and rollback not in self.rollbacks
+
+    def is_peer_of(self, other: Header) -> bool:
+        """Return whether two ranks of one job saved these, each by itself."""
+        if not (self.writer and other.writer):
+            return False
+        job, rank, _ = self.writer
+        other_job, other_rank, _ = other.writer
+        return job == other_job and rank != other_rank
 
 
 SECTIONS = ("weights", "metadata", "optimizers", "objects", "extra", "rng", "gradients", "buffers")

@@ -79,17 +79,15 @@ def header(fields: dict[str, Any]) -> Header:
     """Return the header with these fields. Those that older checkpoints lack get defaults."""
     if not re.fullmatch("[0-9a-f]{8}", text(fields["id"], "id")):
         raise _wrong("id", "8 hexadecimal digits", fields["id"])
-    time = fields["time"]
-    if type(time) is not float or isnan(time) or not 0 <= time < 1e11:
-        raise _wrong("time", "seconds since 1970", time)
     metric = fields.get("metric")
     if metric is not None and type(metric) is not float:
         raise _wrong("metric", "a float", metric)
     resumable = fields.get("resumable")
+    origin = fields.get("origin")
     rollbacks = array(fields.get("rollbacks", ()), "rollbacks")
     return Header(
         id=fields["id"],
-        time=time,
+        time=_time(fields["time"], "time"),
         step=_integer_or_none(fields, "step"),
         metric=metric,
         mode=_one_of(fields, "mode", ("min", "max")),
@@ -104,8 +102,20 @@ def header(fields: dict[str, Any]) -> Header:
         keep_best=_integer_or_none(fields, "keep_best"),
         # This becomes part of a path when the checkpoint is downloaded.
         prefix=_one_of(fields, "prefix", records.PREFIXES),
-        rollbacks=tuple((integer(step, "rollbacks"), float(when)) for step, when in rollbacks),
+        rollbacks=tuple(map(_rollback, rollbacks)),
+        origin=None if origin is None else text(origin, "origin")[:16],
     )
+
+
+def _time(value: Any, name: str) -> float:
+    if type(value) is not float or isnan(value) or not 0 <= value < 1e11:
+        raise _wrong(name, "seconds since 1970", value)
+    return value
+
+
+def _rollback(value: Any) -> records.Rollback:
+    step, time = value
+    return integer(step, "rollbacks"), _time(time, "rollbacks")
 
 
 def _integer_or_none(fields: dict[str, Any], key: str, most: int = _LARGEST) -> int | None:

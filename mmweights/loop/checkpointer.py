@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping, MutableMapping
 from contextlib import ExitStack
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, SupportsFloat
 
 from mmweights import arguments
@@ -17,7 +18,7 @@ from mmweights.loop.changes import Changes
 from mmweights.loop.extra import PlainValues
 from mmweights.loop.ranking import Ranking
 from mmweights.loop.schedule import Schedule
-from mmweights.loop.signals import Signals, warn_of_earlier_failures
+from mmweights.loop.signals import Signals, wait_before_exit
 from mmweights.loop.votes import Votes
 from mmweights.ranks.gloo import connect
 from mmweights.ranks.job import rank_and_world_size, world_group
@@ -96,13 +97,13 @@ class Checkpointer:
         group = connect(self._options.setdefault("group", world_group()))
         self._check_that_it_can_save(group)
         self._votes = Votes.of(group)
-        self._resume()
+        self._resume(group)
         self._changes = Changes.of(self._live())
         self._schedule.start()
         self._signals = Signals()
         self._signals.catch()
         self._block = ExitStack()
-        self._block.callback(self._signals.release)
+        self._block.callback(self._signals.pass_on)  # Also after an error: it may requeue the job.
         self._block.enter_context(self._run.failures.reserved())
         return self
 
@@ -123,7 +124,7 @@ class Checkpointer:
             self._run.join()  # So that every rank has it, and raises it at this step.
         if any(due.signals):
             self._save_for_good(is_chosen)
-            self._exit(due.signals)
+            self._exit(due.signals, self._saved)
         if is_chosen or due.is_time_up or due.was_dropped or due.is_better:
             # An overlapped save may be dropped, and no later step could stand in for these.
             overlap = self._overlaps and not (is_milestone or due.is_better)
@@ -169,7 +170,7 @@ class Checkpointer:
                 if "mode" in self._options and not settings["overwrite"]:
                     self._run.require_mode(settings["mode"])
 
-    def _resume(self) -> None:
+    def _resume(self, group: Group) -> None:
         shared = {k: self._options[k] for k in ("group", "io", "progress") if k in self._options}
         loaded = load_flat(
             self._model,
@@ -183,11 +184,10 @@ class Checkpointer:
         )
         self.step = loaded.step
         self._metric = None
-        # A job that was killed during its last upload may have no step left to make a save due.
-        is_not_mirrored = False
-        if loaded.path and self._run.mirror:
-            is_not_mirrored = all(c.step != self.step for c in self._run.known_in_mirror())
-        (self._is_unsaved,) = self._votes.cast([is_not_mirrored], now=True)
+        self._is_unsaved = False
+        rank, _ = rank_and_world_size()
+        if loaded.path and (group.size > 1 or rank == 0):
+            self._run.catch_up(Path(loaded.path), group)
 
     def _note_step(self, step: int, metric: SupportsFloat | None) -> None:
         """Note that the present weights are those of this step."""
@@ -286,16 +286,14 @@ class Checkpointer:
             self._run.failures.report(errors[0])
 
     def _save_for_good(self, is_chosen: bool) -> None:
-        """Save the present step unless that is done, and wait for the disk and the mirror."""
+        """Put the present step on the disk, unless it is there."""
         is_lost = self._error_of_last_save(wait=True) is not None
         lacks_its_mark = is_chosen and not self._was_chosen
         if is_lost or self._is_unsaved or lacks_its_mark:
             self._save(blocking=True, overlap=False, is_chosen=is_chosen)
-        if self._saved:
-            self._saved.wait()
 
-    def _exit(self, signals: list[bool]) -> NoReturn:
-        warn_of_earlier_failures(self._run)
+    def _exit(self, signals: list[bool], last_save: Saved | None) -> NoReturn:
+        wait_before_exit(self._run, last_save)
         self._signals.exit(signals)
 
     def _leave(self) -> None:
@@ -310,14 +308,17 @@ class Checkpointer:
                     f"Step {self.step} was not saved on leaving, as the weights have changed since "
                     "it was reported. Call after_step or save before you break or change them."
                 )
-            self._run.join_uploads()
         else:
             self._is_unsaved |= has_extra_changed
             self._changes.leave_out_later_gradients()
             self._save_for_good(is_chosen=True)
+        last_save = None if have_weights_changed else self._saved
+        self._run.join_uploads()
         signals = self._votes.cast(self._signals.flags(), now=True)
         if any(signals):
-            self._exit(signals)
+            self._exit(signals, last_save)
+        if last_save:
+            last_save.wait()
         self._run.wait()
 
     def _has_extra_changed(self) -> bool:

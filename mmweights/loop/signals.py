@@ -9,10 +9,11 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, NoReturn
 
-from mmweights.errors import warn
+from mmweights.errors import MirrorError, warn
 from mmweights.loop import workers
 from mmweights.loop.workers import STOPS
 from mmweights.run import Run
+from mmweights.saving import Saved
 
 
 class Signals:
@@ -61,23 +62,35 @@ class Signals:
         self._made_marker = False
         self._earlier_handlers = {}
 
-    def exit(self, flags: Iterable[bool]) -> NoReturn:
-        """Call the earlier handlers of this rank's signals, and exit. `flags` has any rank's."""
+    def pass_on(self) -> None:
+        """Put back the earlier handlers, and call those of the signals that this rank has had."""
         handlers = self._earlier_handlers
+        received = self.received
         self.release()
-        for number in self.received:
+        self.received = []
+        for number in received:
             handler = handlers[number]
             if callable(handler) and handler is not signal.default_int_handler:
                 handler(number, sys._getframe())
+
+    def exit(self, flags: Iterable[bool]) -> NoReturn:
+        """Pass this rank's signals on, and exit. `flags` has any rank's."""
         numbers = self.received or [number for number, is_set in zip(STOPS, flags) if is_set]
+        self.pass_on()
         sys.exit(128 + numbers[0])
 
 
-def warn_of_earlier_failures(run: Run) -> None:
-    """Turn a run's failures into warnings, once the last save before a stop is safe.
+def wait_before_exit(run: Run, saved: Saved | None) -> None:
+    """Wait for the last save before a stop. Once the disk has it, other failures are warnings.
 
     Raising one would hide the exit status by which a scheduler knows that the job can go on.
     """
+    try:
+        if saved:
+            saved.wait()
+    except MirrorError as reason:
+        warn(f"The last step is saved in {run.path}, but the mirror is behind: {reason}")
+    run.join_uploads()
     for error in run.failures.unreported():
         run.failures.forget(error)
         warn(f"The last step is saved, but an earlier save to {run.path} failed: {error}")

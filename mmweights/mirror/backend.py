@@ -9,6 +9,7 @@ from mmweights.errors import MirrorError, log
 
 T = TypeVar("T")
 PATIENCE = 20.0  # Seconds from a call's first failure to its last try.
+_MOST_FRESH_STARTS = 8
 _FIRST_PAUSE = 0.5  # In seconds, as is the next. Each pause is twice the one before.
 _LONGEST_PAUSE = 4.0
 
@@ -20,8 +21,19 @@ class Item(NamedTuple):
     version: object  # Changes when the bytes do.
 
 
+class Top(NamedTuple):
+    """The names of what lies directly in a mirror's location."""
+
+    files: list[str]
+    folders: list[str]
+
+
 class TransientError(MirrorError):
     """A failure that may not last."""
+
+
+class SilenceError(TransientError):
+    """A request that timed out."""
 
 
 class Backend(Protocol):
@@ -31,8 +43,11 @@ class Backend(Protocol):
     raises FileNotFoundError, and any other failure raises MirrorError or TransientError.
     """
 
-    def items(self, folder: str = "") -> dict[str, Item]:
-        """Return, by key, the files in a folder and in the folders within it."""
+    def top(self) -> Top:
+        """List the location itself, and enter no folder, as others may keep much in theirs."""
+
+    def items(self, folder: str) -> dict[str, Item]:
+        """Return the files in a folder and in the folders within it, by their paths from there."""
 
     def read(self, key: str, start: int, stop: int) -> memoryview:
         """Return a range of a file's bytes."""
@@ -51,18 +66,26 @@ class Backend(Protocol):
 
 
 def with_retries(call: Callable[..., T], *args: object) -> T:
-    """Return `call(*args)`. After a TransientError, try again for up to PATIENCE seconds."""
+    """Return `call(*args)`. After a TransientError, try again for up to PATIENCE seconds.
+
+    A try that works for longer than that before it fails, as a large upload may, has met another
+    fault. It gets as much patience as the first.
+    """
     deadline = None
+    fresh_starts = 0
     pause = _FIRST_PAUSE
     while True:
+        began = time.monotonic()
         try:
             return call(*args)
         except TransientError as error:
-            if deadline is None:
-                deadline = time.monotonic() + PATIENCE
-            time_left = deadline - time.monotonic()
-            if time_left <= 0:
+            now = time.monotonic()
+            has_worked_long = now - began > PATIENCE and not isinstance(error, SilenceError)
+            if deadline is None or (has_worked_long and fresh_starts < _MOST_FRESH_STARTS):
+                deadline = now + PATIENCE
+                fresh_starts += 1
+            if now >= deadline:
                 raise MirrorError(str(error)) from None
             log.debug("Trying again: %s", error)
-        time.sleep(min(pause, time_left))
+        time.sleep(min(pause, deadline - now))
         pause = min(2 * pause, _LONGEST_PAUSE)

@@ -72,7 +72,7 @@ class _BucketFiles(Files):
         self._manifest = manifest
         self._mirror = mirror
         self._folder = folder
-        self._items = mirror.folders.get(folder, {})
+        self._items = mirror.seen_files().get(folder, {})
         self._io = io
         self._run = run
         self._local_copy = local_copy

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterator
@@ -9,11 +10,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mmweights.errors import MirrorError
-from mmweights.mirror.backend import Item, TransientError
+from mmweights.mirror.backend import Item, Top, TransientError
 from mmweights.store import fs
-from mmweights.store.checkpoint import STEP_NAME
+from mmweights.store.transaction import new_id
 
-PARTIAL = ".partial"  # What a manifest is called until it is whole.
+PARTIAL = re.compile(r"\.partial(-[0-9a-f]{8})?")  # What a manifest is called until it is whole.
 _TRANSIENT_ERRORS = {
     errno.EIO,
     errno.ESTALE,
@@ -30,6 +31,7 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._can_rename = True
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:
@@ -42,18 +44,23 @@ class Folder:
             kind = TransientError if error.errno in _TRANSIENT_ERRORS else MirrorError
             raise kind(f"the mirror {self._path} failed: {error}") from error
 
-    def items(self, folder: str = "") -> dict[str, Item]:
-        """Return the files in a folder. At the top, only checkpoints' folders are entered."""
+    def top(self) -> Top:
         with self._translating_errors():
             self._check_is_directory()
-            if folder:
-                return self._files_unless_linked(folder)
-            names = fs.list_directory(self._path)
-            items = self._files("", recursive=False)
-            for name in names:
-                if STEP_NAME.fullmatch(name):
-                    items |= self._files_unless_linked(name)
-            return items
+            try:
+                entries = list(os.scandir(self._path))
+            except FileNotFoundError:
+                entries = []
+            files = [entry.name for entry in entries if entry.is_file()]
+            # A link is not ours to change.
+            folders = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+            return Top(files, folders)
+
+    def items(self, folder: str) -> dict[str, Item]:
+        with self._translating_errors():
+            if not fs.is_directory(self._path / folder, follow=not folder):
+                return {}
+            return _files_in(self._path / folder)
 
     def _check_is_directory(self) -> None:
         """Raise unless the mirror is a directory, or could be made as one."""
@@ -62,24 +69,6 @@ class Folder:
         if not fs.is_directory(nearest):
             raise MirrorError(f"the mirror {self._path} failed: {nearest} is not a directory")
 
-    def _files_unless_linked(self, folder: str) -> dict[str, Item]:
-        if not fs.is_directory(self._path / folder, follow=False):
-            return {}  # A link is not ours to change.
-        return self._files(folder, recursive=True)
-
-    def _files(self, folder: str, recursive: bool) -> dict[str, Item]:
-        items = {}
-        for name in fs.list_directory(self._path / folder):
-            key = f"{folder}/{name}" if folder else name
-            status = fs.stat(self._path / key, follow=False)
-            if status is None:
-                continue  # It has been removed since the listing.
-            if not stat.S_ISDIR(status.st_mode):
-                items[key] = Item(status.st_size, (status.st_ino, status.st_mtime_ns))
-            elif recursive:
-                items |= self._files(key, recursive)
-        return items
-
     def read(self, key: str, start: int, stop: int) -> memoryview:
         with self._translating_errors(), open(self._path / key, "rb") as file:
             file.seek(start)
@@ -87,23 +76,34 @@ class Folder:
 
     def write(self, key: str, data: bytes) -> None:
         target = self._path / key
-        partial = target.with_name(PARTIAL)
         with self._translating_errors():
-            _write_and_sync(partial, data)
-            for directory, _, _ in os.walk(target.parent):
-                fs.sync_directory(Path(directory))
-            try:
-                fs.rename(partial, target)
-            except OSError as error:
-                if error.errno not in fs.UNSUPPORTED | {errno.EPERM}:
-                    raise
-                # On a mounted bucket, a file appears whole when it is closed.
-                _write_and_sync(target, data)
-                fs.unlink(partial)
+            if not data:
+                os.makedirs(target.parent, exist_ok=True)
+                target.touch()
+            else:
+                for directory, _, _ in os.walk(target.parent):
+                    fs.sync_directory(Path(directory))
+                if not self._write_and_rename(target, data):
+                    # On a mounted bucket, a file appears whole when it is closed.
+                    _write_and_sync(target, data)
             for parent in target.parents:  # Any of them may be new.
                 fs.sync_directory(parent)
                 if os.path.ismount(parent):
                     break
+
+    def _write_and_rename(self, target: Path, data: bytes) -> bool:
+        """Write a file under another name first. Return False if the mount cannot rename."""
+        if not self._can_rename:
+            return False
+        partial = target.with_name(f".partial-{new_id()}")
+        _write_and_sync(partial, data)
+        try:
+            fs.rename(partial, target)
+        except OSError as error:
+            if error.errno not in fs.UNSUPPORTED | {errno.EPERM}:
+                raise
+            self._can_rename = False
+        return self._can_rename
 
     def send(self, key: str, file: Path) -> None:
         path = self._path / key
@@ -125,12 +125,37 @@ class Folder:
     def delete(self, key: str) -> None:
         """Delete a file, and each folder above it that is then empty."""
         with self._translating_errors():
-            fs.unlink(self._path / key)
+            _unlink(self._path / key)
             for folder in Path(key).parents[:-1]:
                 with suppress(FileNotFoundError):
                     fs.sync_directory(self._path / folder)
                 with suppress(OSError):  # It is not empty.
                     fs.remove_directory(self._path / folder)
+
+
+def _files_in(directory: Path) -> dict[str, Item]:
+    """Return the files in a directory and in those within it, by their paths from there."""
+    items = {}
+    for name in fs.list_directory(directory):
+        status = fs.stat(directory / name, follow=False)
+        if status is None:
+            continue  # It has been removed since the listing.
+        if not stat.S_ISDIR(status.st_mode):
+            items[name] = Item(status.st_size, (status.st_ino, status.st_mtime_ns))
+            continue
+        with suppress(PermissionError):  # Such a folder is somebody else's.
+            inner = _files_in(directory / name)
+            items |= {f"{name}/{path}": item for path, item in inner.items()}
+    return items
+
+
+def _unlink(path: Path) -> None:
+    try:
+        fs.unlink(path)
+    except PermissionError as error:
+        raise MirrorError(
+            f"cannot delete {path}: {error.strerror}. Mountpoint for S3 needs --allow-delete"
+        ) from error
 
 
 def _make_way_for(path: Path) -> None:
@@ -139,7 +164,7 @@ def _make_way_for(path: Path) -> None:
     What an earlier try left may be a hard link, which must not be written through.
     """
     os.makedirs(path.parent, exist_ok=True)
-    fs.unlink(path)
+    _unlink(path)
 
 
 def _write_and_sync(path: Path, data: bytes) -> None:

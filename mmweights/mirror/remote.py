@@ -7,59 +7,55 @@ manifest, it has a file named RETIRED, which tells any reader that it is not a c
 from __future__ import annotations
 
 import os
-import time
-from collections import defaultdict
-from collections.abc import Collection
+import threading
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-from mmweights.errors import CheckpointError, DamageError, UnreadableError, log_done
+from mmweights.errors import CheckpointError, DamageError, UnreadableError
 from mmweights.format import manifest
-from mmweights.format.records import DATA_FILE, MANIFEST, MAX_MANIFEST_BYTES, Header, Manifest
-from mmweights.mirror.backend import Backend, Item, with_retries
+from mmweights.format.records import MANIFEST, MAX_MANIFEST_BYTES, Header, Manifest, Rollback
+from mmweights.mirror.backend import Backend, Item, T, with_retries
 from mmweights.mirror.bucket import Bucket
-from mmweights.mirror.folder import PARTIAL, Folder
-from mmweights.store import admission, listing, retention, windows
-from mmweights.store.checkpoint import (
-    RECENT,
-    STEP_NAME,
-    Checkpoint,
-    later_than,
-    newest_first,
-    not_rolled_back,
-    rolled_back,
-)
-from mmweights.store.listing import RETIRED
-from mmweights.store.request import Policy
+from mmweights.mirror.folder import Folder
+from mmweights.store import rollbacks, windows
+from mmweights.store.admission import Copy
+from mmweights.store.checkpoint import RECENT, STEP_NAME, Checkpoint, newest_first, with_marks
 from mmweights.store.url import Location, Url
 
 THREADS = 8
 TOP = ""  # As a folder's name: the mirror's location itself.
+LONGEST_WAIT = 5.0  # The seconds that a save waits to hear from a mirror.
 _CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
 _mirrors: dict[tuple[int, Location], Mirror] = {}  # By process: obstore does not survive a fork.
 
-Folders = dict[str, dict[str, Item]]  # Each folder's files, by name.
 
+@dataclass
+class _Folder:
+    """What the last look at one folder showed."""
 
-class _ListedManifest(NamedTuple):
-    """One version of one folder's manifest."""
-
-    folder: str
-    item: Item
+    files: dict[str, Item]
+    checkpoint: Checkpoint | None = None
+    sizes: dict[str, int] | None = None  # Of the files that the manifest lists, once it is read.
 
 
 class Mirror:
-    """Lists, reads and retires the checkpoints in one bucket's folder or one directory."""
+    """Lists and reads the checkpoints in one bucket's folder or one directory.
+
+    It remembers what it has seen, so that a save need look only at the newest folders.
+    """
 
     def __init__(self, location: Location) -> None:
         self.location = location
-        self.folders: Folders = {}  # As last listed.
+        self.names: list[str] = []  # Of the folders as last listed, highest step first.
+        self.marks: frozenset[Rollback] = frozenset()
         self.damaged: set[str] = set()  # The ids of checkpoints that a load could not use.
-        self._headers: dict[_ListedManifest, Header | None] = {}
-        self._listing: list[Checkpoint] | None = None
-        self._bucket: Bucket | None = None
-        self._bucket_settings: dict[str, str] = {}
+        self._folders: dict[str, _Folder] = {}  # Those that have been looked into.
+        self._has_answered = False
+        self._question: threading.Thread | None = None  # The last one that `if_answered` asked.
+        self._backend: Backend | None = None
+        self._settings: dict[str, str] = {}
 
     @staticmethod
     def at(location: Location) -> Mirror:
@@ -67,201 +63,201 @@ class Mirror:
 
     @property
     def backend(self) -> Backend:
-        if not isinstance(self.location, Url):
-            return Folder(self.location)
-        # A client keeps the keys that it was made with, so new keys need a new client.
+        # A client keeps the settings that it was made with, so new ones need a new client.
         settings = {k: v for k, v in os.environ.items() if k.startswith(_CLOUD_VARIABLES)}
-        if not self._bucket or settings != self._bucket_settings:
-            self._bucket = Bucket(self.location)
-            self._bucket_settings = settings
-        return self._bucket
+        if not self._backend or settings != self._settings:
+            location = self.location
+            self._backend = Bucket(location) if isinstance(location, Url) else Folder(location)
+            self._settings = settings
+        return self._backend
+
+    # Listing
 
     def scan(self, most: int | None = None, retry: bool = True) -> list[Checkpoint]:
-        """Return the checkpoints, newest first. If the location is one checkpoint, return that."""
-        folders = self._list(TOP, retry)
-        self.folders = folders
-        manifests = [
-            _ListedManifest(name, files[MANIFEST])
-            for name, files in folders.items()
-            if MANIFEST in files
-        ]
-        still_there = set(manifests)
-        self._headers = {
-            m: header for m, header in self._headers.copy().items() if m in still_there
-        }
-        at_top = [listed for listed in manifests if listed.folder == TOP]
-        if at_top:  # The location is one checkpoint, and not a run.
-            checkpoints = self._checkpoints_of(at_top)
-        else:
-            manifests.sort(key=lambda listed: _step_of(listed.folder), reverse=True)
-            checkpoints = newest_first(self._checkpoints_of(manifests[:most]))
-        self._listing = checkpoints
-        return checkpoints
+        """Return the checkpoints, newest first. If the location is one checkpoint, return that.
 
-    def cached_listing(self) -> list[Checkpoint]:
-        """Return the newest checkpoints for a save, which goes on if the mirror does not answer.
-
-        The mirror is asked only if there is no listing of it yet.
+        With `most`, look into only that many folders, unless none of those is a checkpoint.
         """
-        if self._listing is None:
-            self._listing = []
-            with suppress(CheckpointError):
-                self.scan(RECENT, retry=False)
-        return self._listing[:RECENT]
+        names = self._list_top(retry)
+        checkpoints = self._look_into(names[:most])
+        if most and not any(checkpoint.header for checkpoint in checkpoints):
+            checkpoints += self._look_into(names[most:])
+        self._has_answered = True
+        return with_marks(checkpoints if names == [TOP] else newest_first(checkpoints), self.marks)
+
+    def look_again(self, folders: Iterable[str]) -> None:
+        self._look_into(list(folders))
+
+    def look_once(self, is_wanted: Callable[[int], bool]) -> None:
+        """Look into the folders of some steps, unless that has been done before."""
+        unseen = [name for name in self.names if name not in self._folders]
+        self._look_into([name for name in unseen if is_wanted(step_of(name))])
+
+    def forget(self) -> None:
+        """Have `look_once` look again at all but the newest folders, which every scan does."""
+        self._keep_only(self.names[:RECENT])
+
+    def seen(self) -> list[Checkpoint]:
+        """Return the checkpoints in the folders that have been looked into, newest first."""
+        folders = self._folders.copy().values()
+        checkpoints = [folder.checkpoint for folder in folders if folder.checkpoint]
+        return with_marks(newest_first(checkpoints), self.marks)
+
+    def seen_files(self) -> dict[str, dict[str, Item]]:
+        """Return, by folder, the files that the last look showed."""
+        return {name: folder.files for name, folder in self._folders.copy().items()}
+
+    def known(self) -> list[Checkpoint] | None:
+        """Return `seen` for a save, or None if the mirror has never answered. It is asked once."""
+        if not self._has_answered and not self._question:
+            self.if_answered(lambda: self.scan(RECENT, retry=False))
+        return self.seen() if self._has_answered else None
+
+    def if_answered(self, ask: Callable[[], T]) -> T | None:
+        """Return the result of a call, or None if it fails or takes longer than a save may wait."""
+        if self._question and self._question.is_alive():
+            return None
+        answers: list[T] = []
+
+        def ask_quietly() -> None:
+            with suppress(CheckpointError, OSError):  # The upload will meet it too, and report it.
+                answers.append(ask())
+
+        self._question = threading.Thread(target=ask_quietly, name="mmweights-mirror", daemon=True)
+        with suppress(RuntimeError):  # No more threads to be had.
+            self._question.start()
+            self._question.join(LONGEST_WAIT)
+        return answers[0] if answers else None
 
     def files_in(self, folder: str) -> dict[str, Item]:
         """List one folder now, and return its files."""
-        files = self._list(folder, retry=True).get(folder, {})
-        self.folders[folder] = files
-        return files
+        return self._look_at(folder).files
+
+    def checkpoint_in(self, folder: str) -> Checkpoint | None:
+        """List one folder now, and return its checkpoint."""
+        return self._look_at(folder).checkpoint
 
     def still_holds(self, checkpoint: Checkpoint) -> bool:
         """Return whether a checkpoint from a scan has been neither retired nor replaced since."""
-        folder = checkpoint.path.name
-        item = self.files_in(folder).get(MANIFEST)
-        present = self._checkpoints_of([_ListedManifest(folder, item)]) if item else []
-        return any(other.id == checkpoint.id for other in present)
+        present = self.checkpoint_in(checkpoint.path.name)
+        return present is not None and present.id == checkpoint.id
 
-    def _list(self, folder: str, retry: bool) -> Folders:
-        items = with_retries(self.backend.items, folder) if retry else self.backend.items(folder)
-        folders: Folders = defaultdict(dict)
-        for key, item in items.items():
-            first, slash, rest = key.partition("/")
-            if slash and STEP_NAME.fullmatch(first):
-                folders[first][rest] = item
-            else:
-                folders[TOP][key] = item
-        return dict(folders)
+    def _list_top(self, retry: bool) -> list[str]:
+        top = with_retries(self.backend.top) if retry else self.backend.top()
+        names = sorted(filter(STEP_NAME.fullmatch, top.folders), key=step_of, reverse=True)
+        if MANIFEST in top.files:
+            names = [TOP]
+        self.names = names
+        self._keep_only(names)
+        marks = rollbacks.marked(top.files)
+        if marks != self.marks:  # After a roll-back, any step may have been saved anew.
+            self.marks = marks
+            self.forget()
+        return names
 
-    def _checkpoints_of(self, manifests: list[_ListedManifest]) -> list[Checkpoint]:
-        """Read the headers that are not known yet. One that has just been retired is left out."""
-        headers = self._headers
+    def _keep_only(self, names: Collection[str]) -> None:
+        for name in self._folders.copy().keys() - names:
+            self._folders.pop(name, None)
 
-        def read(listed: _ListedManifest) -> None:
-            with suppress(FileNotFoundError):
-                headers[listed] = self._read_header(listed)
+    def _look_into(self, names: list[str]) -> list[Checkpoint]:
+        found: list[_Folder] = []
+        windows.in_parallel(lambda name: found.append(self._look_at(name)), names, THREADS)
+        return [folder.checkpoint for folder in found if folder.checkpoint]
 
-        windows.in_parallel(read, [m for m in manifests if m not in headers], THREADS)
-        checkpoints = []
-        for listed in manifests:
-            if listed in headers:
-                header = headers[listed]
-                step = header.step if header else None
-                if step is None:
-                    step = _step_of(listed.folder)
-                path = Path(listed.folder, MANIFEST)
-                checkpoints.append(Checkpoint(path, step, header, mirror=self.location))
-        return checkpoints
+    def _look_at(self, name: str) -> _Folder:
+        """List a folder, and read its header unless the manifest is the one seen before."""
+        folder = _Folder(with_retries(self.backend.items, name))
+        item = folder.files.get(MANIFEST)
+        before = self._folders.get(name)
+        if before and before.checkpoint and item == before.files[MANIFEST]:
+            folder.checkpoint = before.checkpoint
+            folder.sizes = before.sizes
+        elif item:
+            with suppress(FileNotFoundError):  # It has just been retired.
+                header = self._read_header(name, item)
+                step = header.step if header and header.step is not None else step_of(name)
+                path = Path(name, MANIFEST)
+                folder.checkpoint = Checkpoint(path, step, header, mirror=self.location)
+        self._folders[name] = folder
+        return folder
 
-    def _read_header(self, listed: _ListedManifest) -> Header | None:
-        key = key_of(listed.folder, MANIFEST)
-        size = min(listed.item.size, manifest.HEAD_BYTES)
+    # Reading
+
+    def _read_header(self, folder: str, item: Item) -> Header | None:
+        key = key_of(folder, MANIFEST)
+        size = min(item.size, manifest.HEAD_BYTES)
         try:
             head = bytes(with_retries(self.backend.read, key, 0, size))
             return manifest.decode_header(head, str(self.location / key))
         except DamageError:
             return None
 
-    def read_manifest(self, folder: str) -> Manifest:
-        location = self.location / key_of(folder, MANIFEST)
-        data = self._read_small_file(folder, MANIFEST)
-        if data is None:
-            raise DamageError(f"{location} is missing")
-        return manifest.decode(data, str(location))
+    def read_manifest(self, folder: str, name: str = MANIFEST) -> Manifest:
+        """Read a folder's manifest, or the copy of one that another of its files holds."""
+        key = key_of(folder, name)
+        if item := self.files_in(folder).get(name):
+            with suppress(FileNotFoundError):
+                data = with_retries(self.backend.read, key, 0, min(item.size, MAX_MANIFEST_BYTES))
+                return manifest.decode(bytes(data), str(self.location / key))
+        raise DamageError(f"{self.location / key} is missing")
 
-    def _read_small_file(self, folder: str, name: str) -> bytes | None:
-        item = self.files_in(folder).get(name)
-        if item is None:
-            return None
-        size = min(item.size, MAX_MANIFEST_BYTES)
+    def listed_sizes(self, checkpoint: Checkpoint) -> dict[str, int] | None:
+        """Return the size that a manifest gives each of its files, or None if it is unreadable."""
+        name = checkpoint.path.name
+        folder = self._folders.get(name)
+        if folder and folder.sizes is not None:
+            return folder.sizes
         try:
-            return bytes(with_retries(self.backend.read, key_of(folder, name), 0, size))
-        except FileNotFoundError:
+            return self.note_manifest(name, self.read_manifest(name))
+        except UnreadableError:
             return None
 
-    def check_can_save(self, new: Header, local: list[Checkpoint]) -> None:
-        """Refuse a save that the mirror would refuse, as far as is known without waiting for it."""
-        try:
-            self.check_against(new, self.cached_listing(), local)
-        except CheckpointError:
-            self._listing = None  # It may have been pruned since.
-            self.check_against(new, self.cached_listing(), local)
-
-    def check_against(
-        self, new: Header, mirrored: list[Checkpoint], local: list[Checkpoint]
-    ) -> None:
-        """Refuse a save that would replace or precede any of these mirrored checkpoints."""
-        incoming = Checkpoint(Path(), new.step or 0, new)
-        dropped = rolled_back([*mirrored, *local, incoming])
-        counted = [checkpoint for checkpoint in mirrored if checkpoint not in dropped]
-        admission.check_can_save(self.location, counted, new, self.is_intact, self.is_intact)
-
-    def mark_later_as_damaged(self, loaded: Header) -> None:
-        """Note that a load wanted the newest and took this one, so later ones block no save."""
-        for checkpoint in later_than(loaded.step or 0, self._listing or []):
-            if checkpoint.header and not loaded.undoes(checkpoint.header):
-                self.damaged.add(checkpoint.header.id)
+    def note_manifest(self, name: str, known: Manifest) -> dict[str, int]:
+        """Remember what the manifest of a folder lists, and return that."""
+        sizes = {file.stored: file.size for file in known.files}
+        folder = self._folders.get(name)
+        if folder and folder.checkpoint and folder.checkpoint.id == known.header.id:
+            folder.sizes = sizes
+        return sizes
 
     def is_intact(self, checkpoint: Checkpoint) -> bool:
-        """Return whether the header is readable and no load has found damage.
+        """Return whether the files had their sizes at the last look, and no load found damage.
 
-        Data files are not checked, as that would download them.
+        Their bytes are not checked, as that would download them.
         """
-        return bool(checkpoint.header and checkpoint.header.id not in self.damaged)
+        return not self.faulty_files(checkpoint)
 
-    def retire_all(self, checkpoints: list[Checkpoint], newest_step: int) -> None:
-        """Retire checkpoints, and delete what killed uploads and retirements left behind.
+    def has_weights(self, checkpoint: Checkpoint) -> bool:
+        """Return `is_intact` for the files other than the optimizer's."""
+        return all(name.startswith("optimizer-") for name in self.faulty_files(checkpoint))
 
-        A folder after `newest_step` is left alone, as it may be on its way.
-        """
-        for checkpoint in checkpoints:
-            self.retire(checkpoint)
-        for folder, files in self.folders.copy().items():
-            is_leftover = folder != TOP and RETIRED in files and MANIFEST not in files
-            if is_leftover and _step_of(folder) < newest_step:
-                self.clear(folder, files)
+    def faulty_files(self, checkpoint: Checkpoint) -> list[str]:
+        """Return the files that lack their sizes, or the manifest if none can be trusted."""
+        sizes = self.listed_sizes(checkpoint) if self.may_be_intact(checkpoint) else None
+        folder = self._folders.get(checkpoint.path.name)
+        if sizes is None or folder is None:
+            return [MANIFEST]
+        found = {name: item.size for name, item in folder.files.items()}
+        return [name for name, size in sizes.items() if found.get(name) != size]
 
-    def retire(self, checkpoint: Checkpoint) -> None:
-        began = time.perf_counter()
-        folder = checkpoint.path.name
-        files = self.folders.get(folder, {})
-        may_have_aliases = not all(listing.is_ours(name) or name == RETIRED for name in files)
-        listed = self._read_small_file(folder, MANIFEST) if may_have_aliases else None
-        self.mark_unfinished(folder, listed or b"")
-        with_retries(self.backend.delete, key_of(folder, MANIFEST))
-        self.clear(folder, files)
-        self.folders.pop(folder, None)
-        self._listing = [c for c in self._listing or () if c.identity != checkpoint.identity]
-        size = sum(item.size for item in files.values())
-        log_done("Retired", checkpoint.step, checkpoint.location, size, began)
+    def may_be_intact(self, checkpoint: Checkpoint) -> bool:
+        """Return whether the header is readable and no load has found damage. This asks nothing."""
+        return bool(checkpoint.header) and checkpoint.id not in self.damaged
 
-    def mark_unfinished(self, folder: str, manifest_bytes: bytes) -> None:
-        """Write RETIRED. If there are files with aliases, it holds the manifest that lists them."""
-        with_retries(self.backend.write, key_of(folder, RETIRED), manifest_bytes)
-
-    def clear(self, folder: str, names: Collection[str]) -> None:
-        """Delete those of a folder's files that mmweights wrote, and then RETIRED."""
-        ours = {name for name in names if DATA_FILE.fullmatch(name) or name == PARTIAL}
-        if set(names) - ours - {MANIFEST, RETIRED}:
-            with suppress(UnreadableError):
-                listed = manifest.decode(self._read_small_file(folder, RETIRED) or b"", "")
-                ours |= listed.aliases.keys() & names
-        keys = [key_of(folder, name) for name in ours]
-        windows.in_parallel(lambda key: with_retries(self.backend.delete, key), keys, THREADS)
-        with_retries(self.backend.delete, key_of(folder, RETIRED))
-
-
-def expired(
-    checkpoints: list[Checkpoint], policy: Policy, is_intact: retention.Check
-) -> list[Checkpoint]:
-    """Return what a mirror no longer needs: all that was rolled back, and what retention drops."""
-    rest = not_rolled_back(checkpoints)
-    return rolled_back(checkpoints) + retention.expired(rest, policy, is_intact)
+    def as_copy(self, checkpoints: list[Checkpoint]) -> Copy:
+        """Return some checkpoints for the rules that admit a save, which may then ask for more."""
+        return Copy(
+            self.location,
+            checkpoints,
+            is_intact=self.is_intact,
+            has_weights=self.has_weights,
+            read_manifest=lambda checkpoint: self.read_manifest(checkpoint.path.name),
+        )
 
 
 def key_of(folder: str, name: str) -> str:
     return f"{folder}/{name}".lstrip("/")
 
 
-def _step_of(folder: str) -> int:
+def step_of(folder: str) -> int:
     return int(folder.partition("-")[2] or 0)

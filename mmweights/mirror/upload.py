@@ -1,216 +1,237 @@
-"""Copy one checkpoint to a mirror, and retire what the mirror then no longer needs.
+"""Copy one checkpoint to a mirror.
 
-With several ranks, each sends its own files. The first prepares the folder, and writes the manifest
-when all have sent.
+The first rank plans the upload. Each file is sent by a rank that has it on its disk, and the first
+writes the manifest when all are there.
 """
 
 from __future__ import annotations
 
+import re
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from mmweights.errors import CheckpointError, MirrorError, UnreadableError, join_first_few, log_done
+from mmweights.errors import MirrorError, UnreadableError, join_first_few, log_done
 from mmweights.format import manifest
-from mmweights.format.records import MANIFEST, SHAREABLE, Header, Manifest
+from mmweights.format.records import DATA_FILE, MANIFEST, SHAREABLE, File, Manifest
 from mmweights.group import Group
-from mmweights.mirror import remote
+from mmweights.mirror import removal
 from mmweights.mirror.backend import with_retries
-from mmweights.mirror.remote import TOP, Mirror, key_of
+from mmweights.mirror.remote import Mirror, key_of
 from mmweights.store import fs
-from mmweights.store.checkpoint import Checkpoint, later_than, rolled_back, second_name
-from mmweights.store.directory import KnownDirectory
+from mmweights.store.checkpoint import STEP_NAME, Checkpoint, directory_name, second_name
 from mmweights.store.listing import RETIRED
 from mmweights.store.manifests import read_header
-from mmweights.store.request import Policy
+from mmweights.store.reader import Reader
+
+_WRITER = re.compile(r"-([0-9]+)[a-z0-9]*\.bin$")  # The rank, in a data file's name.
 
 
-@dataclass(frozen=True)
+class _Wanted(NamedTuple):
+    """A file that the mirror lacks."""
+
+    number: int  # Its position in the manifest.
+    name: str  # As it is stored.
+    size: int
+    writer: int  # The rank that is likeliest to have it.
+    source: str | None  # The key of a file in the mirror that has the same bytes.
+
+
+class Plan(NamedTuple):
+    """What every rank needs to know of an upload."""
+
+    name: str  # Of the checkpoint's directory in the run.
+    id: str
+    folder: str  # Where it goes in the mirror.
+    files: list[_Wanted]
+    is_new: bool  # This process has just saved it, so its bytes need no check.
+
+
 class Upload:
-    """A published checkpoint that is to go to a mirror."""
+    """The first rank's part in one upload. Call `begin` before `send_files`, and `publish` last."""
 
-    path: Path
-    header: Header
-    sizes: dict[str, int]  # Of the files that this rank wrote, by the names that they have there.
-    policy: Policy
-    overwrite: bool
-
-    def is_on_disk(self) -> bool:
-        """Return whether it has been neither retired nor replaced since."""
-        with suppress(UnreadableError):
-            return read_header(self.path).id == self.header.id
-        return False
-
-
-class _Plan(NamedTuple):
-    """Where an upload goes, and the mirror's keys for those of its files that it has already."""
-
-    folder: str
-    copies: dict[str, str]
-
-
-class _Prepared(NamedTuple):
-    """What the first rank keeps from preparing an upload until it publishes it."""
-
-    plan: _Plan
-    manifest: Manifest
-    manifest_bytes: bytes
-
-
-class Uploader:
-    """Sends one run's checkpoints to one mirror, one at a time."""
-
-    def __init__(self, mirror: Mirror, group: Group) -> None:
+    def __init__(self, mirror: Mirror, path: Path, data: bytes, new: Manifest) -> None:
         self._mirror = mirror
-        self._group = group
-        self._sent_ids: set[str] = set()  # Of this process's checkpoints, while they are there.
-        self.latest_arrived = 0  # The highest number of an upload that has arrived.
-        self._policy = Policy()  # That upload's. A later save's best checkpoint may never arrive.
+        self._path = path
+        self._data = data
+        self._new = new
+        self._began = time.perf_counter()
 
-    def send(self, number: int, upload: Upload) -> None:
-        """Copy a checkpoint, unless it leaves the disk first. Later saves have higher numbers."""
-        began = time.perf_counter()
-        prepared: _Prepared | None = None
+    @staticmethod
+    def of(mirror: Mirror, checkpoint: Checkpoint) -> Upload | None:
+        """Return the upload of a checkpoint on the disk, or None if it can no longer be read."""
+        with suppress(FileNotFoundError, UnreadableError):
+            data = checkpoint.manifest.read_bytes()
+            new = manifest.decode(data, str(checkpoint.path))
+            if new.header.id == checkpoint.id:
+                return Upload(mirror, checkpoint.path, data, new)
+        return None
 
-        def prepare(is_on_each_disk: list[bool]) -> _Plan | None:
-            nonlocal prepared
-            prepared = self._prepare(upload) if all(is_on_each_disk) else None
-            return prepared.plan if prepared else None
+    def plan(self, is_new: bool, frozen_source: Checkpoint | None) -> Plan:
+        """Choose the folder and the files. Frozen ones may be copied from `frozen_source`."""
+        new = self._new
+        earlier = next((c for c in self._mirror.seen() if c.id == new.header.id), None)
+        faulty = self._mirror.faulty_files(earlier) if earlier else [MANIFEST]
+        sources = self._frozen_keys(frozen_source) if frozen_source and not earlier else {}
+        files = [
+            _Wanted(number, file.stored, file.size, _writer_of(file), sources.get(file.stored))
+            for number, file in enumerate(new.files)
+            if file.stored in faulty or MANIFEST in faulty
+        ]
+        folder = earlier.path.name if earlier else self._free_folder()
+        return Plan(self._path.name, new.header.id, folder, files, is_new)
 
-        def publish(sent_by_rank: list[int | None]) -> bool:
-            assert prepared
-            if None in sent_by_rank or not upload.is_on_disk():
-                return False
-            self._publish(upload, prepared, sum(filter(None, sent_by_rank)), began)
-            return True
+    def _free_folder(self) -> str:
+        """Return the first folder for this step in which the upload would write over nothing."""
+        header = self._new.header
+        folder = directory_name(header.step or 0, header.prefix)
+        while not self._can_share(folder):
+            folder = second_name(folder)
+            if not STEP_NAME.fullmatch(folder):
+                raise MirrorError(
+                    f"{self._mirror.location} has no folder left for step {header.step}: it must "
+                    "be possible to delete the earlier saves of that step"
+                )
+        return folder
 
-        plan = self._group.all_reduce("prepare an upload", upload.is_on_disk, prepare)
-        if not plan:
-            return
-        if not self._group.all_reduce("upload", lambda: self._send_files(upload, plan), publish):
-            return
-        if number > self.latest_arrived:
-            self.latest_arrived = number
-            self._policy = upload.policy
-        self._group.broadcast("tidy the mirror", lambda: self._tidy_up(upload, plan.folder))
+    def _can_share(self, folder: str) -> bool:
+        """Return whether a folder has no other save's files that could clash with this one's.
 
-    def _prepare(self, upload: Upload) -> _Prepared | None:
-        """Check that the mirror may take a checkpoint, and make a folder ready for it."""
-        try:
-            data = (upload.path / MANIFEST).read_bytes()
-        except FileNotFoundError:
-            return None
-        new = manifest.decode(data, str(upload.path))
-        if new.header.id != upload.header.id:
-            return None
-        mirror = self._mirror
-        mirrored = mirror.scan()
-        if any(checkpoint.path.name == TOP for checkpoint in mirrored):
-            raise CheckpointError(f"the mirror {mirror.location} is one checkpoint, not a run")
-        self._sent_ids &= {checkpoint.id for checkpoint in mirrored}
-        self._sent_ids.add(new.header.id)
-        if not upload.overwrite:
-            others = [c for c in mirrored if not self._is_ours(c, new.header)]
-            mirror.check_against(new.header, others, [])
-        folder = self._free_folder(upload.path.name, new, mirrored)
-        mirror.mark_unfinished(folder, data if new.aliases else b"")
-        remaining = [c for c in mirrored if c.path.name in mirror.folders]
-        return _Prepared(_Plan(folder, self._already_there(remaining, new)), new, data)
+        Data files have their checkpoint's id in their names, but files with aliases do not.
+        """
+        files = self._mirror.files_in(folder)
+        if not self._new.aliases:
+            return not any(name.endswith(".safetensors") for name in files)
+        if MANIFEST in files:
+            return False
+        with suppress(UnreadableError):
+            return self._mirror.read_manifest(folder, RETIRED).header.id == self._new.header.id
+        return True
 
-    def _free_folder(self, name: str, new: Manifest, mirrored: list[Checkpoint]) -> str:
-        """Return the folder to send to, with nothing in it that would be in the way."""
-        files = self._mirror.folders.get(name, {})
-        if MANIFEST not in files:
-            # Ranks that save each by itself may be sending the same step.
-            if RETIRED in files and not new.header.writer:
-                self._mirror.clear(name, files)
-            return name
-        if not new.aliases and not any(file.endswith(".safetensors") for file in files):
-            return name
-        # Files with aliases cannot stand beside those of the checkpoint that they replace.
-        for checkpoint in mirrored:
-            if checkpoint.path.name == second_name(name):
-                self._mirror.retire(checkpoint)
-        return second_name(name)
-
-    def _already_there(self, mirrored: list[Checkpoint], new: Manifest) -> dict[str, str]:
-        """Return the mirror's key for each frozen file that its newest checkpoint has too."""
-        mirror = self._mirror
-        newest = next(filter(mirror.is_intact, mirrored), None)
-        shareable = [file for file in new.files if SHAREABLE.fullmatch(file.name)]
-        if not newest or not shareable:
+    def _frozen_keys(self, source: Checkpoint) -> dict[str, str]:
+        """Return the mirror's key for each frozen file that one of its checkpoints has too."""
+        shareable = [file for file in self._new.files if SHAREABLE.fullmatch(file.name)]
+        if not shareable:
             return {}
-        if mirror.damaged and not self._is_ours(newest, new.header):
-            return {}  # A load may have met the damage in a file that these checkpoints share.
-        folder = newest.path.name
+        folder = source.path.name
         try:
-            old_files = mirror.read_manifest(folder).files
+            old_files = self._mirror.read_manifest(folder).files
         except UnreadableError:
             return {}
-        keys = {file.extents: key_of(folder, file.stored) for file in old_files}
+        faulty = self._mirror.faulty_files(source)
+        keys = {f.extents: key_of(folder, f.stored) for f in old_files if f.stored not in faulty}
         return {file.stored: keys[file.extents] for file in shareable if file.extents in keys}
 
-    def _is_ours(self, checkpoint: Checkpoint, new: Header) -> bool:
-        """Return whether this process sent a checkpoint, or another rank of its job did."""
-        old = checkpoint.header
-        if old and old.writer and new.writer and old.writer[0] == new.writer[0]:
-            return True
-        return checkpoint.id in self._sent_ids
+    def begin(self, plan: Plan) -> None:
+        """Mark the folder as unfinished, unless a manifest is there to say what belongs in it."""
+        files = self._mirror.seen_files().get(plan.folder, {})
+        if MANIFEST not in files:
+            listed = self._data if self._new.aliases else b""
+            removal.mark_unfinished(self._mirror, plan.folder, files, listed)
 
-    def _send_files(self, upload: Upload, plan: _Plan) -> int | None:
-        """Return the bytes sent, or None if the checkpoint was replaced or retired meanwhile."""
-        backend = self._mirror.backend
-        sent = 0
-        for name, size in upload.sizes.items():
-            key = key_of(plan.folder, name)
-            if name in plan.copies and backend.copy(plan.copies[name], key):
-                continue
-            try:
-                with_retries(backend.send, key, upload.path / name)
-            except (FileNotFoundError, MirrorError):
-                if fs.stat(upload.path / name):
-                    raise
-                return None
-            sent += size
-        return sent
+    def publish(self, plan: Plan, sent: int) -> list[str]:
+        """Write the manifest if all the files are there. Return the files that it makes unneeded.
 
-    def _publish(self, upload: Upload, prepared: _Prepared, sent: int, began: float) -> None:
-        """Write the manifest if all the files are there, and delete those that it does not name."""
+        Any other save's files stay for now. Its writer may be about to put its manifest there.
+        """
         mirror = self._mirror
-        folder = prepared.plan.folder
-        sizes = {name: item.size for name, item in mirror.files_in(folder).items()}
-        expected = {file.stored: file.size for file in prepared.manifest.files}
-        if lost := [name for name, size in expected.items() if sizes.get(name) != size]:
+        replaced = mirror.checkpoint_in(plan.folder)
+        self._require_files(plan.folder)
+        old_files = mirror.listed_sizes(replaced) if replaced and replaced.id != plan.id else None
+        with_retries(mirror.backend.write, key_of(plan.folder, MANIFEST), self._data)
+        # Another writer may have cleared the files as a killed upload's. Retire nothing then.
+        mirror.look_again([plan.folder])
+        self._require_files(plan.folder)
+        own_files = mirror.note_manifest(plan.folder, self._new)
+        mirror.damaged.discard(plan.id)
+        step = self._new.header.step
+        log_done("Mirrored", step, mirror.location / plan.folder, sent, self._began)
+        old_names = filter(DATA_FILE.fullmatch, old_files or ())
+        return [*(name for name in old_names if name not in own_files), RETIRED]
+
+    def _require_files(self, folder: str) -> None:
+        files = self._mirror.seen_files().get(folder, {})
+        sizes = {name: item.size for name, item in files.items()}
+        if lost := [f.stored for f in self._new.files if sizes.get(f.stored) != f.size]:
             raise MirrorError(
-                f"{mirror.location / folder} lacks {join_first_few(lost)}, which were sent"
+                f"{self._mirror.location / folder} lacks {join_first_few(lost)}, which were sent"
             )
-        with_retries(mirror.backend.write, key_of(folder, MANIFEST), prepared.manifest_bytes)
-        log_done("Mirrored", upload.header.step, mirror.location / folder, sent, began)
-        # Ranks that save each by itself may be sending the same step.
-        strays = set() if upload.header.writer else sizes.keys() - expected.keys()
-        mirror.clear(folder, strays)
 
-    def _tidy_up(self, upload: Upload, folder: str) -> None:
+
+def _writer_of(file: File) -> int:
+    match = _WRITER.search(file.name)
+    return int(match[1]) if match else 0
+
+
+def is_on_disk(run: Path, plan: Plan) -> bool:
+    """Return whether a checkpoint has been neither retired nor replaced since it was planned."""
+    with suppress(UnreadableError):
+        return read_header(run / plan.name).id == plan.id
+    return False
+
+
+def share_out(run: Path, plan: Plan, group: Group) -> list[_Wanted] | None:
+    """Return the files that this rank is to send, or None if no rank has one of them intact."""
+    own: list[_Wanted] = []
+
+    def take_own() -> list[_Wanted]:
+        written_here = [file for file in plan.files if file.writer % group.size == group.rank]
+        own.extend(_intact(run, plan, written_here))
+        return [file for file in written_here if file not in own]
+
+    def deal(offers: list[list[_Wanted]]) -> list[list[_Wanted] | None]:
+        senders = {file: rank for rank, files in enumerate(offers) for file in files}
+        if len(senders) < len(elsewhere):
+            return [None] * group.size
+        return [[f for f in files if senders[f] == rank] for rank, files in enumerate(offers)]
+
+    elsewhere = group.all_reduce("find the files", take_own, _joined)
+    if not elsewhere:
+        return own
+    if group.size == 1:
+        return None
+    # After a restart, the ranks may be on other disks than they were.
+    dealt = group.reduce_scatter("find the rest", lambda: _intact(run, plan, elsewhere), deal)
+    return None if dealt is None else own + dealt
+
+
+def _joined(files_by_rank: list[list[_Wanted]]) -> list[_Wanted]:
+    return [file for files in files_by_rank for file in files]
+
+
+def _intact(run: Path, plan: Plan, files: list[_Wanted]) -> list[_Wanted]:
+    """Return those of some files that this rank's disk has, undamaged."""
+    directory = run / plan.name
+    present = []
+    for file in files:
+        status = fs.stat(directory / file.name)
+        if status and status.st_size == file.size:
+            present.append(file)
+    if plan.is_new or not present:
+        return present
+    with suppress(UnreadableError), Reader.on_disk(directory / MANIFEST) as reader:
+        if reader.manifest.header.id == plan.id:
+            damage = reader.find_damage(file.number for file in present)
+            damaged = {number for number, _ in damage}
+            return [file for file in present if file.number not in damaged]
+    return []
+
+
+def send_files(mirror: Mirror, run: Path, plan: Plan, files: list[_Wanted]) -> int | None:
+    """Return the bytes sent, or None if the checkpoint was replaced or retired meanwhile."""
+    backend = mirror.backend
+    sent = 0
+    for file in files:
+        key = key_of(plan.folder, file.name)
+        if file.source and backend.copy(file.source, key):
+            continue
+        path = run / plan.name / file.name
         try:
-            self._retire_others(upload, folder)
-        except MirrorError as error:
-            run = KnownDirectory.at(upload.path.parent)
-            run.warn_once(f"Could not tidy up: {error}. Later saves will try again.")
-
-    def _retire_others(self, upload: Upload, folder: str) -> None:
-        mirror = self._mirror
-        header = upload.header
-        mirrored = mirror.scan()
-        undone = rolled_back(mirrored)
-        undone += [c for c in mirrored if c.step == header.step and c.path.name != folder]
-        if upload.overwrite:
-            later = later_than(header.step or 0, mirrored)
-            undone = [c for c in later if not self._is_ours(c, header)] + undone
-        rest = [checkpoint for checkpoint in mirrored if checkpoint not in undone]
-        # Any that are later than all of ours are damaged, and must not count against them.
-        newest_step = max((c.step for c in rest if self._is_ours(c, header)), default=0)
-        earlier = [checkpoint for checkpoint in rest if checkpoint.step <= newest_step]
-        expired = remote.expired(earlier, self._policy, mirror.is_intact)
-        mirror.retire_all(list(dict.fromkeys(undone + expired)), newest_step)
+            with_retries(backend.send, key, path)
+        except (FileNotFoundError, MirrorError):
+            if fs.stat(path):
+                raise
+            return None
+        sent += file.size
+    return sent

@@ -20,4 +20,7 @@ def group_timeout(group: Any) -> Any:
 
 def split_factor(placement: Any) -> int:
     """Return how many parts a dimension was in before a _StridedShard cut them, or else 1."""
-    return int(getattr(placement, "split_factor", 1))
+    from torch.distributed.tensor import Shard
+
+    # No default for other kinds: if torch renamed this, shards would land in the wrong places.
+    return 1 if type(placement) is Shard else int(placement.split_factor)

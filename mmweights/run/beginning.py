@@ -10,6 +10,7 @@ from typing import NamedTuple
 from mmweights.errors import CheckpointError, printable
 from mmweights.format.records import Header
 from mmweights.group import Group
+from mmweights.mirror import guard
 from mmweights.mirror.remote import Mirror
 from mmweights.run import peers
 from mmweights.store import fs, listing
@@ -95,11 +96,12 @@ def begin_step(
 def _admit(draft: StepDraft, mirror: Location | None, request: SaveRequest) -> None:
     checkpoints = draft.lock_and_scan(request.step)
     request = peers.settle(request, checkpoints)
-    mirrored = Mirror.at(mirror).cached_listing() if mirror else []
-    header = draft.new_header(request, checkpoints, mirrored)
-    if mirror and not request.overwrite:
-        Mirror.at(mirror).check_can_save(header, checkpoints)
-    draft.begin(request, header, checkpoints)
+    if not mirror:
+        draft.begin(request, draft.new_header(request, checkpoints, []), checkpoints)
+        return
+    header = draft.new_header(request, checkpoints, Mirror.at(mirror).known())
+    mirrored = guard.copy_for_save(Mirror.at(mirror), header, request, checkpoints)
+    draft.begin(request, header, checkpoints, mirrored)
 
 
 def _draft_of_each_leader(reports: list[_DiskReport]) -> list[_DraftNames | None]:

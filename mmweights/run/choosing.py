@@ -60,6 +60,9 @@ class Search:
             # Damage leaves no trace in sizes and times, and other checkpoints may share the file.
             KnownDirectory.at(candidate.path.parent).verified.forget_all()
             damaged.add(candidate.identity)
+            if candidate.mirror and candidate.id and not candidate.local_name:
+                # It then blocks no save, and is sent again if the disk has it.
+                Mirror.at(candidate.mirror).damaged.add(candidate.id)
             if self.step is None and not candidates:  # A long run has more than were listed.
                 everything = not_rolled_back(self._list("all"))
                 candidates = [c for c in everything if c.identity not in damaged]
@@ -105,10 +108,7 @@ class Search:
             _refuse_if_diverged(checkpoint, not_rolled_back(self._list("all")))
 
     def _note_choice(self, chosen: Checkpoint, problems: list[str]) -> None:
-        is_newest_intact = self.step is None and not self._is_named(chosen)
-        if self.mirror and is_newest_intact and chosen.header:
-            Mirror.at(self.mirror).mark_later_as_damaged(chosen.header)
-        location = self.path / chosen.path if chosen.may_be_local else chosen.location
+        location = self.path / chosen.local_name if chosen.local_name else chosen.location
         for problem in dict.fromkeys(problems):
             warn(f"Skipped a damaged checkpoint and used {location}: {problem}")
 
@@ -135,8 +135,11 @@ def _candidates(
     first = checkpoints[0]
     if len(checkpoints) == 1 and not first.header and path == first.location:
         return [first]  # Its damage is the thing to report, and not that its step is unknown.
-    if of_step := [checkpoint for checkpoint in checkpoints if checkpoint.step == step]:
-        return [of_step[0], *(copy for copy in of_step[1:] if copy.mirror)]
+    of_step = [checkpoint for checkpoint in not_rolled_back(checkpoints) if checkpoint.step == step]
+    of_step = of_step or [checkpoint for checkpoint in checkpoints if checkpoint.step == step]
+    if of_step:
+        # An earlier save of the step is no stand-in, unless it is in the other place.
+        return [of_step[0], *(copy for copy in of_step[1:] if copy.mirror or of_step[0].mirror)]
     steps = dict.fromkeys(str(checkpoint.step) for checkpoint in checkpoints)
     raise CheckpointError(f"{path} has no step {step}; it has {join_first_few(steps)}")
 

@@ -5,11 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from mmweights.errors import UnreadableError
-from mmweights.format.records import MANIFEST
+from mmweights.format.records import MANIFEST, Rollback
 from mmweights.mirror import fetch
 from mmweights.mirror.remote import Mirror
-from mmweights.store import fs, listing
-from mmweights.store.checkpoint import RECENT, STEP_NAME, Checkpoint, newest_first, not_rolled_back
+from mmweights.store import fs, listing, rollbacks
+from mmweights.store.checkpoint import (
+    RECENT,
+    STEP_NAME,
+    Checkpoint,
+    newest_first,
+    rolled_back,
+    with_marks,
+)
 from mmweights.store.manifests import read_header
 from mmweights.store.reader import Reader
 from mmweights.store.url import Location, Url
@@ -20,30 +27,36 @@ def locate(path: Location, mirror: Location | None, step: int | str | None) -> l
 
     One that is in both places comes twice: first with its local files, and then without them.
     """
-    most = RECENT if step is None else None
     if isinstance(path, Url):
-        return not_rolled_back(Mirror.at(path).scan(most))
-    local = listing.locate(path, step)
-    if not mirror or listing.is_checkpoint(path) or fs.is_file(path):
-        return local
-    mirrored = Mirror.at(mirror).scan(most)
-    mirrored_by_id = {checkpoint.id: checkpoint for checkpoint in mirrored if checkpoint.header}
+        local, mirror = [], path
+        marks: frozenset[Rollback] = frozenset()
+    else:
+        local = listing.locate(path, step)
+        if not mirror or listing.is_checkpoint(path) or fs.is_file(path):
+            return local
+        marks = rollbacks.marked(fs.list_directory(path))
+    mirrored = Mirror.at(mirror).scan(RECENT if step is None else None)
+    both = with_marks(local + mirrored, marks | Mirror.at(mirror).marks)
+    dropped = set(rolled_back(both))
+    if dropped and step is None:  # What is left of the run may lie behind the newest folders.
+        return locate(path, mirror, "all")
+    mirrored = [c for c in both if c.mirror and c not in dropped]
+    twins = {checkpoint.id: checkpoint for checkpoint in mirrored if checkpoint.header}
     checkpoints = []
-    for checkpoint in local:
-        if twin := mirrored_by_id.get(checkpoint.id):
-            checkpoints.append(replace(twin, may_be_local=True))
-        else:
-            checkpoints.append(checkpoint)
-    return newest_first(not_rolled_back(checkpoints + mirrored))
+    for checkpoint in both[: len(local)]:
+        twin = twins.get(checkpoint.id)
+        checkpoints.append(replace(twin, local_name=checkpoint.path.name) if twin else checkpoint)
+    return mirrored if isinstance(path, Url) else newest_first(checkpoints + mirrored)
 
 
 def is_still_there(checkpoint: Checkpoint, run: Path | None) -> bool:
     """Return whether a listing would surely show a checkpoint again, without making one."""
     if not checkpoint.mirror:
         return listing.has_same_header(checkpoint.manifest, checkpoint)
-    is_also_here = run and listing.has_same_header(run / checkpoint.manifest, checkpoint)
-    if checkpoint.may_be_local and not is_also_here:
-        return False
+    if checkpoint.local_name:
+        local_manifest = run and run / checkpoint.local_name / MANIFEST
+        if not (local_manifest and listing.has_same_header(local_manifest, checkpoint)):
+            return False
     return Mirror.at(checkpoint.mirror).still_holds(checkpoint)
 
 
@@ -58,7 +71,7 @@ def open_checkpoint(checkpoint: Checkpoint, io: str, run: Path | None) -> Reader
             if fs.stat(in_own_run):
                 return Reader.on_disk(in_own_run, io)
         return Reader.on_disk(checkpoint.manifest, io)
-    local_copy = run / checkpoint.path if run and checkpoint.may_be_local else None
+    local_copy = run / checkpoint.local_name if run and checkpoint.local_name else None
     reader = _open_if_whole(local_copy, checkpoint, io) if local_copy else None
     if reader:
         return reader

@@ -1,15 +1,16 @@
 """Thin out a run, or roll it back, on its disk and in its mirror alike."""
 
+import time
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import NamedTuple
 
 from mmweights.errors import CheckpointError, NoCheckpointError, warn
-from mmweights.mirror import remote
+from mmweights.mirror import removal as mirror_removal
 from mmweights.mirror.remote import Mirror
 from mmweights.run import places
 from mmweights.store import listing, removal, retention
-from mmweights.store.checkpoint import Checkpoint, later_than
+from mmweights.store.checkpoint import Checkpoint, later_than, not_rolled_back, rollback_to
 from mmweights.store.directory import KnownDirectory
 from mmweights.store.request import Policy
 from mmweights.store.url import Location, Url
@@ -69,16 +70,25 @@ class _InMirror(_Copy):
 
     def prune(self, policy: Policy, dry_run: bool) -> list[Checkpoint]:
         checkpoints = self.scan()
-        expired = remote.expired(checkpoints, policy, self.is_intact)
+        expired = mirror_removal.expired(checkpoints, policy, self.is_intact)
         if not dry_run:
-            Mirror.at(self.location).retire_all(expired, checkpoints[0].step)
+            self._retire(expired, checkpoints[0].step)
         return expired
 
     def roll_back(self, step: int) -> list[Checkpoint]:
         checkpoints = self.scan()
+        rollback = rollback_to(step, time.time(), checkpoints)
+        mirror_removal.mark_rollbacks(Mirror.at(self.location), [rollback])
         later = later_than(step, checkpoints)
-        Mirror.at(self.location).retire_all(later, checkpoints[0].step)
+        self._retire(later, checkpoints[0].step)
         return later
+
+    def _retire(self, checkpoints: list[Checkpoint], newest_step: int) -> None:
+        mirror = Mirror.at(self.location)
+        for checkpoint in checkpoints:
+            mirror_removal.retire(mirror, checkpoint)
+        # A folder after the newest step may be on its way.
+        mirror_removal.clear_unfinished(mirror, lambda step: step < newest_step)
 
 
 Listings = dict[_Copy, list[Checkpoint]]
@@ -132,7 +142,8 @@ def _require_something_left(listings: Listings, step: int) -> None:
         raise CheckpointError(f"--after {step} would leave nothing: the first step is {first_step}")
     for copy, checkpoints in listings.items():
         if any(
-            checkpoint.step <= step and copy.is_intact(checkpoint) for checkpoint in checkpoints
+            checkpoint.step <= step and copy.is_intact(checkpoint)
+            for checkpoint in not_rolled_back(checkpoints)
         ):
             return
     raise CheckpointError(

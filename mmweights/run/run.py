@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
-from mmweights.errors import CheckpointError, DamageError
+from mmweights.errors import CheckpointError, DamageError, UnreadableError
+from mmweights.format.records import Header
 from mmweights.group import ALONE, Group
 from mmweights.mirror.remote import Mirror
+from mmweights.mirror.sync import Goal
 from mmweights.run import background, beginning, download, places, pruning, usage
 from mmweights.run.background import Background
 from mmweights.run.beginning import Begun
@@ -23,6 +25,7 @@ from mmweights.run.uploads import Ticket
 from mmweights.store import admission, fs, listing, removal, room, verified
 from mmweights.store.checkpoint import RECENT, Checkpoint, newest_first, not_rolled_back
 from mmweights.store.draft import StepDraft
+from mmweights.store.manifests import read_header
 from mmweights.store.reader import Reader
 from mmweights.store.request import Policy, SaveRequest
 from mmweights.store.url import Location
@@ -64,16 +67,12 @@ class Run:
 
     def known_checkpoints(self) -> list[Checkpoint]:
         """Return what a save takes the run to hold, which is all right if the mirror is silent."""
-        checkpoints = listing.scan(self.directory) + self.known_in_mirror()
-        return not_rolled_back(newest_first(checkpoints))
-
-    def known_in_mirror(self) -> list[Checkpoint]:
-        """Return the mirror's newest checkpoints as last seen, and ask it only if it never was."""
-        return Mirror.at(self.mirror).cached_listing() if self.mirror else []
+        mirrored = Mirror.at(self.mirror).known() if self.mirror else None
+        return not_rolled_back(newest_first(listing.scan(self.directory) + (mirrored or [])))
 
     def newest_in_mirror(self) -> list[Checkpoint]:
         """Ask the mirror for its newest checkpoints."""
-        return Mirror.at(self.mirror).scan(RECENT) if self.mirror else []
+        return not_rolled_back(Mirror.at(self.mirror).scan(RECENT)) if self.mirror else []
 
     def trees(self) -> list[Checkpoint]:
         """Return what `save` or the Lightning plugin has written in this folder, newest first."""
@@ -173,6 +172,22 @@ class Run:
         if key not in group.cache:  # Uploads talk while the next save does, so in another group.
             group.cache[key] = group.split(f"uploads{len(group.cache)}", _UPLOAD_TIMEOUT)
         return Ticket(self._background.queue(self.mirror, group.cache[key]))
+
+    def catch_up(self, resumed: Path, group: Group) -> None:
+        """Begin to send the mirror what an earlier process left unsent. All ranks call this.
+
+        `resumed` is the checkpoint that the run goes on from.
+        """
+
+        def find() -> Header | None:
+            with suppress(UnreadableError):
+                return read_header(self.directory / resumed.name)
+            return None
+
+        ticket = self.ticket(group)
+        header = group.broadcast("find the resumed step", find) if ticket else None
+        if ticket and header:
+            ticket.upload(Goal(header))
 
     def require_directory(self) -> None:
         """Raise if the path is a file or one checkpoint."""

@@ -24,7 +24,7 @@ def measure(run: Location, checkpoints: list[Checkpoint]) -> Usage:
     sizes = []
     for checkpoint in checkpoints:
         if checkpoint.mirror:
-            files = Mirror.at(checkpoint.mirror).folders.get(checkpoint.path.name, {})
+            files = Mirror.at(checkpoint.mirror).seen_files().get(checkpoint.path.name, {})
             total = sum(item.size for item in files.values())
             sizes.append(Size(total, total))
         else:

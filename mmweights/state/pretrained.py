@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from mmweights.errors import warn
 from mmweights.format.records import Pretrained
 from mmweights.format.safetensors import ADAPTER_CONFIG, MODEL_CONFIG
 from mmweights.state.names import Tree
@@ -47,11 +48,15 @@ def describe(tree: Tree) -> Pretrained | None:
 
     There is nothing for a model of neither library, or for one whose config cannot be written.
     """
-    with suppress(Exception):
+    try:
         if is_adapted(tree.root):
             return Pretrained(_adapter_configs(tree.root), _adapter_names(tree))
         if is_transformers(tree.root):
             return Pretrained(_model_configs(tree.root))
+    except (TypeError, ValueError):  # The config holds a value that its own library cannot write.
+        pass
+    except Exception as error:
+        warn(f"The model's config is not saved, so `convert --pretrained` will lack it: {error!r}")
     return None
 
 

@@ -123,8 +123,12 @@ def set_update_count(metric: Any, count: int) -> None:
 
 
 def around_worker_signals(around: Callable[[Callable[[], None]], None]) -> None:
-    """Have each DataLoader worker pass `around` the function that sets its signal handlers."""
+    """Have each DataLoader worker pass `around` the function that sets its signal handlers.
+
+    If torch has no such function, its workers keep their own handlers. Saving does not need it.
+    """
     from torch.utils.data._utils import signal_handling
 
     handling: Any = signal_handling
-    handling._set_worker_signal_handlers = partial(around, handling._set_worker_signal_handlers)
+    if set_handlers := getattr(handling, "_set_worker_signal_handlers", None):
+        handling._set_worker_signal_handlers = partial(around, set_handlers)

@@ -1,6 +1,8 @@
 """Refuse a save that would cost a run something, as only `overwrite=True` may."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mmweights.errors import CheckpointError, UnreadableError, join_first_few
@@ -15,48 +17,73 @@ from mmweights.store.url import Location
 from mmweights.store.verified import passes_checks
 
 
-def admit(
-    run: Path, checkpoints: list[Checkpoint], new: Header, request: SaveRequest, is_intact: Check
-) -> None:
-    """Make all the checks that can be made before the new checkpoint's files are written."""
-    check_can_save(run, checkpoints, new, is_intact, _has_weights)
-    for old in checkpoints:
+@dataclass(frozen=True)
+class Copy:
+    """The checkpoints of a run that one place holds, and the ways to look into them."""
+
+    location: Location
+    checkpoints: list[Checkpoint]  # Newest first, without those that were rolled back.
+    is_intact: Check
+    has_weights: Check  # Whether those are intact. People delete a finished run's optimizer files.
+    read_manifest: Callable[[Checkpoint], Manifest]
+
+    @staticmethod
+    def on_disk(run: Path, checkpoints: list[Checkpoint], is_intact: Check) -> "Copy":
+        return Copy(
+            run,
+            checkpoints,
+            is_intact,
+            has_weights=lambda checkpoint: passes_checks(checkpoint, "model"),
+            read_manifest=lambda checkpoint: read_manifest(checkpoint.manifest),
+        )
+
+    def at_step(self, step: int | None) -> Checkpoint | None:
+        return next((c for c in self.checkpoints if c.header and c.step == step), None)
+
+
+def admit(copy: Copy, new: Header, provenance: Provenance) -> None:
+    """Refuse a save that would precede a checkpoint, or replace one that it may not."""
+    check_headers(copy, new)
+    for old in copy.checkpoints:
         if old.header and old.step == new.step:
-            problem = _why_irreplaceable(old, new, request.provenance)
-            if problem and is_intact(old):
+            problem = _why_irreplaceable(copy, old, new, provenance)
+            if problem and copy.is_intact(old):
                 raise CheckpointError(
                     f"cannot save step {new.step}: {old.location} {problem}, or pass "
                     "overwrite=True to replace it."
                 )
-    if request.policy.retires and _belongs_to_another_model(checkpoints, new, request.provenance):
+
+
+def require_same_model(copy: Copy, new: Header, request: SaveRequest) -> None:
+    """Refuse a save whose retention would retire the checkpoints of an unrelated model."""
+    if request.policy.retires and _belongs_to_another_model(copy, new, request.provenance):
         raise CheckpointError(
-            f"cannot save step {new.step}: {run} holds the checkpoints of a model with other "
-            "parameters, which this save would retire. Load from the run first, save to another "
-            "directory, or pass overwrite=True."
+            f"cannot save step {new.step}: {copy.location} holds the checkpoints of a model with "
+            "other parameters, which this save would retire. Load from the run first, save to "
+            "another directory, or pass overwrite=True."
         )
 
 
-def check_can_save(
-    run: Location, checkpoints: list[Checkpoint], new: Header, is_intact: Check, has_weights: Check
-) -> None:
-    """Make the checks that need only headers, and so can be made of any copy of a run."""
+def check_headers(copy: Copy, new: Header) -> None:
+    """Make the checks that need to know nothing of a save but its header."""
     assert new.step is not None
-    for old in checkpoints:
+    for old in copy.checkpoints:
         if not old.header:
             continue
         # A converted checkpoint does not know its model.
         is_other_model = old.header.model not in (None, new.model)
-        is_worth_keeping = has_weights if is_other_model else is_intact
+        is_worth_keeping = copy.has_weights if is_other_model else copy.is_intact
         if old.step > new.step and is_worth_keeping(old):
             raise CheckpointError(
-                f"cannot save step {new.step}: {run} already holds step {old.step}. Save a new run "
-                "to another directory, or pass overwrite=True to drop the later checkpoints."
+                f"cannot save step {new.step}: {copy.location} already holds step {old.step}. Save "
+                "a new run to another directory, or pass overwrite=True to drop the later "
+                "checkpoints."
             )
         if old.step == new.step:
             clash = "model" if is_other_model else None
         else:
             clash = "step" if old.path.name == directory_name(new.step, new.prefix) else None
-        if clash and has_weights(old):
+        if clash and copy.has_weights(old):
             raise CheckpointError(
                 f"cannot save step {new.step}: {old.location} holds a different {clash}. Save "
                 "several models in one call, as in save_flat({'gen': gen, 'disc': disc}, "
@@ -64,7 +91,7 @@ def check_can_save(
                 "replace it."
             )
     if new.metric is not None:
-        require_mode(run, checkpoints, new.mode)
+        require_mode(copy.location, copy.checkpoints, new.mode)
 
 
 def require_mode(run: Location, checkpoints: list[Checkpoint], mode: str) -> None:
@@ -76,45 +103,39 @@ def require_mode(run: Location, checkpoints: list[Checkpoint], mode: str) -> Non
         )
 
 
-def replacement(old: Checkpoint, new: Manifest, draft: Path) -> Manifest:
+def replacement(copy: Copy, old: Checkpoint, new: Manifest, draft: Path) -> Manifest:
     """Make the checks that need the new files, and return the manifest that is to replace `old`."""
     assert old.header
-    if old.header.finite and not new.header.finite and _has_weights(old):
+    if old.header.finite and not new.header.finite and copy.has_weights(old):
         raise CheckpointError(
             f"cannot save step {old.step}: the parameters hold NaN or infinity, and those in "
             f"{old.location} are finite. Load them, or pass overwrite=True to replace them."
         )
     # A last save with no metric must not unseat the best.
-    could_inherit = new.header.metric is None and old.header.metric is not None
-    if could_inherit and has_same_weights(old, new, draft):
-        header = replace(new.header, metric=old.header.metric, mode=old.header.mode)
-        return replace(new, header=header)
+    if new.header.metric is None and old.header.metric is not None:
+        with suppress(UnreadableError, FileNotFoundError):
+            if has_same_weights(copy.read_manifest(old), new, draft):
+                header = replace(new.header, metric=old.header.metric, mode=old.header.mode)
+                return replace(new, header=header)
     return new
 
 
-def _has_weights(checkpoint: Checkpoint) -> bool:
-    """Return whether the weights are intact. People delete a finished run's optimizer files."""
-    return passes_checks(checkpoint, "model")
+def is_own(old: Header, new: Header, provenance: Provenance) -> bool:
+    """Return whether this model saved or loaded a checkpoint, or a replica of it saved that."""
+    return old.id in provenance.owned or old.is_peer_of(new)
 
 
-def _is_from_this_job(old: Header, new: Header) -> bool:
-    """Return whether another rank saved it, in a job whose ranks each save by themselves."""
-    if not (old.writer and new.writer):
-        return False
-    old_job, old_rank, _ = old.writer
-    new_job, new_rank, _ = new.writer
-    return old_job == new_job and old_rank != new_rank
-
-
-def _why_irreplaceable(old: Checkpoint, new: Header, provenance: Provenance) -> str | None:
+def _why_irreplaceable(
+    copy: Copy, old: Checkpoint, new: Header, provenance: Provenance
+) -> str | None:
     assert old.header
-    if old.header.id not in provenance.owned and not _is_from_this_job(old.header, new):
+    if not is_own(old.header, new, provenance):
         return (
             "exists, and this model neither saved nor loaded it. Load it first, save to another "
             "step or directory"
         )
     try:
-        lost = contents.held(read_manifest(old.manifest).contents) - provenance.holds
+        lost = contents.held(copy.read_manifest(old).contents) - provenance.holds
     except UnreadableError:
         return None
     if lost:
@@ -125,12 +146,10 @@ def _why_irreplaceable(old: Checkpoint, new: Header, provenance: Provenance) -> 
     return None
 
 
-def _belongs_to_another_model(
-    checkpoints: list[Checkpoint], new: Header, provenance: Provenance
-) -> bool:
-    headers = [checkpoint.header for checkpoint in checkpoints if checkpoint.header]
+def _belongs_to_another_model(copy: Copy, new: Header, provenance: Provenance) -> bool:
+    headers = [checkpoint.header for checkpoint in copy.checkpoints if checkpoint.header]
     if not headers or any(old.id in provenance.related for old in headers):
         return False
     newest = headers[0]
     is_known = None not in (newest.model, new.model)
-    return is_known and newest.model != new.model and not _is_from_this_job(newest, new)
+    return is_known and newest.model != new.model and not newest.is_peer_of(new)

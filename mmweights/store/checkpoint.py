@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
 from math import inf, isnan
 from pathlib import Path
 
-from mmweights.format.records import Header
+from mmweights.format.records import Header, Rollback
+from mmweights.store import rollbacks
 from mmweights.store.url import Location
 
 STEP_NAME = re.compile(r"(?:step|checkpoint)-([0-9]{1,20})")  # The second is the Trainer's.
@@ -25,7 +26,8 @@ class Checkpoint:
     is_link: bool = False
     is_empty: bool = False
     mirror: Location | None = None  # Where it is, if not here. `manifest` is then relative to that.
-    may_be_local: bool = False  # The run has it too, so its files may not need to be fetched.
+    local_name: str | None = None  # If the run has it too, where its files may be found there.
+    marks: frozenset[Rollback] = frozenset()  # The roll-backs that the scan found marks of.
 
     @property
     def path(self) -> Path:
@@ -42,7 +44,7 @@ class Checkpoint:
     @property
     def identity(self) -> Hashable:
         """Equal for two scans of one save in one place. Headers are not, if the metric is NaN."""
-        return self.manifest, self.mirror, self.may_be_local, self.id
+        return self.manifest, self.mirror, self.local_name, self.id
 
     def is_among(self, checkpoints: list[Checkpoint]) -> bool:
         """Return whether another scan saw this save too."""
@@ -80,21 +82,41 @@ def later_than(step: int, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
     return [checkpoint for checkpoint in reversed(checkpoints) if checkpoint.step > step]
 
 
+def with_marks(checkpoints: list[Checkpoint], marks: frozenset[Rollback]) -> list[Checkpoint]:
+    """Return checkpoints that carry some marks too, so that `rolled_back` knows of those."""
+    if not marks:
+        return checkpoints
+    return [replace(c, marks=c.marks | marks if c.marks else marks) for c in checkpoints]
+
+
+def rollbacks_of(checkpoints: list[Checkpoint]) -> list[Rollback]:
+    """Return the roll-backs that the marks and the headers record, oldest first."""
+    records: set[Iterable[Rollback]] = {checkpoint.marks for checkpoint in checkpoints}
+    records.update(checkpoint.header.rollbacks for checkpoint in checkpoints if checkpoint.header)
+    return rollbacks.essential({rollback for record in records for rollback in record})
+
+
+def rollback_to(step: int, now: float, checkpoints: list[Checkpoint]) -> Rollback:
+    """Return a roll-back that drops the later of these checkpoints, whatever their clocks said."""
+    times = [c.header.time for c in checkpoints if c.header and c.step > step]
+    return step, max([now, *times])
+
+
 def rolled_back(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
     """Return those that a roll-back dropped, and that a mirror, a Trainer or a kill left behind."""
-    # Many headers record the same roll-backs, and one of them is enough.
-    records = {c.header.rollbacks: c.header for c in checkpoints if c.header and c.header.rollbacks}
-    dropped = []
-    for checkpoint in checkpoints:
-        header = checkpoint.header
-        if header and any(record.undoes(header) for record in records.values()):
-            dropped.append(checkpoint)
-    return dropped
+    recorded = rollbacks_of(checkpoints)
+    return [c for c in checkpoints if c.header and any(map(c.header.is_dropped_by, recorded))]
 
 
 def not_rolled_back(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
     dropped = set(rolled_back(checkpoints))
     return [checkpoint for checkpoint in checkpoints if checkpoint not in dropped]
+
+
+def not_replaced(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """Leave out the earlier saves of a step, which a kill or a mirror may have left beside it."""
+    latest_ids = {c.step: c.id for c in reversed(checkpoints) if c.header}
+    return [c for c in checkpoints if not c.header or c.id == latest_ids[c.step]]
 
 
 def recorded_mode(checkpoints: list[Checkpoint]) -> str | None:
@@ -130,7 +152,7 @@ def best_first(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
     sign = 1 if mode == "min" else -1
     unfit = diverged(checkpoints)
     scores = {}
-    for checkpoint in checkpoints:
+    for checkpoint in not_replaced(checkpoints):
         header = checkpoint.header
         if not header or header.mode != mode or checkpoint in unfit:
             continue

@@ -13,7 +13,7 @@ import errno
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -22,8 +22,8 @@ from typing import NamedTuple
 
 from mmweights.errors import CheckpointError, log, log_done
 from mmweights.format.manifest import encode
-from mmweights.format.records import DATA_FILE, MANIFEST, Manifest
-from mmweights.store import fs, leftovers, listing, spare
+from mmweights.format.records import DATA_FILE, MANIFEST, Manifest, Rollback
+from mmweights.store import fs, leftovers, listing, rollbacks, spare
 from mmweights.store.checkpoint import STEP_NAME, second_name
 from mmweights.store.listing import RETIRED
 from mmweights.store.room import retry_if_disk_full
@@ -208,6 +208,20 @@ def _copy_modes(old: Path, draft: Path) -> None:
 
 def _has_aliases(checkpoint: Path) -> bool:
     return not all(map(listing.is_ours, listing.own_files(checkpoint)))
+
+
+def mark_rollbacks(transaction: Transaction, recorded: Iterable[Rollback]) -> None:
+    """Give the run a durable mark for each roll-back, and delete the marks that others cover."""
+    run = transaction.directory
+    marked = rollbacks.marked(fs.list_directory(run))
+    wanted = set(rollbacks.essential(marked.union(recorded)))
+    if wanted == marked:
+        return
+    for rollback in wanted - marked:
+        write_file(run / rollbacks.mark_name(rollback), b"", sync=True)
+    fs.sync_directory(run)
+    for rollback in marked - wanted:
+        fs.unlink(run / rollbacks.mark_name(rollback))
 
 
 def retire(transaction: Transaction, checkpoint: Path, as_spare: bool = False) -> None:

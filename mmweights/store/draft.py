@@ -7,28 +7,34 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from math import inf, nextafter
 from pathlib import Path
 from typing import TypeVar, cast
 
 from mmweights.errors import CheckpointError, DamageError, log_done
-from mmweights.format.records import MAX_STEP, Header, Manifest
+from mmweights.format.records import MAX_STEP, OVERWRITE, Header, Manifest, Rollback
 from mmweights.store import admission, commit, fs, leftovers, listing, removal, room, spare
+from mmweights.store.admission import Copy
 from mmweights.store.checkpoint import (
     Checkpoint,
     directory_name,
     later_than,
     not_rolled_back,
     recorded_mode,
+    rollback_to,
+    rollbacks_of,
     second_name,
+    with_marks,
 )
 from mmweights.store.commit import Packed
 from mmweights.store.directory import Retention
 from mmweights.store.manifests import read_header
 from mmweights.store.request import SaveRequest
+from mmweights.store.rollbacks import essential
 from mmweights.store.transaction import Transaction, new_id
 
 _AnyDraft = TypeVar("_AnyDraft", bound="Draft")
-_MOST_ROLLBACKS = 8  # That a header records.
+_MOST_ROLLBACKS = 8  # That a header records. The run's marks have them all.
 
 
 class Draft:
@@ -156,7 +162,8 @@ class StepDraft(Draft):
         super().__init__(Transaction(run))
         self._run = run
         self._request = SaveRequest()
-        self._replaced: Checkpoint | None = None  # Unless the caller has asked to overwrite it.
+        self._rollbacks: list[Rollback] = []
+        self._replaced: tuple[Copy, Checkpoint] | None = None  # Unless the save may overwrite it.
 
     def lock_and_scan(self, step: int | None = None) -> list[Checkpoint]:
         """Take the lock, and return those of the run's checkpoints that bear on this save.
@@ -178,19 +185,33 @@ class StepDraft(Draft):
         return checkpoints
 
     def new_header(
-        self, request: SaveRequest, checkpoints: list[Checkpoint], elsewhere: list[Checkpoint]
+        self,
+        request: SaveRequest,
+        checkpoints: list[Checkpoint],
+        elsewhere: list[Checkpoint] | None,
     ) -> Header:
-        """Return a request's header. `elsewhere` has the run's checkpoints in other places."""
+        """Return a request's header.
+
+        `elsewhere` has the run's checkpoints in other places, or is None if those are not known.
+        """
+        are_all_known = elsewhere is not None
+        elsewhere = elsewhere or []
         step = request.step
         if step is None:
             loadable = not_rolled_back((checkpoints or listing.locate(self._run)) + elsewhere)
             step = max((checkpoint.step for checkpoint in loadable), default=0) + 1
         if step > MAX_STEP:
             raise CheckpointError(f"{self._run} has no step after {step - 1}")
+        known = checkpoints + elsewhere
+        now = _time_of_save(step, known)
+        self._rollbacks = rollbacks_of(known)
+        has_later = any(c.header and c.step > step for c in not_rolled_back(known))
+        if request.overwrite and (has_later or not are_all_known):
+            self._rollbacks = essential([*self._rollbacks, rollback_to(step, now, known)])
         policy = request.policy
-        header = Header(
+        return Header(
             id=new_id(),
-            time=time.time(),
+            time=now,
             step=step,
             metric=cast("float | None", request.metric),  # The save makes it a float in the end.
             mode=request.mode,
@@ -201,22 +222,33 @@ class StepDraft(Draft):
             resumable=request.provenance.resumable,
             keep_best=policy.keep_best,
             prefix=request.style.prefix,
+            # These take effect as the checkpoint appears, which is before their marks can.
+            rollbacks=tuple(self._rollbacks[-_MOST_ROLLBACKS:]),
+            origin=OVERWRITE if request.overwrite else None,
         )
-        return _with_rollbacks(header, checkpoints + elsewhere, request.overwrite)
 
-    def begin(self, request: SaveRequest, header: Header, checkpoints: list[Checkpoint]) -> None:
-        """Admit the step and make its draft, or refuse it."""
+    def begin(
+        self,
+        request: SaveRequest,
+        header: Header,
+        checkpoints: list[Checkpoint],
+        elsewhere: Copy | None = None,
+    ) -> None:
+        """Admit the step here and in another copy of the run, and make its draft. Or refuse it."""
         self._request = request
         same_step = next((c for c in checkpoints if c.step == header.step), None)
+        if not request.overwrite and request.metric is not None and not recorded_mode(checkpoints):
+            # An older checkpoint may have recorded a mode.
+            checkpoints = self._transaction.known.history.scan(self._run)
+        standing = not_rolled_back(with_marks(checkpoints, frozenset(self._rollbacks)))
+        here = Copy.on_disk(self._run, standing, self._transaction.known.verified.recheck)
+        copies = [here, elsewhere] if elsewhere else [here]
         if not request.overwrite:
-            if request.metric is not None and not recorded_mode(checkpoints):
-                # An older checkpoint may have recorded a mode.
-                checkpoints = self._transaction.known.history.scan(self._run)
-            self._admit(header, not_rolled_back(checkpoints))
-        if same_step and same_step.header:
-            milestone = header.milestone or same_step.header.milestone
-            rolling = header.rolling and same_step.header.rolling
-            header = replace(header, milestone=milestone, rolling=rolling)
+            self._admit(header, copies)
+        for copy in copies:
+            old = copy.at_step(header.step)
+            if old and old.header:
+                header = _as_successor(header, old.header, request)
         target = same_step.path if same_step else self._path_for(header)
         if fs.stat(target, follow=False) and not fs.is_directory(target, follow=False):
             raise _refusal(target, "it is a link or a file; remove it")
@@ -225,6 +257,7 @@ class StepDraft(Draft):
     def begin_on_other_disk(self, request: SaveRequest, header: Header) -> None:
         """Take the lock, and make the draft of a step that was admitted somewhere else."""
         self._request = request
+        self._rollbacks = list(header.rollbacks)
         checkpoints = self.lock_and_scan(header.step)
         self._make(self._path_for(header), header, checkpoints)
 
@@ -236,12 +269,17 @@ class StepDraft(Draft):
     def review(self, manifest: Manifest) -> Manifest:
         if not self._replaced:
             return manifest
-        return admission.replacement(self._replaced, manifest, self.path)
+        copy, old = self._replaced
+        return admission.replacement(copy, old, manifest, self.path)
 
-    def _admit(self, header: Header, checkpoints: list[Checkpoint]) -> None:
-        verified = self._transaction.known.verified
-        admission.admit(self._run, checkpoints, header, self._request, is_intact=verified.recheck)
-        self._replaced = next((c for c in checkpoints if c.step == header.step and c.header), None)
+    def _admit(self, header: Header, copies: list[Copy]) -> None:
+        for copy in copies:
+            admission.admit(copy, header, self._request.provenance)
+            if old := copy.at_step(header.step):
+                self._replaced = copy, old
+        # A run's model is that of its own disk, unless the disk has been lost.
+        first = next((copy for copy in copies if copy.checkpoints), copies[0])
+        admission.require_same_model(first, header, self._request)
 
     def _path_for(self, header: Header) -> Path:
         return self._run / directory_name(header.step or 0, header.prefix)
@@ -251,6 +289,9 @@ class StepDraft(Draft):
         known = self._transaction.known
         step = self.header.step or 0
         known.last_retention = Retention(step, request.policy, request.style)
+        if self._rollbacks:
+            with self._transaction.housekeeping(self._run):
+                commit.mark_rollbacks(self._transaction, self._rollbacks)
         if request.overwrite and not request.style.keeps_later:
             # This is not housekeeping, since a load would prefer these.
             for later in later_than(step, known.history.scan(self._run)):
@@ -278,16 +319,21 @@ def _under_second_name(checkpoints: list[Checkpoint]) -> Checkpoint | None:
     return None
 
 
-def _with_rollbacks(header: Header, checkpoints: list[Checkpoint], overwrite: bool) -> Header:
-    """Record the run's roll-backs in a header, with the one that this save makes.
+def _time_of_save(step: int, checkpoints: list[Checkpoint]) -> float:
+    """Return the time now, but after the run's roll-backs and after earlier saves of this step.
 
-    Later steps may outlast a roll-back for a while. Until they go, these have a load skip them.
+    Those are told from a new save by their times, and this machine's clock may be behind.
     """
-    step = header.step or 0
-    earlier_headers = [checkpoint.header for checkpoint in checkpoints if checkpoint.header]
-    rollbacks = {rollback for earlier in earlier_headers for rollback in earlier.rollbacks}
-    times_of_later_steps = [old.time for old in earlier_headers if (old.step or 0) > step]
-    if overwrite and times_of_later_steps:
-        rollbacks.add((step, max(header.time, *times_of_later_steps)))
-    by_time = sorted(rollbacks, key=lambda rollback: rollback[1])
-    return replace(header, rollbacks=tuple(by_time[-_MOST_ROLLBACKS:]))
+    earlier = [when for _, when in rollbacks_of(checkpoints)]
+    earlier += [c.header.time for c in checkpoints if c.header and c.step == step]
+    return max(time.time(), nextafter(max(earlier, default=0), inf))
+
+
+def _as_successor(new: Header, old: Header, request: SaveRequest) -> Header:
+    """Return a header with what it takes over from an earlier save of its step."""
+    new = replace(
+        new, milestone=new.milestone or old.milestone, rolling=new.rolling and old.rolling
+    )
+    if not request.overwrite and admission.is_own(old, new, request.provenance):
+        return replace(new, origin=old.first_id)
+    return new

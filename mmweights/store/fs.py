@@ -24,6 +24,7 @@ else:
 LINUX = sys.platform == "linux" and sys.maxsize > 2**32
 # The error numbers that mean "this filesystem has no such call", and "there is no room".
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOLCK}
+UNSUPPORTED.add(524)  # The kernel's own ENOTSUPP, which NFS and Cray's DVS let through.
 FULL = {errno.ENOSPC, errno.EDQUOT}
 
 # Local filesystems, by their statfs(2) type. Mapping is slow on network and FUSE mounts, and on a
@@ -326,14 +327,14 @@ def sync_directory(path: Path) -> None:
         os.close(fd)
 
 
-def lock(fd: int) -> bool:
-    """Wait for an exclusive lock that dies with its holder. Return False if there are no locks."""
+def lock(fd: int, shared: bool = False) -> bool:
+    """Wait for a lock that dies with its holder. Return False if there are no locks."""
     while True:
         try:
             if sys.platform == "win32":
                 msvcrt.locking(fd, msvcrt.LK_LOCK, 1)
             else:
-                fcntl.flock(fd, fcntl.LOCK_EX)
+                fcntl.flock(fd, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
             return True
         except OSError as error:
             if error.errno in UNSUPPORTED:

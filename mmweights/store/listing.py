@@ -10,9 +10,16 @@ from pathlib import Path
 from mmweights.errors import CheckpointError, DamageError
 from mmweights.format import magic
 from mmweights.format.manifest import decode_header
-from mmweights.format.records import DATA_FILE, MANIFEST, Header
-from mmweights.store import fs
-from mmweights.store.checkpoint import RECENT, STEP_NAME, Checkpoint, newest_first
+from mmweights.format.records import DATA_FILE, MANIFEST, Header, Rollback
+from mmweights.store import fs, rollbacks
+from mmweights.store.checkpoint import (
+    RECENT,
+    STEP_NAME,
+    Checkpoint,
+    newest_first,
+    rolled_back,
+    with_marks,
+)
 from mmweights.store.manifests import aliases_in, read_head
 
 RETIRED = ".retired"  # Marks a directory that was a checkpoint, and could not go at once.
@@ -88,13 +95,13 @@ def _require_usable_parents(path: Path) -> None:
 
 def scan(run: Path) -> list[Checkpoint]:
     """Return the checkpoints of a run, newest first, damaged ones included."""
-    examined = [_examine(run / name, step) for step, name in _step_names(run)]
-    return newest_first([checkpoint for checkpoint in examined if checkpoint])
+    names, marks = _steps_and_marks(run)
+    return _in_order([_examine(run / name, step) for step, name in names], marks)
 
 
 def recent(run: Path, step: int | None = None) -> list[Checkpoint]:
     """Return what `scan` does, but of a long run only the newest and the one named for `step`."""
-    names = _step_names(run)
+    names, marks = _steps_and_marks(run)
     wanted = names[:RECENT] + [(number, name) for number, name in names[RECENT:] if number == step]
     checkpoints = []
     for number, name in wanted:
@@ -102,12 +109,19 @@ def recent(run: Path, step: int | None = None) -> list[Checkpoint]:
             if checkpoint.step != number:
                 return scan(run)  # Somebody has renamed checkpoints, so names tell nothing.
             checkpoints.append(checkpoint)
+    checkpoints = _in_order(checkpoints, marks)
     has_readable = any(c.header and c.step != step for c in checkpoints)
-    # A Trainer's run keeps what was rolled back, so the record of that may be far behind.
+    # A Trainer's run keeps what was rolled back, and an older one has no marks to say so.
     is_trainers = any(c.header and c.header.prefix != "step" for c in checkpoints)
-    if len(names) > RECENT and (is_trainers or not has_readable):
+    if len(names) > RECENT and (is_trainers or not has_readable or rolled_back(checkpoints)):
         return scan(run)
-    return newest_first(checkpoints)
+    return checkpoints
+
+
+def _in_order(
+    examined: Iterable[Checkpoint | None], marks: frozenset[Rollback]
+) -> list[Checkpoint]:
+    return with_marks(newest_first([checkpoint for checkpoint in examined if checkpoint]), marks)
 
 
 class History:
@@ -117,7 +131,7 @@ class History:
         self._seen: dict[str, Checkpoint | None] = {}
 
     def scan(self, run: Path) -> list[Checkpoint]:
-        names = _step_names(run)
+        names, marks = _steps_and_marks(run)
         seen = {name: _examine(run / name, step) for step, name in names[:RECENT]}
         # A save that replaces an older step drops all later ones, so none of these would be left.
         is_continued = any(self._saw(name, checkpoint) for name, checkpoint in seen.items())
@@ -125,7 +139,7 @@ class History:
         for step, name in names[RECENT:]:
             seen[name] = known[name] if name in known else _examine(run / name, step)
         self._seen = seen
-        return newest_first([checkpoint for checkpoint in seen.values() if checkpoint])
+        return _in_order(seen.values(), marks)
 
     def _saw(self, name: str, checkpoint: Checkpoint | None) -> bool:
         before = self._seen.get(name)
@@ -140,10 +154,12 @@ def has_same_header(manifest: Path, checkpoint: Checkpoint) -> bool:
     return (header.id if header else None) == checkpoint.id
 
 
-def _step_names(run: Path) -> list[tuple[int, str]]:
-    """Return the names that are those of steps, each after its number, highest first."""
-    matches = [STEP_NAME.fullmatch(name) for name in fs.list_directory(run)]
-    return sorted([(int(match[1]), match[0]) for match in matches if match], reverse=True)
+def _steps_and_marks(run: Path) -> tuple[list[tuple[int, str]], frozenset[Rollback]]:
+    """Return the names of a run's steps, each after its number and highest first, and its marks."""
+    names = fs.list_directory(run)
+    matches = map(STEP_NAME.fullmatch, names)
+    steps = sorted([(int(match[1]), match[0]) for match in matches if match], reverse=True)
+    return steps, rollbacks.marked(names)
 
 
 def _examine(directory: Path, step: int) -> Checkpoint | None:

@@ -12,6 +12,7 @@ from mmweights.format.manifest import checksum
 from mmweights.store import fs
 
 _ABANDONED_SECONDS = 24 * 3600
+_WINDOWS = sys.platform == "win32"
 
 
 class Lock:
@@ -26,7 +27,7 @@ class Lock:
     def __init__(self, path: Path, wait: bool = True) -> None:
         self.path = path
         self.held = False
-        self.is_local = False  # If not, the lock may hold on this host only.
+        self.binds_all_hosts = False
         try:
             while not self._try_current_file(wait):
                 self._close()
@@ -42,21 +43,36 @@ class Lock:
         try:
             self.fd = _open_lock_file(self.path)
             self.held = fs.lock(self.fd) if wait else fs.try_lock(self.fd)
-            self.is_local = fs.is_local(self.fd)
+            self.binds_all_hosts = fs.is_local(self.fd) or _WINDOWS  # SMB enforces locks.
             if self.held:
                 return fs.is_same_file(self.fd, self.path)
             if not wait:
                 self._close()
             return True
         except OSError as error:
+            if self.fd is not None and error.errno == errno.EBADF:
+                return not self._remove_when_free(self.fd)
             # ESTALE is how NFS tells that an open file has been removed.
             if error.errno != errno.ESTALE or self.fd is None:
                 raise
             return False
 
+    def _remove_when_free(self, fd: int) -> bool:
+        """Remove another user's lock file once nobody holds it. Return False if we may not.
+
+        NFS gives only a shared lock on a file that is not open for writing.
+        """
+        fs.lock(fd, shared=True)
+        try:
+            if fs.is_same_file(fd, self.path):
+                fs.unlink(self.path)
+        except PermissionError:
+            return False
+        return True
+
     def rules_out(self, work: Path) -> bool:
         """Return whether holding this lock shows that nobody is working in a hidden directory."""
-        return self.held and (self.is_local or work.name.endswith(f"-{signature()}"))
+        return self.held and (self.binds_all_hosts or work.name.endswith(f"-{signature()}"))
 
     def _close(self) -> None:
         fd = self.fd
@@ -75,6 +91,9 @@ class Lock:
                 fs.unlink(self.path)
         finally:
             self._close()
+        if _WINDOWS:  # It deletes no file that is open, so this cannot take another's lock either.
+            with suppress(OSError):
+                fs.unlink(self.path)
 
 
 def _open_lock_file(path: Path) -> int:
@@ -102,7 +121,7 @@ def is_abandoned(directory: Path) -> bool:
     Only a process on this host can be asked. Any counts as gone once the directory is a day old.
     """
     host_id, pid = directory.name.split("-")[-2:]
-    if host_id == _host_id() and sys.platform != "win32":
+    if host_id == _host_id() and not _WINDOWS:
         try:
             os.kill(int(pid), 0)  # Signal 0 only asks whether the process exists.
         except ProcessLookupError:

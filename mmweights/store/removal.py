@@ -1,11 +1,12 @@
 """Take checkpoints off a disk: by retention, by a roll-back, or by name."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from mmweights.store import commit, fs, leftovers, listing, retention, spare
-from mmweights.store.checkpoint import Checkpoint, later_than
+from mmweights.store.checkpoint import Checkpoint, later_than, rollback_to
 from mmweights.store.request import Policy
 from mmweights.store.transaction import Transaction
 
@@ -57,12 +58,17 @@ def prune(run: Path, policy: Policy) -> list[Checkpoint]:
 
 
 def roll_back(run: Path, step: int) -> list[Checkpoint]:
-    """Drop the checkpoints after a step, and return them."""
+    """Drop the checkpoints after a step, also from any copy of the run. Return those here."""
     with Transaction(run) as transaction:
         transaction.take_lock(only_removing=True)
-        later = later_than(step, listing.scan(run))
+        checkpoints = listing.scan(run)
+        rollback = rollback_to(step, time.time(), checkpoints)
+        with suppress(OSError):  # A full disk has room for the mark only afterwards.
+            commit.mark_rollbacks(transaction, [rollback])
+        later = later_than(step, checkpoints)
         for checkpoint in later:
             commit.retire(transaction, checkpoint.path)
+        commit.mark_rollbacks(transaction, [rollback])
         transaction.warn_of_failures()
         return later
 

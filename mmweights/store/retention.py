@@ -49,7 +49,7 @@ def reasons_to_keep(
     if beyond_count:
         too_few = f"damaged ones do not count, and fewer than {count} later ones are intact"
         keep(_until_intact(counted, count, is_intact), too_few)
-    keep((c for c in removable if _is_milestone(c, policy)), "it is a milestone")
+    keep((c for c in removable if is_milestone(c, policy)), "it is a milestone")
     keep((c for c in removable if c.step == policy.protected), "the trainer needs it")
     if all(checkpoint in reasons for checkpoint in loadable):
         return reasons  # Nothing is left for the other rules to keep, and they may have to read.
@@ -66,7 +66,7 @@ def _counted(checkpoints: list[Checkpoint], policy: Policy) -> tuple[list[Checkp
     return checkpoints, policy.count or len(checkpoints)
 
 
-def _is_milestone(checkpoint: Checkpoint, policy: Policy) -> bool:
+def is_milestone(checkpoint: Checkpoint, policy: Policy) -> bool:
     was_saved_as_one = bool(checkpoint.header and checkpoint.header.milestone)
     return was_saved_as_one or policy.is_milestone(checkpoint.step)
 

@@ -1,67 +1,61 @@
-"""Tell whether a draft has the same weights as the checkpoint that it is to replace."""
+"""Tell whether a draft has the same weights as the checkpoint that it is to replace.
+
+Only the manifest of that checkpoint is needed, as its files may be in a mirror.
+"""
 
 from collections.abc import Hashable
 from pathlib import Path
 from typing import NamedTuple
 
-from mmweights.errors import UnreadableError
 from mmweights.format import contents, records
 from mmweights.format.manifest import checksum
-from mmweights.format.records import Manifest, Shard
-from mmweights.store.checkpoint import Checkpoint
-from mmweights.store.manifests import read_manifest
+from mmweights.format.records import Extent, Manifest
 
 
-class _StoredShard(NamedTuple):
-    """The bytes of one shard of a weight."""
+class _Place(NamedTuple):
+    """Where one shard of a weight lies."""
 
-    path: Path
-    offset: int
-    size: int
+    file_name: str
+    extent: Extent
     offset_in_extent: int
-    checksums: tuple[int, ...]  # Of its extent.
 
 
-def has_same_weights(old: Checkpoint, new: Manifest, draft: Path) -> bool:
-    try:
-        old_manifest = read_manifest(old.manifest)
-        old_shards = _shards(old_manifest, [old.path / file.stored for file in old_manifest.files])
-        new_shards = _shards(new, [draft / file.name for file in new.files])
-        if old_shards.keys() != new_shards.keys():
-            return False
-        return all(_are_equal(old_shards[key], new_shards[key]) for key in new_shards)
-    except (UnreadableError, FileNotFoundError):
+def has_same_weights(old: Manifest, new: Manifest, draft: Path) -> bool:
+    old_places = _places(old)
+    new_places = _places(new)
+    if old_places.keys() != new_places.keys():
         return False
+    return all(
+        _are_equal(old_places[key], old.window, new_places[key], draft) for key in new_places
+    )
 
 
-def _shards(manifest: Manifest, paths: list[Path]) -> dict[Hashable, _StoredShard]:
-    """Return the shards of the weights, by all that says what their bytes mean."""
-    shards: dict[Hashable, _StoredShard] = {}
+def _places(manifest: Manifest) -> dict[Hashable, _Place]:
+    """Return the places of the weights' shards, by all that says what their bytes mean."""
+    places: dict[Hashable, _Place] = {}
     for name, node in manifest.contents.weights.items():
         for number, row in enumerate(contents.rows(node)):
             info = manifest.tensors[row]
             for shard in info.shards:
                 key = name, number, info.dtype, shard.start, shard.shape, shard.strides
-                shards[key] = _stored(manifest, paths, shard, info.dtype)
-    return shards
+                file = manifest.files[shard.file]
+                extent = file.extent_at(shard.offset)
+                places[key] = _Place(file.name, extent, shard.offset - extent.offset)
+    return places
 
 
-def _stored(manifest: Manifest, paths: list[Path], shard: Shard, dtype: str) -> _StoredShard:
-    size = records.span(shard.shape, shard.strides) * records.ITEM_SIZES[dtype]
-    extent = manifest.files[shard.file].extent_at(shard.offset)
-    offset_in_extent = shard.offset - extent.offset
-    return _StoredShard(paths[shard.file], shard.offset, size, offset_in_extent, extent.checksums)
-
-
-def _are_equal(old: _StoredShard, new: _StoredShard) -> bool:
-    # Recorded checksums spare the reading, but they depend on where in its file a shard lies.
-    if old.offset_in_extent == new.offset_in_extent and old.checksums == new.checksums:
+def _are_equal(old: _Place, old_window: int, new: _Place, draft: Path) -> bool:
+    if (
+        old.offset_in_extent == new.offset_in_extent
+        and old.extent.checksums == new.extent.checksums
+    ):
         return True
-    return _read_checksums(old) == _read_checksums(new)
-
-
-def _read_checksums(shard: _StoredShard) -> list[int]:
-    with open(shard.path, "rb") as file:
-        file.seek(shard.offset)
-        cuts = records.pieces(0, shard.size, records.WINDOW)
-        return [checksum(file.read(stop - start)) for start, stop in cuts]
+    # Checksums depend on where in its file an extent lies, so cut the new bytes as the old were.
+    start = new.extent.offset + new.offset_in_extent - old.offset_in_extent
+    if start < 0:
+        return False
+    with open(draft / new.file_name, "rb") as file:
+        file.seek(start)
+        cuts = records.pieces(old.extent.offset, old.extent.size, old_window)
+        checksums = tuple(checksum(file.read(last - first)) for first, last in cuts)
+    return checksums == old.extent.checksums

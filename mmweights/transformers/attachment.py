@@ -11,7 +11,7 @@ from mmweights import arguments
 from mmweights.errors import CheckpointError, DamageError, warn
 from mmweights.format import validate
 from mmweights.group import ALONE, Group
-from mmweights.loop.signals import Signals, warn_of_earlier_failures
+from mmweights.loop.signals import Signals, wait_before_exit
 from mmweights.loop.votes import Votes
 from mmweights.ranks.gloo import connect
 from mmweights.ranks.job import world_group
@@ -74,7 +74,7 @@ class Attachment:
             if any(signals):
                 self._signals.exit(signals)
         finally:
-            self._signals.release()
+            self._signals.pass_on()
 
     def signals(self, now: bool = False) -> list[bool]:
         """Return, for each signal that ends a job, whether any rank has had it."""
@@ -82,11 +82,9 @@ class Attachment:
 
     def exit(self, signals: list[bool]) -> NoReturn:
         """Wait until the last save is safe, and pass the signals on."""
-        if self._saved:
-            self._saved.wait()
         for run in self._runs.values():
-            run.join()
-            warn_of_earlier_failures(run)
+            is_here = self._saved and self._saved.path.parent == run.directory
+            wait_before_exit(run, self._saved if is_here else None)
         self.wait()
         self._signals.exit(signals)
 
@@ -108,7 +106,9 @@ class Attachment:
             run.wait_before_reading()
         self._replaces_later_steps = not isinstance(given, bool | None)
         if given is True:
-            return str(resuming.newest_folder(run, group))
+            folder = resuming.newest_folder(run, group)
+            self._run_at(output_dir).catch_up(folder, group)
+            return str(folder)
         if given:
             group.broadcast(
                 "check a folder", partial(resuming.check_named_folder, run, Path(given))

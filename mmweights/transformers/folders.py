@@ -63,7 +63,7 @@ def only_mirrored(run: Run, folder: Path) -> list[Checkpoint]:
     except (DamageError, OSError, KeyError):
         return []  # The Trainer will not resume from it either.
     later = [checkpoint for checkpoint in run.checkpoints() if checkpoint.step > step]
-    local_steps = {checkpoint.step for checkpoint in later if checkpoint.may_be_local}
+    local_steps = {checkpoint.step for checkpoint in later if checkpoint.local_name}
     return [c for c in later if c.header and c.mirror and c.step not in local_steps]
 
 

@@ -4,9 +4,10 @@ import json
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
-from mmweights import load_flat
+from mmweights import CheckpointWarning, load_flat, save_flat
 from mmweights.cli.main import main
 
 
@@ -44,3 +45,12 @@ def test_a_broken_config_stops_nothing_that_does_not_need_it(folder):
     (folder / "config.json").write_text("{")
     load_flat(nn.Sequential(nn.Linear(2, 2)), None, folder)
     assert main(["convert", str(folder), str(folder / "out.safetensors")]) == 0
+
+
+def test_a_config_that_is_lost_to_a_change_in_transformers_is_named(run):
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=8)
+    )
+    del model.generation_config
+    with pytest.warns(CheckpointWarning, match="config is not saved.*generation_config"):
+        save_flat(model, None, run)

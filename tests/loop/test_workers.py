@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from mmweights import Checkpointer
+from tests.support import python, steps_in
 
 
 class Deadlock(torch.utils.data.Dataset):
@@ -61,3 +62,15 @@ def test_a_stuck_worker_ends_on_sigterm_outside_a_block(run, stuck):
     finally:
         if worker.is_alive():
             worker.kill()
+
+
+def test_a_checkpointer_saves_if_torch_has_no_hook_for_its_workers(tmp_path):
+    code = """if True:
+        import torch, torch.utils.data._utils.signal_handling as handling
+        del handling._set_worker_signal_handlers
+        from mmweights import Checkpointer
+        with Checkpointer(torch.nn.Linear(2, 2), None, "run") as run:
+            run.after_step(1)
+    """
+    python("-c", code, cwd=tmp_path)
+    assert steps_in(tmp_path / "run") == [1]

@@ -3,10 +3,10 @@
 import errno
 import json
 import logging
-import os
 import re
 import shutil
 import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -15,42 +15,17 @@ from torch import nn
 from mmweights import (
     CheckpointError,
     CheckpointWarning,
-    checkpoints,
     load,
     load_flat,
     open_flat,
     save_flat,
 )
-from mmweights.arguments import to_location
 from mmweights.cli.main import main
 from mmweights.mirror import remote
 from mmweights.mirror.backend import TransientError
-from mmweights.mirror.bucket import Bucket
 from mmweights.store import fs
-from tests.mirror.places import backend_of, keys
+from tests.mirror.places import backend_of, keys, newest, put, state, steps
 from tests.support import flip, python, state_of, steps_in, tiny_run
-
-
-def state(value):
-    model = nn.Linear(40, 40)
-    model.weight.requires_grad_(False).fill_(7)
-    model.bias.data.fill_(value)
-    return model
-
-
-def put(run, mirror, step, value=None, **options):
-    return save_flat(
-        state(step if value is None else value), None, run, step=step, mirror=mirror, **options
-    )
-
-
-def newest(run, mirror, **options):
-    loaded = load_flat(model := state(-1), None, run, mirror=mirror, **options)
-    return loaded.step, model.bias[0].item()
-
-
-def steps(mirror):
-    return [checkpoint.step for checkpoint in checkpoints(mirror)]
 
 
 def test_a_run_resumes_from_its_mirror_after_its_disk_is_lost(run, mirror):
@@ -143,9 +118,13 @@ def test_a_new_run_does_not_eat_an_old_one(run, mirror, tmp_path):
         put(tmp_path / "new", mirror, 1)
     with pytest.raises(CheckpointError, match="different model"):
         save_flat(*tiny_run(), tmp_path / "new", step=10, mirror=mirror)
-    remote.Mirror.at(to_location(mirror))._listing = []  # As if it had not answered the save.
+    with mock.patch.object(remote.Mirror, "if_answered", return_value=None):
+        remote._mirrors.clear()
+        saved = put(tmp_path / "new", mirror, 1)
     with pytest.raises(CheckpointError, match="already holds step 10"):
-        put(tmp_path / "new", mirror, 1).wait()
+        saved.wait()
+    with pytest.raises(CheckpointError, match="already holds step 10"):
+        put(tmp_path / "new", mirror, 11, keep=1).wait()
     assert keys(mirror) == before
 
 
@@ -184,10 +163,11 @@ def test_a_load_takes_the_newest_intact_checkpoint_of_both_places(run, mirror):
         assert newest(run, mirror) == (2, 2)
     shutil.rmtree(run)
     key = next(key for key in keys(mirror) if key.startswith("step-00000002/model"))
-    backend_of(mirror).write(key, bytes(backend_of(mirror).items()[key].size))
+    backend_of(mirror).write(key, bytes(backend_of(mirror).items("")[key].size))
     with pytest.warns(CheckpointWarning, match="wrong checksum"):
         assert newest(run, mirror) == (1, 1)
-    put(run, mirror, 1, value=5).wait()  # The damaged step is not in its way.
+        load_flat(model := state(5), None, run, mirror=mirror)
+    save_flat(model, None, run, step=1, mirror=mirror).wait()  # The damaged step is not in its way.
     put(run, mirror, 2, value=6).wait()
     assert newest(run / "new", mirror) == (2, 6)
 
@@ -310,19 +290,6 @@ def test_credentials_in_a_url_are_refused_and_not_shown(run, url):
 def test_a_run_is_not_its_own_mirror(run):
     with pytest.raises(ValueError, match="another directory"):
         put(run, run / ".", 1)
-
-
-def test_an_aws_profile_gives_the_keys_and_the_endpoint(run, bucket, tmp_path, monkeypatch):
-    names = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"
-    lines = [f"{name.lower().replace('aws_end', 'end')} = {os.environ[name]}" for name in names]
-    (tmp_path / "config").write_text("\n".join(["[profile job]", *lines]))
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    monkeypatch.setenv("AWS_PROFILE", "job")
-    for name in names:
-        monkeypatch.delenv(name)
-    assert Bucket(to_location(bucket))._store.config["endpoint"].startswith("http://127.0.0.1")
-    put(run, bucket, 1).wait()
-    assert steps(bucket) == [1]
 
 
 def test_a_normal_exit_waits_for_the_copy_and_reports_its_failure(run, mirror, tmp_path):

@@ -3,11 +3,12 @@
 import os
 import shutil
 import warnings
+from contextlib import suppress
 
 import pytest
 import torch.distributed as dist
 
-from mmweights import checkpoints, load_flat, save_flat
+from mmweights import CheckpointError, checkpoints, load_flat, save_flat
 from mmweights.cli.main import main
 from tests.ranks.launch import launch
 from tests.ranks.runs import build, whole
@@ -49,3 +50,27 @@ def test_a_job_resumes_on_its_own_disks_and_on_new_ones(tmp_path, mirror, kind, 
         shutil.rmtree(disk)
     new = [tmp_path / f"new{n}" for n in range(5 - len(disks))]
     assert launch(len(new), _load, kind, new, mirror, environment)[0] == expected
+
+
+def _save_unsent(rank, disks, mirror):
+    model, opt = build("fsdp")
+    mirror.touch()  # It is out of order.
+    for step in (4, 5):
+        train(model, opt)
+        with suppress(CheckpointError):
+            save_flat(model, opt, disks[rank], step=step, metric=step, keep=1, mirror=mirror).wait()
+
+
+def _save_one_more(rank, disks, mirror):
+    model, opt = build("fsdp")
+    save_flat(model, opt, disks[rank], step=6, keep=1, mirror=mirror).wait()
+
+
+@pytest.mark.parametrize("order", ["ab", "ba", "bca"])
+def test_ranks_send_what_an_earlier_job_left_on_their_disks(tmp_path, order):
+    mirror = tmp_path / "mirror"
+    launch(2, _save_unsent, [tmp_path / "a", tmp_path / "b"], mirror)
+    mirror.unlink()
+    launch(len(order), _save_one_more, [tmp_path / name for name in order], mirror)
+    assert [checkpoint.step for checkpoint in checkpoints(mirror)] == [4, 6]
+    assert main(["verify", str(mirror)]) == 0

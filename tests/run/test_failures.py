@@ -125,8 +125,8 @@ def test_wait_raises_for_as_long_as_the_mirror_lacks_the_checkpoint(run, tmp_pat
         with pytest.raises(CheckpointError, match="not a directory"):
             first.wait()
     mirror.unlink()
-    with pytest.raises(CheckpointError, match="not a directory"):
-        first.wait()
+    first.wait()
+    assert steps_in(mirror) == [1]
     save_flat(model, opt, run, mirror=mirror).wait()
     first.wait()
     assert steps_in(mirror) == [1, 2]

@@ -87,7 +87,7 @@ def values():
         "quantized": torch.quantize_per_tensor(base, 0.5, 1, torch.qint8),
         "numpy": [np.arange(6.0).reshape(2, 3).T, np.float32(2), np.array(["ab"]), np.dtype("i2")],
         "torch": [torch.__version__, torch.float16, torch.Size([2]), torch.device("cpu")],
-        "time": [dt.datetime(2020, 1, 2, tzinfo=dt.timezone.utc), dt.date.max, dt.timedelta(1)],
+        "time": [dt.datetime(2020, 1, 2, tzinfo=dt.UTC), dt.date.max, dt.timedelta(1)],
         "containers": [{1}, frozenset([2]), collections.deque([1], 4), collections.Counter("aab")],
         "history": collections.defaultdict(list, train=[1.0]),
         "others": [b"", b"\xff", bytearray(b"a"), 1j, range(3), Decimal("1.5"), UUID(int=5)],

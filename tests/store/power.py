@@ -7,6 +7,7 @@ directory is synced; until then it may survive a power cut or not, whatever beca
 import os
 from dataclasses import dataclass
 
+MARKS = (".retired", ".rollback-")
 READS = {"stat", "list_directory", "read_some", "free_space", "is_sole_user", "lock", "close"}
 
 
@@ -97,11 +98,11 @@ def _applied(directories, changes):
 
 
 def _image(inode, directories, files):
-    """What a reader can see: nested (name, content) pairs, without the hidden names."""
+    """What a reader can see: nested (name, content) pairs, without hidden names but for marks."""
     if inode not in directories:
         return files.get(inode, b"")
     named = directories[inode].items()
-    visible = [(n, i) for n, i in named if i and (not n.startswith(".") or n == ".retired")]
+    visible = [(n, i) for n, i in named if i and (n[0] != "." or n.startswith(MARKS))]
     return tuple((name, _image(child, directories, files)) for name, child in sorted(visible))
 
 

@@ -17,7 +17,7 @@ from mmweights.format import manifest
 from mmweights.format.records import MANIFEST
 from mmweights.state.hidden.lineage import Lineage
 from mmweights.state.live import Live
-from mmweights.store import fs, listing, spare
+from mmweights.store import fs, listing, rollbacks, spare
 from mmweights.store.checkpoint import directory_name
 
 FROZEN = torch.arange(1024.0)  # Large enough for a file of its own, which saves then share.
@@ -76,8 +76,9 @@ def contents(run):
 
 
 def leftovers(run):
-    """What is in a run besides its checkpoints, the spare, and the files that tests put there."""
-    found = [path.name for path in run.glob(".*") if path.name != spare.NAME]
+    """What is in a run besides its checkpoints, its marks, the spare, and the tests' files."""
+    hidden = [path.name for path in run.glob(".*")]
+    found = [name for name in hidden if name != spare.NAME and not rollbacks.marked([name])]
     for directory in (*run.glob("step-*"), *run.glob("tree")):
         ids = {path.name.split("-")[1] for path in directory.glob("*.bin")}
         found += [f"strays in {directory.name}"] * (len(ids) > 1)

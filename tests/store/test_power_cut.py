@@ -18,7 +18,7 @@ from mmweights.saving import add_to_run
 from mmweights.state import capture
 from mmweights.state.live import Live
 from mmweights.store import fs, listing
-from mmweights.store.checkpoint import directory_name
+from mmweights.store.checkpoint import directory_name, not_rolled_back
 from mmweights.store.reader import Reader
 from mmweights.store.request import Policy, SaveRequest
 from mmweights.store.room import give_back_spares
@@ -85,6 +85,16 @@ def fetch(run):
     Run(run).download(Mirror(elsewhere(run)).scan()[0])
 
 
+def with_a_mirror_ahead(run):
+    put(run, 1)
+    put(run / "mirror", 2)
+
+
+def with_the_mirror(run):
+    listed = not_rolled_back(Run(run, run / "mirror").checkpoints())
+    return dict(scenarios.get(checkpoint.location) for checkpoint in listed)
+
+
 SCENARIOS = {
     **scenarios.SCENARIOS,
     "hasty prune": Scenario(steps(1), prune_after_a_save_that_was_not_synced, {1: 1}, {2: 2}),
@@ -103,6 +113,13 @@ SCENARIOS = {
         partial(verified, forgiving=True),
     ),
     "mirror": Scenario(mirrored(1), mirrored(2), {1: 1}, {2: 2}, in_the_mirror),
+    "roll back": Scenario(
+        with_a_mirror_ahead,
+        lambda run: Run(run).roll_back(1),
+        {1: 1, 2: 2},
+        {1: 1},
+        with_the_mirror,
+    ),
     "download": Scenario(lambda run: put(elsewhere(run), 1), fetch, {}, {1: 1}),
 }
 

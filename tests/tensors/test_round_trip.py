@@ -212,7 +212,7 @@ def test_lazy_conjugates_and_negations_are_resolved():
         np.dtype("<f2"),
         np.str_(""),
         "\ud800",
-        dt.timezone.utc,
+        dt.UTC,
     ],
     ids=lambda value: type(value).__name__,
 )

@@ -1,0 +1,122 @@
+"""Compare a run with its mirror, and say what the mirror lacks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mmweights.errors import CheckpointError
+from mmweights.format.records import OVERWRITE, Header, Rollback
+from mmweights.mirror.remote import Mirror
+from mmweights.store import admission, retention
+from mmweights.store.checkpoint import (
+    RECENT,
+    Checkpoint,
+    best_first,
+    newest_first,
+    not_rolled_back,
+    with_marks,
+)
+from mmweights.store.request import Policy
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A run up to its newest checkpoint, beside what has been seen of its mirror."""
+
+    mirror: Mirror
+    local: list[Checkpoint]  # Newest first, with readable headers, and none that was rolled back.
+    policy: Policy
+    rollbacks: frozenset[Rollback]  # Of both places.
+
+    @property
+    def newest(self) -> Checkpoint:
+        return self.local[0]
+
+    def mirrored(self) -> list[Checkpoint]:
+        """Return the mirror's checkpoints that have not been rolled back, newest first."""
+        return not_rolled_back(with_marks(self.mirror.seen(), self.rollbacks))
+
+    def kept_for_good(self) -> list[Checkpoint]:
+        """Return the run's best checkpoints, and then its milestones."""
+        policy = self.policy
+        best = best_first(self.local)[: policy.keep_best]
+        protected = [c for c in self.local if c.step == policy.protected]
+        milestones = [c for c in self.local if retention.is_milestone(c, policy)]
+        return list(dict.fromkeys(best + protected + milestones))
+
+    def missing(self) -> list[Checkpoint]:
+        """Return what is to be sent: the newest, those kept for good, and then the others."""
+        mirrored = self.mirrored()
+        by_step: dict[int, list[Checkpoint]] = {}
+        for checkpoint in mirrored:
+            by_step.setdefault(checkpoint.step, []).append(checkpoint)
+        important = [self.newest, *self.kept_for_good()]
+        # To learn that a checkpoint has all its files takes a download of its manifest.
+        checked = {*important, *self.local[:RECENT]}
+        unwanted = self._expired_on_arrival(mirrored)
+        missing = []
+        for checkpoint in dict.fromkeys(important + self.local):
+            is_intact = (
+                self.mirror.is_intact if checkpoint in checked else self.mirror.may_be_intact
+            )
+            copies = by_step.get(checkpoint.step, ())
+            in_its_place = (c for c in copies if not _gives_way(c, checkpoint) and is_intact(c))
+            if checkpoint not in unwanted and not any(in_its_place):
+                missing.append(checkpoint)
+        return missing
+
+    def _expired_on_arrival(self, mirrored: list[Checkpoint]) -> set[Checkpoint]:
+        """Return what the run keeps only because it lacks better ones that the mirror has."""
+        if not self.policy.retires:
+            return set()
+        local_steps = {checkpoint.step for checkpoint in self.local}
+        others = [c for c in mirrored if c.step < self.newest.step and c.step not in local_steps]
+        both = newest_first(self.local + others)
+        expired = retention.expired(
+            both, self.policy, lambda c: not c.mirror or self.mirror.is_intact(c)
+        )
+        return set(expired) - {self.newest}
+
+    def has_newest(self) -> bool:
+        """Return whether the mirror has the newest checkpoint, or a later save of it, intact."""
+        new = self.newest.header
+        assert new
+        for checkpoint in self.mirrored():
+            old = checkpoint.header
+            is_as_good = old and old.step == new.step and _are_related(old, new)
+            if is_as_good and not _gives_way(checkpoint, self.newest):
+                return self.mirror.is_intact(checkpoint)
+        return False
+
+    def admit_newest(self) -> None:
+        """Raise if the mirror holds another writer's work that the newest checkpoint would undo."""
+        new = self.newest.header
+        assert new
+        others = []
+        for checkpoint in self.mirrored():
+            old = checkpoint.header
+            is_replaced = checkpoint.step == new.step and _gives_way(checkpoint, self.newest)
+            if old and old.id != new.id and not old.is_peer_of(new) and not is_replaced:
+                others.append(checkpoint)
+        copy = self.mirror.as_copy([c for c in others if c.step >= self.newest.step])
+        admission.check_headers(copy, new)
+        same_step = copy.at_step(new.step)
+        if same_step and copy.is_intact(same_step):
+            raise CheckpointError(
+                f"cannot send step {new.step}: {same_step.location} holds another save of it, "
+                "which this run did not know of. Use another mirror, or pass overwrite=True."
+            )
+
+
+def _are_related(old: Header, new: Header) -> bool:
+    """Return whether two saves of a step are the same, or one was allowed to replace the other."""
+    return old.first_id == new.first_id or old.is_peer_of(new)
+
+
+def _gives_way(mirrored: Checkpoint, local: Checkpoint) -> bool:
+    """Return whether a checkpoint in the mirror is to be replaced by the run's of the same step."""
+    old = mirrored.header
+    new = local.header
+    if not old or not new:
+        return True
+    return old.time < new.time and (new.origin == OVERWRITE or _are_related(old, new))
