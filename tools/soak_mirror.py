@@ -44,7 +44,7 @@ def write(trainee: Trainee, run: Path, url: str, style: str, mirrored: Any, read
         mirrored.value = count
         if style == "prune" and count % 2:
             with redirect_stdout(None):
-                command(["prune", url, "--keep=1"])
+                command(["prune", str(run), "--keep=1", "--mirror", url])
 
 
 def check(trainee: Trainee, run: Path, url: str, mirrored: Any) -> None:
