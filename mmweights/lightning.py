@@ -1,6 +1,7 @@
 """Lightning's checkpoints in mmweights' format: Trainer(plugins=FlatCheckpointIO())."""
 
 import errno
+import inspect
 import os
 import tempfile
 import traceback
@@ -23,6 +24,7 @@ from mmweights.format.records import MANIFEST
 from mmweights.run import Run
 from mmweights.saving import save_tree
 from mmweights.sources import native
+from mmweights.state import schedulers
 from mmweights.tensors import codec
 from mmweights.tensors.table import Table
 from mmweights.tensors.writer import Timing, WriteOptions
@@ -32,6 +34,7 @@ __all__ = ["FlatCheckpointIO", "load_from_checkpoint"]
 T = TypeVar("T")
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 _CONFIG_CLASSES = ("hparams_type", "datamodule_hparams_type")  # These hold OmegaConf's classes.
+_STATES = {"lr_schedulers", "callbacks"}
 
 
 class FlatCheckpointIO(CheckpointIO):
@@ -56,6 +59,7 @@ class FlatCheckpointIO(CheckpointIO):
         # A link is replaced, not followed: that of save_last="link" leads to one of the top k.
         target = arguments.to_path(path).absolute()
         tree = _with_storable_hyperparameters(checkpoint)
+        tree = tree | {key: _without_schedule_functions(tree[key]) for key in tree.keys() & _STATES}
         _warn_if_a_logger_uploads()
         Run(target.parent).join_checkpoint(target.name)
         earlier_failures = [
@@ -141,6 +145,15 @@ def _with_attribute_access(value: Any) -> Any:
         return value
     copy = containers.map_children(value, _with_attribute_access)
     return AttributeDict(copy) if has_names else copy
+
+
+def _without_schedule_functions(value: Any, depth: int = 3) -> Any:
+    """Leave the functions out of each scheduler's state. On a load, a scheduler keeps its own."""
+    if schedulers.is_schedule(value):
+        return {key: item for key, item in value.items() if not inspect.isroutine(item)}
+    if depth == 0 or type(value) not in (dict, list):
+        return value
+    return containers.map_children(value, lambda item: _without_schedule_functions(item, depth - 1))
 
 
 def _warn_if_a_logger_uploads() -> None:

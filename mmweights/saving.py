@@ -14,7 +14,7 @@ from mmweights.errors import CheckpointError, warn_of_divergence
 from mmweights.group import ALONE, Group
 from mmweights.mirror.sync import Goal
 from mmweights.ranks.gloo import connect
-from mmweights.ranks.job import world_group
+from mmweights.ranks.job import rank_and_world_size, world_group
 from mmweights.ranks.solo import LoneSave
 from mmweights.run import Run, opening_step
 from mmweights.run.jobs import Job
@@ -230,7 +230,12 @@ class _RunSave:
         self.check_replica_if_deferred()
         if checkpoint.id:
             self._writing.snapshot.lineage.add(checkpoint.id)
-        return Saved(self._path_of(checkpoint.path), checkpoint.step)
+        rank, _ = rank_and_world_size()
+        # One rank's `wait` has to vouch for the mirror, whichever rank has saved.
+        ticket = self._ticket if rank == 0 else None
+        if ticket and checkpoint.header:
+            ticket.upload(Goal(checkpoint.header, replace(self._request, overwrite=False)))
+        return Saved(self._path_of(checkpoint.path), checkpoint.step, None, ticket)
 
     def check_replica_if_deferred(self) -> None:
         """Compare a lone rank's parameters with its peers', if `plan` did not wait for the GPU."""

@@ -9,7 +9,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, NoReturn
 
-from mmweights.errors import MirrorError, warn
+from mmweights.errors import CheckpointError, warn
 from mmweights.loop import workers
 from mmweights.loop.workers import STOPS
 from mmweights.run import Run
@@ -85,10 +85,12 @@ def wait_before_exit(run: Run, saved: Saved | None) -> None:
 
     Raising one would hide the exit status by which a scheduler knows that the job can go on.
     """
+    if saved and saved._job:
+        saved._job.wait()
     try:
         if saved:
             saved.wait()
-    except MirrorError as reason:
+    except CheckpointError as reason:
         warn(f"The last step is saved in {run.path}, but the mirror is behind: {reason}")
     run.join_uploads()
     for error in run.failures.unreported():

@@ -56,7 +56,7 @@ class Backend(Protocol):
         """Write a file whole or not at all, after all that was sent to its folder is durable."""
 
     def send(self, key: str, file: Path) -> None:
-        """Upload a local file. A failure may leave a part of it under the key."""
+        """Upload a local file, whole or not at all."""
 
     def copy(self, source: str, key: str) -> bool:
         """Copy a file without its bytes passing through this machine, or else return False."""

@@ -12,7 +12,6 @@ from mmweights.store.checkpoint import (
     RECENT,
     Checkpoint,
     best_first,
-    newest_first,
     not_rolled_back,
     with_marks,
 )
@@ -25,6 +24,7 @@ class Comparison:
 
     mirror: Mirror
     local: list[Checkpoint]  # Newest first, with readable headers, and none that was rolled back.
+    steps_on_disk: frozenset[int]  # Those of `local`, and any that have been saved since.
     policy: Policy
     rollbacks: frozenset[Rollback]  # Of both places.
 
@@ -53,7 +53,6 @@ class Comparison:
         important = [self.newest, *self.kept_for_good()]
         # To learn that a checkpoint has all its files takes a download of its manifest.
         checked = {*important, *self.local[:RECENT]}
-        unwanted = self._expired_on_arrival(mirrored)
         missing = []
         for checkpoint in dict.fromkeys(important + self.local):
             is_intact = (
@@ -61,21 +60,9 @@ class Comparison:
             )
             copies = by_step.get(checkpoint.step, ())
             in_its_place = (c for c in copies if not _gives_way(c, checkpoint) and is_intact(c))
-            if checkpoint not in unwanted and not any(in_its_place):
+            if not any(in_its_place):
                 missing.append(checkpoint)
         return missing
-
-    def _expired_on_arrival(self, mirrored: list[Checkpoint]) -> set[Checkpoint]:
-        """Return what the run keeps only because it lacks better ones that the mirror has."""
-        if not self.policy.retires:
-            return set()
-        local_steps = {checkpoint.step for checkpoint in self.local}
-        others = [c for c in mirrored if c.step < self.newest.step and c.step not in local_steps]
-        both = newest_first(self.local + others)
-        expired = retention.expired(
-            both, self.policy, lambda c: not c.mirror or self.mirror.is_intact(c)
-        )
-        return set(expired) - {self.newest}
 
     def has_newest(self) -> bool:
         """Return whether the mirror has the newest checkpoint, or a later save of it, intact."""

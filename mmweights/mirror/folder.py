@@ -1,6 +1,7 @@
 """A mirror in a directory, which may be a mount that can neither rename nor link."""
 
 import errno
+import io
 import os
 import re
 import shutil
@@ -8,13 +9,14 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from mmweights.errors import MirrorError
 from mmweights.mirror.backend import Item, Top, TransientError
 from mmweights.store import fs
 from mmweights.store.transaction import new_id
 
-PARTIAL = re.compile(r"\.partial(-[0-9a-f]{8})?")  # What a manifest is called until it is whole.
+PARTIAL = re.compile(r"\.partial(-[0-9a-f]{8})?")  # What a file is called until it is whole.
 _TRANSIENT_ERRORS = {
     errno.EIO,
     errno.ESTALE,
@@ -31,7 +33,7 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._can_rename = True
+        self._has_renames: bool | None = None
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:
@@ -77,42 +79,54 @@ class Folder:
     def write(self, key: str, data: bytes) -> None:
         target = self._path / key
         with self._translating_errors():
-            if not data:
-                os.makedirs(target.parent, exist_ok=True)
-                target.touch()
-            else:
+            if data:
                 for directory, _, _ in os.walk(target.parent):
                     fs.sync_directory(Path(directory))
-                if not self._write_and_rename(target, data):
-                    # On a mounted bucket, a file appears whole when it is closed.
-                    _write_and_sync(target, data)
+                self._put(key, io.BytesIO(data))
+            else:
+                os.makedirs(target.parent, exist_ok=True)
+                target.touch()
             for parent in target.parents:  # Any of them may be new.
                 fs.sync_directory(parent)
                 if os.path.ismount(parent):
                     break
 
-    def _write_and_rename(self, target: Path, data: bytes) -> bool:
-        """Write a file under another name first. Return False if the mount cannot rename."""
-        if not self._can_rename:
-            return False
-        partial = target.with_name(f".partial-{new_id()}")
-        _write_and_sync(partial, data)
-        try:
-            fs.rename(partial, target)
-        except OSError as error:
-            if error.errno not in fs.UNSUPPORTED | {errno.EPERM}:
-                raise
-            self._can_rename = False
-        return self._can_rename
-
     def send(self, key: str, file: Path) -> None:
-        path = self._path / key
         with self._translating_errors(), open(file, "rb") as source:
-            _make_way_for(path)
-            with open(path, "wb") as target:
-                shutil.copyfileobj(source, target, _COPY_BUFFER_SIZE)
-                target.flush()
-                fs.sync_file(target.fileno())
+            self._put(key, source)
+
+    def _put(self, key: str, source: BinaryIO) -> None:
+        """Make a file appear whole: by a rename, or on a mounted bucket, by being closed."""
+        target = self._path / key
+        os.makedirs(target.parent, exist_ok=True)
+        if self._can_rename(target.parent):
+            partial = self._path / Path(key).parts[0] / f".partial-{new_id()}"
+            try:
+                _write_and_sync(partial, source)
+                fs.rename(partial, target)
+            finally:
+                with suppress(OSError):
+                    fs.unlink(partial)
+        else:
+            _write_and_sync(target, source)
+
+    def _can_rename(self, folder: Path) -> bool:
+        """Find out once, with an empty file, whether the mount has renames."""
+        if self._has_renames is None:
+            trial = folder / f".partial-{new_id()}"
+            renamed = folder / f".partial-{new_id()}"
+            trial.touch()
+            try:
+                fs.rename(trial, renamed)
+                fs.unlink(renamed)
+                self._has_renames = True
+            except OSError as error:
+                if error.errno not in fs.UNSUPPORTED | {errno.EPERM}:
+                    raise
+                self._has_renames = False
+                with suppress(OSError):
+                    fs.unlink(trial)
+        return self._has_renames
 
     def copy(self, source: str, key: str) -> bool:
         try:
@@ -167,9 +181,9 @@ def _make_way_for(path: Path) -> None:
     _unlink(path)
 
 
-def _write_and_sync(path: Path, data: bytes) -> None:
+def _write_and_sync(path: Path, source: BinaryIO) -> None:
     _make_way_for(path)
     with open(path, "wb") as file:
-        file.write(data)
+        shutil.copyfileobj(source, file, _COPY_BUFFER_SIZE)
         file.flush()
         fs.sync_file(file.fileno())

@@ -10,7 +10,7 @@ from mmweights.format.records import OVERWRITE, Header, Manifest
 from mmweights.mirror.remote import Mirror
 from mmweights.store import admission
 from mmweights.store.admission import Copy
-from mmweights.store.checkpoint import RECENT, Checkpoint, not_rolled_back, with_marks
+from mmweights.store.checkpoint import RECENT, Checkpoint, not_rolled_back
 from mmweights.store.request import SaveRequest
 
 
@@ -20,7 +20,7 @@ def copy_for_save(
     """Return the mirror's checkpoints in a form that asks the mirror for nothing more."""
 
     def relevant() -> list[Checkpoint]:
-        both = not_rolled_back(with_marks(local + mirror.seen(), frozenset(new.rollbacks)))
+        both = not_rolled_back(local + mirror.seen())
         return [c for c in both if c.mirror and not _is_covered(c, new, request, both)]
 
     def look_closely() -> Copy:
@@ -41,11 +41,15 @@ def copy_for_save(
 
     step = new.step or 0
     checkpoints = relevant()
-    as_seen = Copy(
-        mirror.location, checkpoints, mirror.may_be_intact, mirror.may_be_intact, _unread
-    )
-    if request.overwrite or all(checkpoint.step < step for checkpoint in checkpoints):
+    is_intact = mirror.may_be_intact
+    as_seen = Copy(mirror.location, checkpoints, is_intact, is_intact, _unread)
+    ids_in_the_way = {checkpoint.id for checkpoint in checkpoints if checkpoint.step >= step}
+    if request.overwrite or not ids_in_the_way:
         return as_seen
+    loaded = mirror.last_loaded
+    is_saved_again = loaded and loaded.header.step == step and ids_in_the_way == {loaded.header.id}
+    if loaded and is_saved_again and loaded.header.id in request.provenance.owned:
+        return replace(as_seen, read_manifest=lambda _: loaded)
     # With no answer, the save must not become the successor of a checkpoint that it has not seen.
     unanswered = replace(as_seen, checkpoints=[c for c in checkpoints if c.step != step])
     return mirror.if_answered(look_closely) or unanswered

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from mmweights.errors import CheckpointError, DamageError, UnreadableError
@@ -28,6 +29,7 @@ THREADS = 8
 TOP = ""  # As a folder's name: the mirror's location itself.
 LONGEST_WAIT = 5.0  # The seconds that a save waits to hear from a mirror.
 _CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
+_clock = count(1)  # Puts the looks at mirrors in order.
 _mirrors: dict[tuple[int, Location], Mirror] = {}  # By process: obstore does not survive a fork.
 
 
@@ -35,6 +37,7 @@ _mirrors: dict[tuple[int, Location], Mirror] = {}  # By process: obstore does no
 class _Folder:
     """What the last look at one folder showed."""
 
+    began: int  # When the look did.
     files: dict[str, Item]
     checkpoint: Checkpoint | None = None
     sizes: dict[str, int] | None = None  # Of the files that the manifest lists, once it is read.
@@ -43,7 +46,8 @@ class _Folder:
 class Mirror:
     """Lists and reads the checkpoints in one bucket's folder or one directory.
 
-    It remembers what it has seen, so that a save need look only at the newest folders.
+    It remembers what it has seen, so that a save need look only at the newest folders. Loads, saves
+    and uploads all look, on their own threads. What one saw never replaces what a later look saw.
     """
 
     def __init__(self, location: Location) -> None:
@@ -51,7 +55,12 @@ class Mirror:
         self.names: list[str] = []  # Of the folders as last listed, highest step first.
         self.marks: frozenset[Rollback] = frozenset()
         self.damaged: set[str] = set()  # The ids of checkpoints that a load could not use.
+        self.last_loaded: Manifest | None = None  # In case that step is saved again.
+        self.turn = threading.Lock()  # Held for each round of comparing and sending.
         self._folders: dict[str, _Folder] = {}  # Those that have been looked into.
+        self._top_began = 0
+        self._trusted_since = 0  # A look that began earlier is to be repeated.
+        self._noting = threading.Lock()
         self._has_answered = False
         self._question: threading.Thread | None = None  # The last one that `if_answered` asked.
         self._backend: Backend | None = None
@@ -90,12 +99,14 @@ class Mirror:
 
     def look_once(self, is_wanted: Callable[[int], bool]) -> None:
         """Look into the folders of some steps, unless that has been done before."""
-        unseen = [name for name in self.names if name not in self._folders]
+        folders = self._folders.copy()
+        trusted = {name for name, folder in folders.items() if folder.began > self._trusted_since}
+        unseen = [name for name in self.names if name not in trusted]
         self._look_into([name for name in unseen if is_wanted(step_of(name))])
 
-    def forget(self) -> None:
-        """Have `look_once` look again at all but the newest folders, which every scan does."""
-        self._keep_only(self.names[:RECENT])
+    def distrust(self) -> None:
+        """Have `look_once` look again at the folders that have been seen so far."""
+        self._trusted_since = next(_clock)
 
     def seen(self) -> list[Checkpoint]:
         """Return the checkpoints in the folders that have been looked into, newest first."""
@@ -107,9 +118,9 @@ class Mirror:
         """Return, by folder, the files that the last look showed."""
         return {name: folder.files for name, folder in self._folders.copy().items()}
 
-    def known(self) -> list[Checkpoint] | None:
+    def known(self, ask_again: bool = False) -> list[Checkpoint] | None:
         """Return `seen` for a save, or None if the mirror has never answered. It is asked once."""
-        if not self._has_answered and not self._question:
+        if ask_again or not (self._has_answered or self._question):
             self.if_answered(lambda: self.scan(RECENT, retry=False))
         return self.seen() if self._has_answered else None
 
@@ -143,21 +154,25 @@ class Mirror:
         return present is not None and present.id == checkpoint.id
 
     def _list_top(self, retry: bool) -> list[str]:
+        began = next(_clock)
         top = with_retries(self.backend.top) if retry else self.backend.top()
         names = sorted(filter(STEP_NAME.fullmatch, top.folders), key=step_of, reverse=True)
         if MANIFEST in top.files:
             names = [TOP]
-        self.names = names
-        self._keep_only(names)
-        marks = rollbacks.marked(top.files)
-        if marks != self.marks:  # After a roll-back, any step may have been saved anew.
-            self.marks = marks
-            self.forget()
+        with self._noting:
+            if began > self._top_began:
+                self._top_began = began
+                self._note_top(names, rollbacks.marked(top.files))
         return names
 
-    def _keep_only(self, names: Collection[str]) -> None:
-        for name in self._folders.copy().keys() - names:
-            self._folders.pop(name, None)
+    def _note_top(self, names: list[str], marks: frozenset[Rollback]) -> None:
+        self.names = names
+        for name in self._folders.keys() - names:
+            if self._folders[name].began < self._top_began:
+                del self._folders[name]
+        if marks != self.marks:  # After a roll-back, any step may have been saved anew.
+            self.marks = marks
+            self.distrust()
 
     def _look_into(self, names: list[str]) -> list[Checkpoint]:
         found: list[_Folder] = []
@@ -166,7 +181,7 @@ class Mirror:
 
     def _look_at(self, name: str) -> _Folder:
         """List a folder, and read its header unless the manifest is the one seen before."""
-        folder = _Folder(with_retries(self.backend.items, name))
+        folder = _Folder(next(_clock), with_retries(self.backend.items, name))
         item = folder.files.get(MANIFEST)
         before = self._folders.get(name)
         if before and before.checkpoint and item == before.files[MANIFEST]:
@@ -178,7 +193,9 @@ class Mirror:
                 step = header.step if header and header.step is not None else step_of(name)
                 path = Path(name, MANIFEST)
                 folder.checkpoint = Checkpoint(path, step, header, mirror=self.location)
-        self._folders[name] = folder
+        with self._noting:
+            if folder.began >= self._folders.get(name, folder).began:
+                self._folders[name] = folder
         return folder
 
     # Reading

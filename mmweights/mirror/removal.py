@@ -12,7 +12,7 @@ from mmweights.format import manifest
 from mmweights.format.records import DATA_FILE, MANIFEST, Rollback
 from mmweights.mirror.backend import with_retries
 from mmweights.mirror.folder import PARTIAL
-from mmweights.mirror.remote import THREADS, TOP, Mirror, key_of, step_of
+from mmweights.mirror.remote import THREADS, TOP, Mirror, key_of
 from mmweights.store import listing, retention, rollbacks, windows
 from mmweights.store.checkpoint import Checkpoint, not_rolled_back, rolled_back
 from mmweights.store.listing import RETIRED
@@ -66,10 +66,10 @@ def mark_unfinished(mirror: Mirror, folder: str, files: Collection[str], listed:
         with_retries(mirror.backend.write, key_of(folder, RETIRED), listed)
 
 
-def clear_unfinished(mirror: Mirror, is_abandoned: Callable[[int], bool]) -> None:
-    """Delete what uploads and retirements of some steps left, where there is no manifest."""
+def clear_unfinished(mirror: Mirror, is_abandoned: Callable[[str], bool]) -> None:
+    """Delete what uploads and retirements left in some folders that have no manifest."""
     for folder, seen in mirror.seen_files().items():
-        if folder != TOP and _is_unfinished(seen) and is_abandoned(step_of(folder)):
+        if folder != TOP and _is_unfinished(seen) and is_abandoned(folder):
             files = mirror.files_in(folder)
             if _is_unfinished(files):
                 _clear(mirror, folder, files)

@@ -72,15 +72,25 @@ class Upload:
         """Choose the folder and the files. Frozen ones may be copied from `frozen_source`."""
         new = self._new
         earlier = next((c for c in self._mirror.seen() if c.id == new.header.id), None)
-        faulty = self._mirror.faulty_files(earlier) if earlier else [MANIFEST]
+        folder = earlier.path.name if earlier else self._free_folder()
+        arrived = self._arrived(folder, earlier)
         sources = self._frozen_keys(frozen_source) if frozen_source and not earlier else {}
         files = [
             _Wanted(number, file.stored, file.size, _writer_of(file), sources.get(file.stored))
             for number, file in enumerate(new.files)
-            if file.stored in faulty or MANIFEST in faulty
+            if file.stored not in arrived
         ]
-        folder = earlier.path.name if earlier else self._free_folder()
         return Plan(self._path.name, new.header.id, folder, files, is_new)
+
+    def _arrived(self, folder: str, earlier: Checkpoint | None) -> set[str]:
+        """Return the files that an earlier upload of this checkpoint has put in its folder."""
+        if self._new.header.id in self._mirror.damaged:
+            return set()
+        found = self._mirror.seen_files().get(folder, {})
+        sizes = {name: item.size for name, item in found.items()}
+        # An alias does not show whose file it is, unless the manifest is there too.
+        files = [file for file in self._new.files if earlier or not file.alias]
+        return {file.stored for file in files if sizes.get(file.stored) == file.size}
 
     def _free_folder(self) -> str:
         """Return the first folder for this step in which the upload would write over nothing."""

@@ -99,7 +99,9 @@ def _admit(draft: StepDraft, mirror: Location | None, request: SaveRequest) -> N
     if not mirror:
         draft.begin(request, draft.new_header(request, checkpoints, []), checkpoints)
         return
-    header = draft.new_header(request, checkpoints, Mirror.at(mirror).known())
+    # With the disk empty, all depends on the mirror, which may have been emptied too.
+    known = Mirror.at(mirror).known(ask_again=not checkpoints)
+    header = draft.new_header(request, checkpoints, known)
     mirrored = guard.copy_for_save(Mirror.at(mirror), header, request, checkpoints)
     draft.begin(request, header, checkpoints, mirrored)
 

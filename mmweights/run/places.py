@@ -75,10 +75,13 @@ def open_checkpoint(checkpoint: Checkpoint, io: str, run: Path | None) -> Reader
     reader = _open_if_whole(local_copy, checkpoint, io) if local_copy else None
     if reader:
         return reader
+    mirror = Mirror.at(checkpoint.mirror)
     if isinstance(checkpoint.mirror, Url):
-        mirror = Mirror.at(checkpoint.mirror)
-        return fetch.open_in_bucket(mirror, checkpoint.path.name, io, local_copy, run)
-    return Reader.on_disk(checkpoint.mirror / checkpoint.manifest, io)
+        reader = fetch.open_in_bucket(mirror, checkpoint.path.name, io, local_copy, run)
+    else:
+        reader = Reader.on_disk(checkpoint.mirror / checkpoint.manifest, io)
+    mirror.last_loaded = reader.manifest
+    return reader
 
 
 def _open_if_whole(directory: Path, checkpoint: Checkpoint, io: str) -> Reader | None:

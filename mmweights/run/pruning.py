@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mmweights.errors import CheckpointError, NoCheckpointError, warn
 from mmweights.mirror import removal as mirror_removal
-from mmweights.mirror.remote import Mirror
+from mmweights.mirror.remote import Mirror, step_of
 from mmweights.run import places
 from mmweights.store import listing, removal, retention
 from mmweights.store.checkpoint import Checkpoint, later_than, not_rolled_back, rollback_to
@@ -88,7 +88,7 @@ class _InMirror(_Copy):
         for checkpoint in checkpoints:
             mirror_removal.retire(mirror, checkpoint)
         # A folder after the newest step may be on its way.
-        mirror_removal.clear_unfinished(mirror, lambda step: step < newest_step)
+        mirror_removal.clear_unfinished(mirror, lambda folder: step_of(folder) < newest_step)
 
 
 Listings = dict[_Copy, list[Checkpoint]]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
+from contextlib import nullcontext
 from functools import partial
 from math import inf
 from pathlib import Path
@@ -106,8 +107,9 @@ class UploadQueue:
             raise MirrorError(f"the mirror still lacks this checkpoint: {self._problem}")
 
     def _has_arrived(self, number: int, step: int) -> bool:
-        is_whole = number <= self._arrived_up_to and step < self._oldest_missing_step
-        return is_whole or not self._problem
+        if not self._problem:  # The work ends only when nothing is missing, or on a failure.
+            return True
+        return number <= self._arrived_up_to and step < self._oldest_missing_step
 
     def _work(self) -> None:
         while self._has_work():
@@ -116,10 +118,12 @@ class UploadQueue:
             try:
                 number, is_awaited = self._group.all_reduce("agree on a goal", self._offer, _agree)
                 self._take_goals(number)
-                plan = self._choose(number, is_awaited)
-                if plan:
-                    self._send(number, plan)
-                else:
+                # Another group of ranks may be saving to this run too.
+                with self._mirror.turn if self._group.rank == 0 else nullcontext():
+                    plan = self._choose(number, is_awaited)
+                    if plan:
+                        self._send(number, plan)
+                if not plan:
                     self._done_up_to = number
                     self._set_error(None)
             except BaseException as error:

@@ -41,9 +41,25 @@ class Copy:
         return next((c for c in self.checkpoints if c.header and c.step == step), None)
 
 
-def admit(copy: Copy, new: Header, provenance: Provenance) -> None:
-    """Refuse a save that would precede a checkpoint, or replace one that it may not."""
-    check_headers(copy, new)
+def admit(copies: list[Copy], new: Header, request: SaveRequest) -> None:
+    """Make all the checks that need no new files, against each copy of a run. Its disk is first."""
+    for copy in copies:
+        check_headers(copy, new)
+        _check_replacement(copy, new, request.provenance)
+    # A run's mode and model are those of its disk, as a mirror may be behind.
+    ranked = next((copy for copy in copies if recorded_mode(copy.checkpoints)), None)
+    if ranked and new.metric is not None:
+        require_mode(ranked.location, ranked.checkpoints, new.mode)
+    first = next((copy for copy in copies if copy.checkpoints), None)
+    if first and request.policy.retires and _is_another_model(first, new, request.provenance):
+        raise CheckpointError(
+            f"cannot save step {new.step}: {first.location} holds the checkpoints of a model with "
+            "other parameters, which this save would retire. Load from the run first, save to "
+            "another directory, or pass overwrite=True."
+        )
+
+
+def _check_replacement(copy: Copy, new: Header, provenance: Provenance) -> None:
     for old in copy.checkpoints:
         if old.header and old.step == new.step:
             problem = _why_irreplaceable(copy, old, new, provenance)
@@ -54,18 +70,8 @@ def admit(copy: Copy, new: Header, provenance: Provenance) -> None:
                 )
 
 
-def require_same_model(copy: Copy, new: Header, request: SaveRequest) -> None:
-    """Refuse a save whose retention would retire the checkpoints of an unrelated model."""
-    if request.policy.retires and _belongs_to_another_model(copy, new, request.provenance):
-        raise CheckpointError(
-            f"cannot save step {new.step}: {copy.location} holds the checkpoints of a model with "
-            "other parameters, which this save would retire. Load from the run first, save to "
-            "another directory, or pass overwrite=True."
-        )
-
-
 def check_headers(copy: Copy, new: Header) -> None:
-    """Make the checks that need to know nothing of a save but its header."""
+    """Refuse a save that would precede a checkpoint, or take the place of another model's."""
     assert new.step is not None
     for old in copy.checkpoints:
         if not old.header:
@@ -90,8 +96,6 @@ def check_headers(copy: Copy, new: Header) -> None:
                 "{'gen': opt_g, 'disc': opt_d}), use another directory, or pass overwrite=True to "
                 "replace it."
             )
-    if new.metric is not None:
-        require_mode(copy.location, copy.checkpoints, new.mode)
 
 
 def require_mode(run: Location, checkpoints: list[Checkpoint], mode: str) -> None:
@@ -146,7 +150,7 @@ def _why_irreplaceable(
     return None
 
 
-def _belongs_to_another_model(copy: Copy, new: Header, provenance: Provenance) -> bool:
+def _is_another_model(copy: Copy, new: Header, provenance: Provenance) -> bool:
     headers = [checkpoint.header for checkpoint in copy.checkpoints if checkpoint.header]
     if not headers or any(old.id in provenance.related for old in headers):
         return False

@@ -205,9 +205,8 @@ class StepDraft(Draft):
         known = checkpoints + elsewhere
         now = _time_of_save(step, known)
         self._rollbacks = rollbacks_of(known)
-        has_later = any(c.header and c.step > step for c in not_rolled_back(known))
-        if request.overwrite and (has_later or not are_all_known):
-            self._rollbacks = essential([*self._rollbacks, rollback_to(step, now, known)])
+        if request.overwrite:
+            self._add_rollback(step, now, not_rolled_back(known), are_all_known)
         policy = request.policy
         return Header(
             id=new_id(),
@@ -227,6 +226,20 @@ class StepDraft(Draft):
             origin=OVERWRITE if request.overwrite else None,
         )
 
+    def _add_rollback(
+        self, step: int, now: float, checkpoints: list[Checkpoint], are_all_known: bool
+    ) -> None:
+        """Record the roll-back that a save with `overwrite` makes, if it drops anything."""
+        readable = [checkpoint for checkpoint in checkpoints if checkpoint.header]
+        if not are_all_known or any(c.mirror and c.step == step for c in readable):
+            # The mirror's save of this step is dropped too, even if this one never gets there.
+            last_kept = max(step - 1, 0)
+        elif any(checkpoint.step > step for checkpoint in readable):
+            last_kept = step
+        else:
+            return
+        self._rollbacks = essential([*self._rollbacks, rollback_to(last_kept, now, readable)])
+
     def begin(
         self,
         request: SaveRequest,
@@ -240,15 +253,17 @@ class StepDraft(Draft):
         if not request.overwrite and request.metric is not None and not recorded_mode(checkpoints):
             # An older checkpoint may have recorded a mode.
             checkpoints = self._transaction.known.history.scan(self._run)
-        standing = not_rolled_back(with_marks(checkpoints, frozenset(self._rollbacks)))
+        earlier_rollbacks = frozenset(() if request.overwrite else self._rollbacks)
+        standing = not_rolled_back(with_marks(checkpoints, earlier_rollbacks))
         here = Copy.on_disk(self._run, standing, self._transaction.known.verified.recheck)
         copies = [here, elsewhere] if elsewhere else [here]
         if not request.overwrite:
-            self._admit(header, copies)
+            admission.admit(copies, header, request)
         for copy in copies:
             old = copy.at_step(header.step)
             if old and old.header:
                 header = _as_successor(header, old.header, request)
+                self._replaced = None if request.overwrite else (copy, old)
         target = same_step.path if same_step else self._path_for(header)
         if fs.stat(target, follow=False) and not fs.is_directory(target, follow=False):
             raise _refusal(target, "it is a link or a file; remove it")
@@ -271,15 +286,6 @@ class StepDraft(Draft):
             return manifest
         copy, old = self._replaced
         return admission.replacement(copy, old, manifest, self.path)
-
-    def _admit(self, header: Header, copies: list[Copy]) -> None:
-        for copy in copies:
-            admission.admit(copy, header, self._request.provenance)
-            if old := copy.at_step(header.step):
-                self._replaced = copy, old
-        # A run's model is that of its own disk, unless the disk has been lost.
-        first = next((copy for copy in copies if copy.checkpoints), copies[0])
-        admission.require_same_model(first, header, self._request)
 
     def _path_for(self, header: Header) -> Path:
         return self._run / directory_name(header.step or 0, header.prefix)

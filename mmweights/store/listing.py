@@ -133,9 +133,10 @@ class History:
     def scan(self, run: Path) -> list[Checkpoint]:
         names, marks = _steps_and_marks(run)
         seen = {name: _examine(run / name, step) for step, name in names[:RECENT]}
-        # A save that replaces an older step drops all later ones, so none of these would be left.
+        # A save that replaces an older step drops all later ones, or leaves them rolled back.
         is_continued = any(self._saw(name, checkpoint) for name, checkpoint in seen.items())
-        known = self._seen if is_continued else {}
+        has_gone_back = bool(rolled_back(_in_order(seen.values(), marks)))
+        known = self._seen if is_continued and not has_gone_back else {}
         for step, name in names[RECENT:]:
             seen[name] = known[name] if name in known else _examine(run / name, step)
         self._seen = seen

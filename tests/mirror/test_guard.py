@@ -81,3 +81,12 @@ def test_overwrite_holds_though_the_mirror_did_not_answer_the_save(run, mirror, 
     saved.wait()
     assert steps(mirror) == [step]
     assert load_flat(torch.nn.Linear(2, 2), None, mirror).step == step
+
+
+def test_a_step_that_was_loaded_is_saved_again_with_no_answer_from_the_mirror(run, mirror, lost):
+    model, opt = tiny_run()
+    load_flat(model, opt, run, mirror=mirror)
+    with mock.patch.object(Mirror, "if_answered", return_value=None):
+        saved = save_flat(model, opt, run, step=10, metric=0.05, mirror=mirror)
+    saved.wait()
+    assert [checkpoint.metric for checkpoint in checkpoints(mirror)] == [0.05]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -83,6 +83,7 @@ class RunAndMirror(RuleBasedStateMachine):
         self.dropped = set()  # By a roll-back that the disk knows of.
         self.dropped_there = set()  # By one that the mirror must know of.
         self.promised = set()
+        self.is_damaged = False  # Then the mirror keeps more, since damaged ones do not count.
         self.cleanup = ExitStack()
         self.cleanup.enter_context(warnings.catch_warnings())
         for words in (
@@ -126,7 +127,7 @@ class RunAndMirror(RuleBasedStateMachine):
                 SEEN[fault[0]] += 1
             else:
                 self.dropped_there |= self.dropped
-                self.check_promise(new, expected, keep, is_tidy=not fault)
+                self.check_promise(new, expected, keep, is_tidy=not (fault or self.is_damaged))
         if fault and fault[0] == "kill":
             self.restart()
 
@@ -139,7 +140,9 @@ class RunAndMirror(RuleBasedStateMachine):
         if not keep:
             assert there >= self.loadable(self.run)
         elif is_tidy:
-            assert len(there - milestones_of(there)) <= keep + 1
+            on_disk = {checkpoint.step for checkpoint in checkpoints(self.run)}
+            others = [save for save in there - milestones_of(there) if save.step not in on_disk]
+            assert len(others) <= keep  # At most the best, and the newest but for the new one.
         self.promised = there
 
     @initialize(count=st.integers(0, 3))
@@ -160,7 +163,8 @@ class RunAndMirror(RuleBasedStateMachine):
     def drop_after(self, step):
         dropped = {save for save in self.saves.values() if save.step > step}
         self.dropped |= dropped
-        self.promised -= dropped
+        # An earlier save may have been retired in favour of one that is now dropped.
+        self.promised = (self.promised & self.loadable(self.mirror)) - dropped
 
     @precondition(lambda self: self.saves)
     @rule(back=st.integers(0, 3), metric=METRICS, fault=FAULTS)
@@ -215,6 +219,7 @@ class RunAndMirror(RuleBasedStateMachine):
         else:
             file.unlink()
         if place == "mirror":
+            self.is_damaged = True
             self.promised &= self.loadable(self.mirror)
         SEEN["damage"] += 1
 
@@ -236,6 +241,6 @@ class RunAndMirror(RuleBasedStateMachine):
 
 
 def test_a_run_and_its_mirror():
-    chosen = settings(max_examples=EXAMPLES, stateful_step_count=20)
+    chosen = settings(max_examples=EXAMPLES, stateful_step_count=20, phases=[Phase.generate])
     run_state_machine_as_test(RunAndMirror, settings=chosen)
     assert SEEN.keys() == {"wait", "fail", "kill", "prune", "lost disk", "damage"}

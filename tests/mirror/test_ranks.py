@@ -12,7 +12,7 @@ from mmweights import CheckpointError, checkpoints, load_flat, save_flat
 from mmweights.cli.main import main
 from tests.ranks.launch import launch
 from tests.ranks.runs import build, whole
-from tests.support import steps_in, train
+from tests.support import steps_in, tiny_run, train
 
 
 def _save(rank, kind, disks, mirror, environment):
@@ -72,5 +72,42 @@ def test_ranks_send_what_an_earlier_job_left_on_their_disks(tmp_path, order):
     launch(2, _save_unsent, [tmp_path / "a", tmp_path / "b"], mirror)
     mirror.unlink()
     launch(len(order), _save_one_more, [tmp_path / name for name in order], mirror)
-    assert [checkpoint.step for checkpoint in checkpoints(mirror)] == [4, 6]
+    mirrored = [checkpoint.step for checkpoint in checkpoints(mirror)]
+    assert mirrored == steps_in(tmp_path / order[0]) and {4, 6} <= set(mirrored)
     assert main(["verify", str(mirror)]) == 0
+
+
+def _save_each_alone(rank, run, mirror, first_ranks_last_step):
+    """Rank 1 is ahead and cannot reach the mirror, so rank 0 finds its steps saved."""
+    model, opt = tiny_run()
+    if rank == 0:
+        dist.barrier()
+    for step in range(1, first_ranks_last_step + 1 if rank == 0 else 4):
+        options = {"keep": 1, "keep_every": 2, "mirror": None if rank else mirror}
+        saved = save_flat(model, opt, run, step=step, **options)
+    if rank == 1:
+        dist.barrier()
+    saved.wait()
+    return [checkpoint.step for checkpoint in checkpoints(mirror)]
+
+
+@pytest.mark.parametrize("last_step", [2, 3])
+def test_the_first_ranks_wait_vouches_for_what_another_rank_saved(run, tmp_path, last_step):
+    seen, _ = launch(2, _save_each_alone, run, tmp_path / "mirror", last_step)
+    assert 2 in seen and max(seen) >= last_step
+
+
+def _save_together_and_alone(rank, run, mirror):
+    model, opt = tiny_run()
+    for step in range(1, 12, 2):
+        options = {"overwrite": True, "group": dist.group.WORLD}
+        saves = [save_flat(model, opt, run, step=step, mirror=mirror, **options)]
+        if rank == 0:
+            saves.append(save_flat(model, opt, run, step=step + 1, mirror=mirror))
+        for saved in saves:
+            saved.wait()
+
+
+def test_a_group_and_one_of_its_ranks_may_both_save_to_a_mirror(run, tmp_path):
+    launch(2, _save_together_and_alone, run, tmp_path / "mirror")
+    assert [checkpoint.step for checkpoint in checkpoints(tmp_path / "mirror")] == [*range(1, 13)]

@@ -3,12 +3,15 @@
 import errno
 import os
 import shutil
+from unittest import mock
 
 import pytest
+import torch
 
 from mmweights import Checkpointer, CheckpointError, CheckpointWarning, save_flat
 from mmweights.errors import MirrorError
 from mmweights.mirror import folder
+from mmweights.mirror.remote import Mirror
 from mmweights.store import fs
 from tests.forks import call_in_fork
 from tests.mirror.places import backend_of, keys, newest, put, state, steps
@@ -42,14 +45,79 @@ def test_a_checkpoint_that_has_rotted_on_the_disk_is_not_sent(run, tmp_path):
     assert steps(tmp_path / "mirror") == [11, 15]
 
 
-def test_what_the_mirror_would_retire_at_once_is_not_sent(run, mirror, spy):
+def test_the_mirror_keeps_its_own_best_beside_that_of_a_new_disk(run, mirror):
     put(run, mirror, 1, keep=1, metric=0.1).wait()
     shutil.rmtree(run)
-    put(run, None, 2, keep=1, metric=0.5)
-    sent = set()
-    spy("send", lambda key, _: sent.add(key.split("/")[0]))
-    put(run, mirror, 3, keep=1).wait()
-    assert (steps(mirror), sent) == ([1, 3], {"step-00000003"})
+    for step, metric in ((2, 0.5), (3, 0.7), (4, 0.9)):
+        put(run, mirror, step, keep=1, metric=metric).wait()
+    assert steps(mirror) == [1, 2, 4]
+
+
+def test_a_step_that_was_overwritten_during_an_outage_is_not_the_best(run, tmp_path):
+    put(run, mirror := tmp_path / "mirror", 5, metric=0.1).wait()
+    with mock.patch.object(folder.Folder, "send", side_effect=MirrorError("down")):
+        for step, metric in ((5, 0.9), (6, 0.5), (7, 0.7)):
+            with pytest.raises(CheckpointError, match="down"):
+                put(run, mirror, step, keep=1, metric=metric, overwrite=step == 5).wait()
+    assert newest(run, mirror, step="best") == (6, 6)
+    put(run, mirror, 8, keep=1).wait()
+    assert steps(mirror) == [6, 8]
+
+
+def test_another_models_checkpoints_are_never_retired(run, tmp_path):
+    put(tmp_path / "theirs", mirror := tmp_path / "mirror", 1).wait()
+    model = torch.nn.Linear(2, 2)
+    save_flat(model, None, run, step=5)
+    for step in (6, 7):
+        save_flat(model, None, run, step=step, keep=1, mirror=mirror).wait()
+    assert steps(mirror) == [1, 7]
+
+
+def test_a_run_may_change_its_mode_while_the_mirror_is_behind(run, tmp_path, request):
+    put(run, mirror := tmp_path / "mirror", 1, metric=0.1).wait()
+    gate = request.getfixturevalue("gate")
+    put(run, mirror, 2, metric=0.2, mode="max", overwrite=True)
+    saved = put(run, mirror, 3, metric=0.3, mode="max")
+    gate.opened.set()
+    saved.wait()
+    assert newest(mirror, None, step="best") == (3, 3)
+
+
+def test_a_run_and_a_mirror_that_were_both_deleted_start_afresh(run, tmp_path):
+    put(run, mirror := tmp_path / "mirror", 3).wait()
+    shutil.rmtree(run), shutil.rmtree(mirror)
+    save_flat(torch.nn.Linear(2, 2), None, run, keep=1, mirror=mirror).wait()
+    assert steps(mirror) == [1]
+
+
+def test_a_listing_that_answers_late_does_not_undo_what_is_known_since(run, tmp_path, monkeypatch):
+    put(run, mirror := tmp_path / "mirror", 1).wait()
+
+    def top(backend, real=folder.Folder.top):
+        listed = real(backend)
+        monkeypatch.undo()
+        put(run, mirror, 2).wait()
+        return listed
+
+    monkeypatch.setattr(folder.Folder, "top", top)
+    assert len(Mirror.at(mirror).scan()) == 1
+    assert [checkpoint.step for checkpoint in Mirror.at(mirror).seen()] == [2, 1]
+
+
+def test_an_upload_that_is_tried_again_sends_only_the_files_that_had_not_arrived(run, mirror, spy):
+    sent = []
+
+    def fail_the_second(key, _):
+        sent.append(key)
+        if len(sent) == 2:
+            raise MirrorError("down")
+
+    spy("send", fail_the_second)
+    saved = put(run, mirror, 1)
+    with pytest.raises(CheckpointError, match="down"):
+        saved.wait()
+    saved.wait()
+    assert (sent[2:], newest(mirror, None)) == ([sent[1]], (1, 1))
 
 
 @pytest.mark.parametrize("harmed", ["s0.bin", "-0.bin", "manifest.msgpack"])
