@@ -33,6 +33,9 @@ FORK = multiprocessing.get_context("fork")
 
 def write(trainee: Trainee, run: Path, url: str, style: str, mirrored: Any, ready: Any) -> None:
     """Save until killed. `mirrored` has the count of the last save whose wait() returned."""
+    if style == "same step":  # Only a model that has loaded a step may replace it.
+        load_flat(trainee.model, trainee.opt, run, mirror=url, missing_ok=True, rng=False)
+        trainee.moment = trainee.opt.state[trainee.weight]["momentum_buffer"]
     for count in itertools.count(mirrored.value + 1):
         for tensor in (trainee.weight.data, trainee.moment):
             tensor.fill_(count)
