@@ -1,17 +1,22 @@
 """One conversion: check the destination, read the source, choose what to keep, and write it."""
 
+import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from mmweights.errors import CheckpointError
+from mmweights.errors import CheckpointError, join_first_few
 from mmweights.export import casts, drafts, pretrained, safetensors, torch_file
 from mmweights.export.destination import Destination, Format, check_replaceable, from_name
 from mmweights.export.output import Exported
-from mmweights.format.lightning import VERSION_KEY
+from mmweights.format.lightning import LOST_KEY, VERSION_KEY
+from mmweights.format.safetensors import ADAPTER_FILE
 from mmweights.run import Run
 from mmweights.saving import add_to_run
-from mmweights.sources import detect, foreign, native, selection
+from mmweights.sources import chunks, detect, foreign, model_folder, native, selection
+from mmweights.sources.storages import Storages
 from mmweights.state import decode, encode
 from mmweights.state.decode import Decoded
 from mmweights.store.request import SaveRequest
@@ -62,7 +67,9 @@ class _Source(NamedTuple):
 
     location: Location
     contents: Decoded
-    is_step_of_run: bool = False  # Then --step has done its work, by choosing the checkpoint.
+    is_step_of_run: bool  # Then --step has done its work, by choosing the checkpoint.
+    storages: Storages  # Has the values of the tensors that were saved in chunks.
+    companions: dict[str, bytes]  # For --pretrained: the configs and the tokenizer, by file name.
 
 
 class _Written(NamedTuple):
@@ -76,32 +83,37 @@ class _Written(NamedTuple):
 def convert(job: Conversion, progress: Progress | None = None) -> Report:
     """Write the source in the format that the target's name asks for."""
     destination = from_name(job.target, job.shard_size, job.pretrained)
-    foreign_file = detect.require(job.source) if isinstance(job.source, Path) else None
+    found = detect.require(Run(job.source), job.step)
     check_replaceable(destination, job.force)
     if destination.format is Format.RUN and isinstance(job.source, Url) and not job.weights_only:
         return _download(job, progress)
 
-    if foreign_file:
-        source = _read_file(foreign_file, job)
-    else:
-        source = _read_checkpoint(job, destination, progress)
-    contents = _choose(source, job, destination)
-    if destination.format is Format.RUN:
-        written = _save_into_run(contents, job, destination, progress)
-    elif destination.is_model_folder:
-        written = _write_model_folder(contents, job, destination, progress)
-    else:
-        written = _write_files(contents, {}, job, destination, progress)
+    with ExitStack() as cleanup:
+        if found:
+            source = _read_other_format(found, job, cleanup)
+        else:
+            source = _read_checkpoint(job, destination, progress)
+        contents = _choose(source, job, destination)
+        if destination.format is not Format.SAFETENSORS:  # Only that writer takes tensors in parts.
+            contents = chunks.join_in_file(contents, source.storages, _nearest(destination.path))
+        if destination.format is Format.RUN:
+            written = _save_into_run(contents, job, destination, progress)
+        elif destination.is_model_folder:
+            written = _write_model_folder(source, contents, job, destination, progress)
+        else:
+            written = _write_files(source, contents, {}, job, destination, progress)
     return _report(source, written, destination)
 
 
 # Reading
 
 
-def _read_file(file: Path, job: Conversion) -> _Source:
+def _read_other_format(path: Path, job: Conversion, cleanup: ExitStack) -> _Source:
+    contents, storages = cleanup.enter_context(foreign.reading(path))
     # A folder's config describes its whole model, and not a part that a key picks out.
-    with_config = job.pretrained and not job.model_keys
-    return _Source(file, foreign.read(file, with_config=with_config))
+    companions = model_folder.companions_of(path) if job.pretrained and not job.model_keys else {}
+    is_step_of_run = isinstance(job.source, Path) and detect.is_step_of(path, job.source)
+    return _Source(path, contents, is_step_of_run, storages, companions)
 
 
 def _read_checkpoint(
@@ -110,10 +122,18 @@ def _read_checkpoint(
     """Read a checkpoint of mmweights. Its optimizer's files are read only if they are needed."""
     is_safetensors = destination.format is Format.SAFETENSORS
     with_optimizer = not (job.weights_only or is_safetensors)
-    saved = native.read(Run(job.source), job.step, with_optimizer, progress=progress)
+    with_files = job.pretrained and not job.model_keys
+    saved = native.read(
+        Run(job.source), job.step, with_optimizer, progress=progress, with_files=with_files
+    )
     contents = decode.restore_labels(saved.contents)
+    files = dict(saved.files)
+    if ADAPTER_FILE in files:  # PEFT has written it itself, for a Trainer.
+        adapter = _read_adapter(files.pop(ADAPTER_FILE))
+        contents = replace(adapter, step=contents.step)
+    source = _Source(saved.location, contents, not contents.is_tree, Storages(), files)
     if contents.is_tree:
-        return _Source(saved.location, contents)
+        return source
     if destination.format is Format.RUN and not job.weights_only:
         raise CheckpointError(
             f"{saved.location} is an mmweights checkpoint already. Copy the directory, pass "
@@ -121,7 +141,13 @@ def _read_checkpoint(
         )
     if is_safetensors and saved.has_optimizer and not job.weights_only:
         contents = contents.with_note("Left out the optimizer, as safetensors holds only weights.")
-    return _Source(saved.location, contents, is_step_of_run=True)
+    return source._replace(contents=contents)
+
+
+def _read_adapter(data: bytes) -> Decoded:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, ADAPTER_FILE).write_bytes(data)
+        return foreign.read(Path(folder, ADAPTER_FILE), verify=False)
 
 
 # Choosing
@@ -130,7 +156,9 @@ def _read_checkpoint(
 def _choose(source: _Source, job: Conversion, destination: Destination) -> Decoded:
     """Return the part of the source that is to be written, with the step to record."""
     step = None if source.is_step_of_run else job.step
-    if destination.format is Format.TORCH and not job.changes_contents and step is None:
+    source = source._replace(contents=_with_note_of_lost_hyperparameters(source.contents))
+    is_unchanged = not (job.changes_contents or source.contents.rng) and step is None
+    if destination.format is Format.TORCH and is_unchanged:
         return source.contents  # Even a tree with no model in it goes across as it is.
     if step == "best":
         raise CheckpointError(f"--step best needs a run, and {job.source} is not one")
@@ -143,11 +171,23 @@ def _choose(source: _Source, job: Conversion, destination: Destination) -> Decod
     if job.weights_only:
         contents = _only_weights(contents, destination)
     is_plain_safetensors = destination.format is Format.SAFETENSORS and not job.pretrained
+    if contents.rng and destination.format is not Format.RUN:
+        contents = contents.with_note("Left out the generators' states, which only a run holds.")
     if is_plain_safetensors and source.is_step_of_run and pretrained.is_adapted(contents):
         contents = contents.with_note(
             "from_pretrained cannot read a PEFT model's names: use --pretrained."
         )
     return contents
+
+
+def _with_note_of_lost_hyperparameters(contents: Decoded) -> Decoded:
+    lost = contents.tree.get(LOST_KEY) if isinstance(contents.tree, dict) else None
+    if not lost:
+        return contents
+    names = join_first_few(str(name) for by_name in lost.values() for name in by_name)
+    return contents.with_note(
+        f"Pass these to load_from_checkpoint, as they lack their types: {names}."
+    )
 
 
 def _only_weights(contents: Decoded, destination: Destination) -> Decoded:
@@ -157,7 +197,7 @@ def _only_weights(contents: Decoded, destination: Destination) -> Decoded:
     if VERSION_KEY in contents.extra and destination.path.suffix == ".ckpt":
         dropped = ("callbacks", "lr_schedulers")
         extra = {key: value for key, value in contents.extra.items() if key not in dropped}
-    return replace(contents, optimizers={}, extra=extra)
+    return replace(contents, optimizers={}, extra=extra, rng={})
 
 
 # Writing
@@ -175,52 +215,56 @@ def _save_into_run(
 
 
 def _write_model_folder(
-    contents: Decoded, job: Conversion, destination: Destination, progress: Progress | None
-) -> _Written:
-    folder = pretrained.for_folder(contents, job.dtype)
-    destination = replace(destination, path=destination.path.with_name(folder.file_name))
-    written = _write_files(folder.contents, folder.configs, job, destination, progress)
-    return written._replace(target=destination.path.parent)
-
-
-def _write_files(
+    source: _Source,
     contents: Decoded,
-    configs: dict[str, str],
     job: Conversion,
     destination: Destination,
     progress: Progress | None,
 ) -> _Written:
-    """Write the contents and some configs beside them. Nothing appears until all is durable."""
+    folder = pretrained.for_folder(contents, source.companions, job.dtype)
+    destination = replace(destination, path=destination.path.with_name(folder.file_name))
+    written = _write_files(source, folder.contents, folder.files, job, destination, progress)
+    return written._replace(target=destination.path.parent)
+
+
+def _write_files(
+    source: _Source,
+    contents: Decoded,
+    companions: dict[str, bytes],
+    job: Conversion,
+    destination: Destination,
+    progress: Progress | None,
+) -> _Written:
+    """Write the contents and some files beside them. Nothing appears until all is durable."""
     with drafts.hidden_folder(destination) as hidden:
-        draft = replace(destination, path=hidden / destination.path.name)
-        exported = _write_drafts(contents, job.dtype, draft, progress)
-        for name, text in configs.items():
-            (hidden / name).write_text(text, encoding="utf-8")
-        config_drafts = [hidden / name for name in configs]
-        files = drafts.publish(config_drafts + exported.files, destination, job.force)
-    if destination.format is Format.SAFETENSORS:
-        contents = replace(contents, optimizers={})  # So that the report counts none.
+        path = hidden / destination.path.name
+        if destination.format is Format.SAFETENSORS:
+            dtype = layout.dtype_of(job.dtype) if job.dtype else None
+            parts_of = partial(chunks.parts_of, source.storages)
+            shard_size = destination.shard_size
+            exported = safetensors.write(contents, path, dtype, shard_size, progress, parts_of)
+            contents = replace(contents, optimizers={})  # So that the report counts none.
+        else:
+            exported = torch_file.write(_cast(contents, job.dtype, path), path, progress)
+        for name, data in companions.items():
+            (hidden / name).parent.mkdir(exist_ok=True)
+            (hidden / name).write_bytes(data)
+        all_drafts = [*(hidden / name for name in companions), *exported.files]
+        files = drafts.publish(hidden, all_drafts, destination, job.force)
     return _Written(contents, files[-1], Exported(files, exported.notes))
-
-
-def _write_drafts(
-    contents: Decoded, dtype: str | None, draft: Destination, progress: Progress | None
-) -> Exported:
-    """Hand the contents to the writer of the draft's format."""
-    if draft.format is Format.SAFETENSORS:
-        wanted = layout.dtype_of(dtype) if dtype else None
-        return safetensors.write(contents, draft.path, wanted, draft.shard_size, progress)
-    return torch_file.write(_cast(contents, dtype, draft.path), draft.path, progress)
 
 
 def _cast(contents: Decoded, dtype: str | None, target: Path) -> Decoded:
     """Cast the weights ahead of time, for a writer that cannot do so as it writes."""
     if not dtype:
         return contents
-    # The copies go on the target's disk, since the system's temporary folder may be memory.
-    nearest = next(folder for folder in (target, *target.absolute().parents) if folder.is_dir())
-    weights = casts.cast_weights(contents.weights, layout.dtype_of(dtype), nearest)
+    weights = casts.cast_weights(contents.weights, layout.dtype_of(dtype), _nearest(target))
     return replace(contents, weights=weights)
+
+
+def _nearest(target: Path) -> Path:
+    """Return a folder for scratch files on the target's disk. The system's may be memory."""
+    return next(folder for folder in (target, *target.absolute().parents) if folder.is_dir())
 
 
 def _report(source: _Source, written: _Written, destination: Destination) -> Report:

@@ -14,7 +14,7 @@ from torch import Tensor
 from mmweights import arguments
 from mmweights.arguments import StrPath
 from mmweights.errors import CheckpointError, NoCheckpointError, join_first_few, log_done, warn
-from mmweights.format import contents
+from mmweights.format import contents, lightning
 from mmweights.format.records import Node
 from mmweights.group import Group
 from mmweights.ranks import shards
@@ -72,7 +72,8 @@ def load_flat(
         model: A module, or a dict or list of them.
         opt: An optimizer, or a dict or list of them. Without one, their files are not read.
         path: A run directory, one checkpoint's directory, or its manifest. Or another format: a
-            torch.save file, safetensors, an index, or a model's or an adapter's folder.
+            torch.save file, safetensors, an index, a model's or an adapter's folder, or a folder
+            of torch.distributed.checkpoint, of Accelerate or of Hugging Face's Trainer.
             Or the URL of a run or a checkpoint in a bucket.
         step: A number or "best". By default, the newest intact checkpoint.
         extra: Generators and objects with `load_state_dict` to restore, by their saved keys.
@@ -147,7 +148,9 @@ class _Match(NamedTuple):
 def _load(run: Run, live: Live, options: _LoadOptions, group: Group) -> _Outcome:
     """Take steps 2 to 6 on every rank of a group. Nothing live changes before the last."""
     # 2. Choose. A file in another format is the only candidate, and otherwise the run has them.
-    source = foreign.file_or_run(run, live, group, takes_folders=not options.missing_ok)
+    weights_only = not (live.optimizers or live.objects or options.rng)
+    takes_folders = not options.missing_ok
+    source = foreign.file_or_run(run, options.step, live, group, takes_folders, weights_only)
     # 3. Match, and 4. verify. On damage on any rank, `open` tries the next candidate.
     check = partial(_match_and_verify, live=live, options=options, group=group)
     try:
@@ -181,6 +184,8 @@ def _report(outcome: _Outcome, began: float) -> Loaded:
 
 def _match_and_verify(reader: Reader, live: Live, options: _LoadOptions, group: Group) -> _Match:
     """Match names, shapes and ties, and then check the bytes that the match needs."""
+    if lightning.is_lightnings(reader.manifest):
+        reader.manifest = lightning.as_training(reader.manifest)
     loader = Loader(reader, options.verify, options.progress)
     match = _match(loader, live, options, group)
     loader.check()
@@ -204,7 +209,7 @@ def _match(loader: Loader, live: Live, options: _LoadOptions, group: Group) -> _
     optimizer_keys: dict[str, str] = {}
     if own.converted:
         rename_weight = converted.renamer(own, live, options.rename)
-        own, optimizer_keys = converted.with_optimizers(own, live)
+        own, optimizer_keys = converted.with_optimizers(converted.with_objects(own, live), live)
     load = LoadContext(
         loader=loader,
         names=live.names,
@@ -236,6 +241,11 @@ def _allow_fresh_start(path: Location, step: int | str | None, error: Exception)
         raise CheckpointError(f"{error} missing_ok forgives only a run that has not begun.")
     if not isinstance(path, Path):
         return
+    if detect.is_training_folder(path):
+        raise CheckpointError(
+            f"cannot start afresh in {path}: it is one checkpoint of another trainer. To go on "
+            "from it, leave out missing_ok. For a new run, use another directory."
+        )
     if others := numbered.checkpoints_in(path):
         raise CheckpointError(
             f"cannot start afresh in {path}: it holds training checkpoints that are not a run of "
@@ -291,7 +301,8 @@ def open_flat(
         loader.check()
         return _MappedWeights(loader, nodes)
 
-    return foreign.file_or_run(run).open(wanted, check, takes_nan=True).result
+    source = foreign.file_or_run(run, wanted, weights_only=True)
+    return source.open(wanted, check, takes_nan=True).result
 
 
 def load(
@@ -306,19 +317,21 @@ def load(
     A checkpoint from `save_flat` comes back as a dict of "step", "model", "extra" and, if it has
     one, "optimizer".
 
-    A torch.save file comes back as it was saved, and safetensors as a state_dict. `io` and
-    `progress` do not apply to those two.
+    So does a folder of Accelerate or the Trainer that has an optimizer. A torch.save file and a
+    folder of torch.distributed.checkpoint come back as they were saved, and any other model as a
+    state_dict. `io` and `progress` do not apply to other formats.
     """
     run = Run(arguments.to_location(path), io=arguments.io_mode(io))
     verify = arguments.flag(verify, "verify")
     progress = arguments.reporter(progress)
     run.wait_before_reading()
     with arguments.collector_paused():
-        file = detect.find(run.path) if isinstance(run.path, Path) else None
-        if file:
-            saved = foreign.read(file, verify=verify, mapped=False)
-            return saved.tree if saved.is_tree else saved.state_dict()
-        saved = native.read(run, None, mapped=False, progress=progress, verify=verify).contents
+        if found := detect.find(run):
+            saved = foreign.read(found, verify)
+            if not (saved.is_tree or saved.optimizers):
+                return saved.state_dict()
+        else:
+            saved = native.read(run, None, mapped=False, progress=progress, verify=verify).contents
     if saved.is_tree:
         return saved.tree
     whole = {"step": saved.step, "model": saved.state_dict()}

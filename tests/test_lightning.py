@@ -1,3 +1,5 @@
+import dataclasses
+import enum
 import functools
 import json
 import os
@@ -17,8 +19,9 @@ import mmweights
 from mmweights import CheckpointError, CheckpointWarning
 from mmweights.cli.main import main
 from mmweights.lightning import FlatCheckpointIO, load_from_checkpoint
+from mmweights.state import wrappers
 from mmweights.store import fs
-from tests.support import flip, frozen, state_of
+from tests.support import flip, frozen, state_of, tiny_run
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -312,14 +315,88 @@ def test_the_commands_take_its_folder_and_show_steps_and_roles(capsys):
     assert [c["intact"] for c in output("verify", "run", code=3)["checkpoints"]] == [False, True]
 
 
-def test_a_logger_that_would_upload_checkpoints_is_warned_of():
+def test_a_logger_that_would_upload_nothing_is_refused_before_the_first_step():
     from lightning.pytorch.loggers import CSVLogger
 
-    trainer = fit(1)
-    trainer.logger = CSVLogger(".")
-    trainer.logger._log_model = True  # As those of Weights & Biases and MLflow keep it.
-    with pytest.warns(CheckpointWarning, match="log_model"):
-        trainer.save_checkpoint("more.ckpt")
+    logger = CSVLogger(".")
+    logger._log_model = True  # As those of Weights & Biases and MLflow keep it.
+    trainer = L.Trainer(plugins=FlatCheckpointIO(), logger=logger, max_epochs=1, accelerator="cpu")
+    with pytest.raises(CheckpointError, match="log_model"):
+        trainer.fit(Net())
+    assert trainer.global_step == 0
+    L.Trainer(logger=logger, max_epochs=1, accelerator="cpu").fit(Net())
+
+
+def test_a_strategy_that_bypasses_the_plugin_is_refused_before_the_first_step(group):
+    from lightning.pytorch.strategies import ModelParallelStrategy
+
+    class Sharded(Net):
+        def configure_model(self):
+            raise AssertionError("the refusal comes before this")
+
+    strategy = ModelParallelStrategy(1, 1, save_distributed_checkpoint=False)
+    trainer = L.Trainer(plugins=FlatCheckpointIO(), strategy=strategy, accelerator="cpu")
+    with pytest.raises(CheckpointError, match="ModelParallelStrategy"):
+        trainer.fit(Sharded())
+
+
+def test_load_flat_reads_the_plugins_checkpoint_with_its_optimizer():
+    trainer = fit(2)
+    model = Net(seed=1)
+    (opt,), (sched,) = model.configure_optimizers()
+    loaded = mmweights.load_flat(model, opt, "run/last.ckpt", extra={"lr_schedulers": [sched]})
+    assert (loaded.step, state_of(model, opt, sched)) == final_state(trainer)
+
+
+class Size(enum.Enum):
+    SMALL = 4
+    LARGE = 6
+
+
+@dataclasses.dataclass
+class Shape:
+    size: Size
+
+
+class Built(Net):
+    def __init__(self, shape: Shape, activation=nn.ReLU):
+        L.LightningModule.__init__(self)
+        self.save_hyperparameters(logger=False)
+        width = shape.size.value
+        self.net = nn.Sequential(nn.Linear(3, width), activation(), nn.Linear(width, 3))
+
+
+@pytest.mark.filterwarnings("ignore:These hyperparameters")
+def test_load_from_checkpoint_builds_the_trained_model_or_names_the_argument():
+    fit(1, model=Built(Shape(Size.LARGE)), folder="default")
+    loaded = load_from_checkpoint(Built, "default/last.ckpt")
+    assert (loaded.hparams.shape, type(loaded.net[1])) == (Shape(Size.LARGE), nn.ReLU)
+    fit(1, model=Built(Shape(Size.SMALL), nn.Tanh))
+    with pytest.raises(CheckpointError, match=r"Pass them .*: activation=\.\.\.$"):
+        load_from_checkpoint(Built, "run/last.ckpt")
+    assert type(load_from_checkpoint(Built, "run/last.ckpt", activation=nn.Tanh).net[1]) is nn.Tanh
+
+
+@pytest.mark.parametrize("saves_wrapped", [False, True])
+@pytest.mark.parametrize("loads_wrapped", [False, True])
+def test_fabrics_wrappers_leave_no_trace(saves_wrapped, loads_wrapped):
+    fabric = L.Fabric(accelerator="cpu", devices=1)
+    saved, loaded = tiny_run(steps=2), tiny_run(seed=1)
+    mmweights.save_flat(*(fabric.setup(*saved) if saves_wrapped else saved), "run")
+    mmweights.load_flat(*(fabric.setup(*loaded) if loads_wrapped else loaded), "run")
+    assert state_of(*loaded) == state_of(*saved)
+
+
+def test_a_fabric_run_of_format_2_resumes(monkeypatch):
+    """Its writer did not know the wrapper, and so named the optimizer's parameters through it."""
+    fabric = L.Fabric(accelerator="cpu", devices=1)
+    saved, loaded = tiny_run(steps=2), tiny_run(seed=1)
+    with monkeypatch.context() as patch:
+        patch.delitem(wrappers._MODULE_WRAPPERS, "lightning.fabric.wrappers._FabricModule")
+        path = mmweights.save_flat(*fabric.setup(*saved), "run").path
+    assert b"_forward_module.0.weight" in (path / "manifest.msgpack").read_bytes()
+    mmweights.load_flat(*fabric.setup(*loaded), "run")
+    assert state_of(*loaded) == state_of(*saved)
 
 
 @pytest.mark.parametrize("name", ["WandbLogger", "MLFlowLogger"])

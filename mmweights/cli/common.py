@@ -14,6 +14,7 @@ from mmweights import arguments
 from mmweights.errors import NoCheckpointError, UnreadableError, printable
 from mmweights.format import contents, lightning
 from mmweights.format.records import MANIFEST, Manifest
+from mmweights.format.side_files import TRAINER_STATE
 from mmweights.format.values import tensor_row
 from mmweights.run import Run
 from mmweights.run.opened import Opened
@@ -74,13 +75,24 @@ def open_and_check(
 ) -> Opened[T]:
     """Open a checkpoint in any format. Torch is imported only for one that is not ours."""
     run = Run(location)
-    if isinstance(location, Path) and location.name != MANIFEST:
-        is_ours = location.is_dir() and run.checkpoints(step=None)
-        if not is_ours:
-            from mmweights.sources import foreign
+    if is_only_ours(run):
+        return run.open(step, check, takes_nan=True)
+    from mmweights.sources import foreign
 
-            return foreign.file_or_run(run).open(step, check, takes_nan=True)
-    return run.open(step, check, takes_nan=True)
+    return foreign.file_or_run(run, step).open(step, check, takes_nan=True)
+
+
+def is_only_ours(run: Run) -> bool:
+    """Return True if a path surely has nothing in another format. This does not need torch."""
+    path = run.path
+    if not isinstance(path, Path) or path.name == MANIFEST:
+        return True
+    if not path.is_dir() or not run.checkpoints(step=None):
+        return False
+    # A stock Trainer may have added its own steps to a run, or saved one over ours.
+    trainers = [state.parent for state in path.glob(f"checkpoint-*/{TRAINER_STATE}")]
+    is_stock = ((f / "optimizer.pt").exists() or not (f / MANIFEST).exists() for f in trainers)
+    return not any(is_stock) and not (path / "optimizer.pt").exists()
 
 
 def roles(manifest: Manifest) -> list[str | None]:

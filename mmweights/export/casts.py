@@ -17,12 +17,12 @@ from mmweights.transfer.pieces import for_each_window
 
 _ELEMENTS_AT_A_TIME = 1 << 20
 # Eight-bit floats mean nothing without their scales, and are left alone.
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def dtype_after(tensor: Tensor, wanted: torch.dtype | None) -> torch.dtype:
     """Return the dtype that a tensor has once its model is cast to `wanted`, if it is cast."""
-    return wanted if wanted and tensor.dtype in _FLOATS else tensor.dtype
+    return wanted if wanted and tensor.dtype in FLOATS else tensor.dtype
 
 
 def first_names(tensors: dict[str, Tensor]) -> dict[str, str]:

@@ -18,19 +18,20 @@ def hidden_folder(destination: Destination) -> Iterator[Path]:
         yield Path(hidden)
 
 
-def publish(drafts: list[Path], destination: Destination, force: bool) -> list[Path]:
+def publish(hidden: Path, drafts: list[Path], destination: Destination, force: bool) -> list[Path]:
     """Move drafts into place in their order, remove what they replace, and return their paths."""
     for draft in drafts:
         fs.sync_path(draft)
     old_files = check_replaceable(destination, force)  # Again: the writing may have taken minutes.
     folder = destination.path.parent
-    files = [folder / draft.name for draft in drafts]
+    files = [folder / draft.relative_to(hidden) for draft in drafts]
     for draft, file in zip(drafts, files):
         # A shard with a new name stands in for the file or the shards that were there.
         _take_mode(draft, [file, *old_files])
     if len(files) > 1 and files[-1] in old_files:
         fs.unlink(files[-1])  # Or a crash would leave an index over old and new shards mixed.
     for draft, file in zip(drafts, files):
+        file.parent.mkdir(exist_ok=True)
         fs.rename(draft, file)
     fs.sync_directory(folder)
     for old_file in old_files:

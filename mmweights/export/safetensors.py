@@ -3,6 +3,7 @@
 Each tensor goes straight from its source into its file, and is cast and put in order on the way.
 """
 
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from mmweights.store.windows import Progress
 from mmweights.tensors import layout
 
 _Files = dict[str, list[TensorInfo]]  # The tensors of each file, by its name.
+PartsOf = Callable[[Tensor], Iterable[Tensor]]  # Gives a weight's values in row-major order.
 
 
 def write(
@@ -27,6 +29,7 @@ def write(
     dtype: torch.dtype | None,
     shard_size: int | None,
     progress: Progress | None,
+    parts_of: PartsOf,
 ) -> Exported:
     """Write the weights to `path`, or with a `shard_size`, to shards that are named after it."""
     weights = contents.weights
@@ -36,7 +39,7 @@ def write(
     ties = {name: first for name, first in first_name.items() if name != first}
     stored = [info for info in infos if info.name not in ties]
     files = _deal(stored, path.name, shard_size)
-    _write_files(files, path.parent, contents, ties, progress)
+    _write_files(files, path.parent, contents, ties, progress, parts_of)
     paths = [path.with_name(name) for name in files]
     if shard_size:
         index = path.with_name(path.name + safetensors.INDEX_SUFFIX)
@@ -72,7 +75,12 @@ def _deal(tensors: list[TensorInfo], file_name: str, shard_size: int | None) -> 
 
 
 def _write_files(
-    files: _Files, folder: Path, contents: Decoded, ties: dict[str, str], progress: Progress | None
+    files: _Files,
+    folder: Path,
+    contents: Decoded,
+    ties: dict[str, str],
+    progress: Progress | None,
+    parts_of: PartsOf,
 ) -> None:
     labels = dict(contents.labels)
     if contents.step:
@@ -87,7 +95,8 @@ def _write_files(
             output = ReportingFile(file, progress, total, done)
             for info in in_order:
                 dtype = layout.dtype_of(info.dtype)
-                casts.write_values(info.name, contents.weights[info.name], dtype, output.write)
+                for part in parts_of(contents.weights[info.name]):
+                    casts.write_values(info.name, part, dtype, output.write)
         done += sizes[name]
 
 

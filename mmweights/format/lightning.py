@@ -1,12 +1,16 @@
 """What is known of the dict that Lightning saves. Lightning itself is not needed for this."""
 
+from dataclasses import replace
+
 from mmweights.format import nodes
-from mmweights.format.records import Manifest, Node
+from mmweights.format.records import Contents, Manifest, Node
 
 VERSION_KEY = "pytorch-lightning_version"  # Only Lightning's checkpoints have this key.
 # The plugin adds this key. For each dict of hyperparameters, it has the names of those that were
 # OmegaConf's configs, or None if the whole dict was one.
 CONFIGS_KEY = "mmweights_omegaconf"
+# And this one describes those that were left out, or that lost their classes, by name.
+LOST_KEY = "mmweights_not_stored"
 
 _ROLES = {"state_dict": "model", "optimizer_states": "optimizer"}
 
@@ -29,6 +33,52 @@ def step_of(manifest: Manifest) -> int | None:
         if type(step) is int:
             return step
     return manifest.header.step
+
+
+def as_training(manifest: Manifest) -> Manifest:
+    """Return a Trainer's checkpoint as `convert` would make one of Lightning's own file."""
+    extra = _top_level(manifest)
+    state_dict = nodes.unwrapped(extra.pop("state_dict", {}))
+    versions = nodes.children(nodes.module_versions(state_dict))
+    records = {}
+    for number, node in nodes.children(extra.get("optimizer_states")):
+        if record := _optimizer_record(node):
+            records[str(number)] = record
+        else:  # A wrapper's own layout. A load looks for it under these keys.
+            extra["optimizer" if number == 0 else str(number)] = node
+    extra.pop("optimizer_states", None)
+    contents = Contents(
+        weights=dict(nodes.children(state_dict)),
+        metadata={f"{layer}.".lstrip("."): version for layer, version in versions},
+        optimizers=records,
+        extra=extra,
+        converted=True,
+    )
+    header = replace(manifest.header, step=step_of(manifest))
+    return replace(manifest, header=header, contents=contents, ties=[])
+
+
+def _optimizer_record(state_dict: Node) -> dict[str, Node] | None:
+    """Return the record for the node of a standard optimizer's state_dict, or None for another."""
+    other = dict(nodes.children(state_dict))
+    state = dict(nodes.children(other.pop("state", None)))
+    groups = [
+        dict(nodes.children(node)) for _, node in nodes.children(other.pop("param_groups", None))
+    ]
+    if not groups or not all("params" in group for group in groups):
+        return None
+    keys = [[key for _, key in nodes.children(group.pop("params"))] for group in groups]
+    by_position = [state.pop(key, None) for in_group in keys for key in in_group]
+    return {
+        "class": "",
+        "kind": "optimizer",
+        "dtypes": nodes.list_of([]),
+        "sizes": nodes.list_of(map(len, keys)),
+        "groups": nodes.list_of(groups),
+        "state": nodes.list_of(by_position),
+        "other_state": nodes.dict_of(state.items()),
+        "other": other,
+    }
 
 
 def _top_level(manifest: Manifest) -> dict[str, Node]:

@@ -13,6 +13,8 @@ from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
+from mmweights.format import side_files
+
 MANIFEST = "manifest.msgpack"
 ALIGNMENT = 64  # Each extent starts at a multiple of this.
 WINDOW = 4 << 20  # Each part of a file of this size has its own checksums.
@@ -94,6 +96,11 @@ class File:
     def stored(self) -> str:
         """The name that the file has in its directory."""
         return self.alias or self.name
+
+    @property
+    def is_side_file(self) -> bool:
+        """Whether it may be edited or deleted with no harm to its checkpoint."""
+        return self.role == "extra" and side_files.is_side_file(self.alias)
 
     def extent_at(self, offset: int) -> Extent:
         """Return the last extent that starts at or before an offset."""
@@ -217,6 +224,11 @@ class Manifest:
     def aliases(self) -> dict[str, str]:
         """The name of each file that is stored under another, by that other."""
         return {file.alias: file.name for file in self.files if file.alias}
+
+    @property
+    def vital_files(self) -> list[File]:
+        """The files without which the checkpoint is damaged."""
+        return [file for file in self.files if not file.is_side_file]
 
     @property
     def size(self) -> int:

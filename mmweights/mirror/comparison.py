@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mmweights.errors import CheckpointError
 from mmweights.format.records import OVERWRITE, Header, Rollback
 from mmweights.mirror.remote import Mirror
-from mmweights.store import admission, retention
+from mmweights.store import admission, fs, retention
 from mmweights.store.checkpoint import (
     RECENT,
     Checkpoint,
@@ -55,14 +55,25 @@ class Comparison:
         checked = {*important, *self.local[:RECENT]}
         missing = []
         for checkpoint in dict.fromkeys(important + self.local):
-            is_intact = (
-                self.mirror.is_intact if checkpoint in checked else self.mirror.may_be_intact
-            )
-            copies = by_step.get(checkpoint.step, ())
-            in_its_place = (c for c in copies if not _gives_way(c, checkpoint) and is_intact(c))
-            if not any(in_its_place):
+            copies = [c for c in by_step.get(checkpoint.step, ()) if not _gives_way(c, checkpoint)]
+            if checkpoint in checked:
+                copies = [copy for copy in copies if self._is_complete(copy, checkpoint)]
+            if not any(map(self.mirror.may_be_intact, copies)):
                 missing.append(checkpoint)
         return missing
+
+    def _is_complete(self, mirrored: Checkpoint, local: Checkpoint) -> bool:
+        """Return whether a copy is intact, and has each side file that is unchanged on the disk."""
+        if not self.mirror.is_intact(mirrored):
+            return False
+        if mirrored.id != local.id:
+            return True
+        sizes = self.mirror.listed_sizes(mirrored) or {}
+        for name in self.mirror.faulty_files(mirrored):
+            status = fs.stat(local.path / name)
+            if status and status.st_size == sizes.get(name):
+                return False
+        return True
 
     def has_newest(self) -> bool:
         """Return whether the mirror has the newest checkpoint, or a later save of it, intact."""

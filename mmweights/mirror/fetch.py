@@ -3,7 +3,7 @@
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -104,6 +104,14 @@ class _BucketFiles(Files):
         file = DataFile(path, fd, self._io != "plain" and fs.is_local(fd))
         self._keys[file] = key_of(self._folder, record.stored)
         return file
+
+    def read_as_it_is(self, name: str) -> bytes | None:
+        with suppress(KeyError, FileNotFoundError):
+            size = self._items[name].size
+            return bytes(
+                with_retries(self._mirror.backend.read, key_of(self._folder, name), 0, size)
+            )
+        return None
 
     def verify(self, extents: FileExtents, damage: Damage) -> Iterator[Task]:
         return checksum_tasks(self, extents, self._manifest.window, damage)

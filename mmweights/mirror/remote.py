@@ -17,6 +17,7 @@ from pathlib import Path
 from mmweights.errors import CheckpointError, DamageError, UnreadableError
 from mmweights.format import manifest
 from mmweights.format.records import MANIFEST, MAX_MANIFEST_BYTES, Header, Manifest, Rollback
+from mmweights.format.side_files import is_side_file
 from mmweights.mirror.backend import Backend, Item, T, with_retries
 from mmweights.mirror.bucket import Bucket
 from mmweights.mirror.folder import Folder
@@ -242,11 +243,12 @@ class Mirror:
 
         Their bytes are not checked, as that would download them.
         """
-        return not self.faulty_files(checkpoint)
+        return all(map(is_side_file, self.faulty_files(checkpoint)))
 
     def has_weights(self, checkpoint: Checkpoint) -> bool:
         """Return `is_intact` for the files other than the optimizer's."""
-        return all(name.startswith("optimizer-") for name in self.faulty_files(checkpoint))
+        faulty = self.faulty_files(checkpoint)
+        return all(name.startswith("optimizer-") or is_side_file(name) for name in faulty)
 
     def faulty_files(self, checkpoint: Checkpoint) -> list[str]:
         """Return the files that lack their sizes, or the manifest if none can be trusted."""

@@ -56,6 +56,7 @@ class Upload:
         self._path = path
         self._data = data
         self._new = new
+        self._side_files: list[str] = []  # They go as they are, and may have been deleted.
         self._began = time.perf_counter()
 
     @staticmethod
@@ -78,7 +79,10 @@ class Upload:
         files = [
             _Wanted(number, file.stored, file.size, _writer_of(file), sources.get(file.stored))
             for number, file in enumerate(new.files)
-            if file.stored not in arrived
+            if file.stored not in arrived and not file.is_side_file
+        ]
+        self._side_files = [
+            f.stored for f in new.files if f.is_side_file and f.stored not in arrived
         ]
         return Plan(self._path.name, new.header.id, folder, files, is_new)
 
@@ -146,6 +150,9 @@ class Upload:
         Any other save's files stay for now. Its writer may be about to put its manifest there.
         """
         mirror = self._mirror
+        for name in self._side_files:
+            if fs.is_file(self._path / name):
+                with_retries(mirror.backend.send, key_of(plan.folder, name), self._path / name)
         replaced = mirror.checkpoint_in(plan.folder)
         self._require_files(plan.folder)
         old_files = mirror.listed_sizes(replaced) if replaced and replaced.id != plan.id else None
@@ -163,7 +170,7 @@ class Upload:
     def _require_files(self, folder: str) -> None:
         files = self._mirror.seen_files().get(folder, {})
         sizes = {name: item.size for name, item in files.items()}
-        if lost := [f.stored for f in self._new.files if sizes.get(f.stored) != f.size]:
+        if lost := [f.stored for f in self._new.vital_files if sizes.get(f.stored) != f.size]:
             raise MirrorError(
                 f"{self._mirror.location / folder} lacks {join_first_few(lost)}, which were sent"
             )

@@ -14,6 +14,7 @@ from mmweights.store.draft import StepDraft
 from mmweights.store.files import Damage
 from mmweights.store.reader import Reader
 from mmweights.store.request import SaveRequest
+from mmweights.store.transaction import write_file
 from mmweights.store.windows import Progress, Task
 
 
@@ -29,7 +30,10 @@ def download(checkpoint: Checkpoint, run: Path, progress: Progress | None) -> Pa
             return draft.target
         with places.open_checkpoint(checkpoint, "auto", None) as reader:
             for index, file in enumerate(reader.manifest.files):
-                _copy_file(reader, index, draft.path / file.name, progress)
+                if not file.is_side_file:
+                    _copy_file(reader, index, draft.path / file.name, progress)
+                elif (data := reader.read_as_it_is(index)) is not None:
+                    write_file(draft.path / file.name, data, sync=True)
             draft.publish(Packed.of(reader.manifest))
         draft.retire_expired(is_in_use=lambda _: False)
     return draft.target

@@ -89,7 +89,7 @@ def _open_if_whole(directory: Path, checkpoint: Checkpoint, io: str) -> Reader |
     with suppress(UnreadableError), ExitStack() as unless_returned:
         if read_header(directory).id == checkpoint.id:
             reader = unless_returned.enter_context(Reader.on_disk(directory / MANIFEST, io))
-            if all(fs.stat(directory / file.stored) for file in reader.manifest.files):
+            if all(fs.stat(directory / file.stored) for file in reader.manifest.vital_files):
                 unless_returned.pop_all()
                 return reader
     return None
@@ -99,8 +99,9 @@ def is_complete(checkpoint: Checkpoint) -> bool:
     """Return whether the manifest reads and the files have their sizes. No data is read."""
     try:
         with open_checkpoint(checkpoint, "auto", None) as reader:
-            for index in range(len(reader.manifest.files)):
-                reader.file(index)
+            for index, file in enumerate(reader.manifest.files):
+                if not file.is_side_file:
+                    reader.file(index)
     except UnreadableError:
         return False
     return True

@@ -1,16 +1,25 @@
 """Thin out a run, or roll it back, on its disk and in its mirror alike."""
 
+import json
 import time
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from mmweights.errors import CheckpointError, NoCheckpointError, warn
+from mmweights.errors import CheckpointError, NoCheckpointError, UnreadableError, warn
+from mmweights.format.side_files import TRAINER_STATE, best_step
 from mmweights.mirror import removal as mirror_removal
 from mmweights.mirror.remote import Mirror, step_of
 from mmweights.run import places
 from mmweights.store import listing, removal, retention
-from mmweights.store.checkpoint import Checkpoint, later_than, not_rolled_back, rollback_to
+from mmweights.store.checkpoint import (
+    Checkpoint,
+    later_than,
+    newest_first,
+    not_rolled_back,
+    rollback_to,
+)
 from mmweights.store.directory import KnownDirectory
 from mmweights.store.request import Policy
 from mmweights.store.url import Location, Url
@@ -116,6 +125,22 @@ def recorded_keep_best(listings: Listings) -> int:
     """Return the most that any save asked for. Older checkpoints do not say, and count as 1."""
     headers = [c.header for checkpoints in listings.values() for c in checkpoints if c.header]
     return max((1 if h.keep_best is None else h.keep_best for h in headers), default=1)
+
+
+def trainers_best(listings: Listings) -> int | None:
+    """Return the step that a Trainer will load at its end, as its newest checkpoint names it."""
+    everything = [checkpoint for checkpoints in listings.values() for checkpoint in checkpoints]
+    for checkpoint in not_rolled_back(newest_first(everything)):
+        if checkpoint.header and checkpoint.header.prefix != "step":
+            with suppress(UnreadableError, ValueError):
+                return best_step(json.loads(_trainer_state(checkpoint)))
+    return None
+
+
+def _trainer_state(checkpoint: Checkpoint) -> bytes:
+    with places.open_checkpoint(checkpoint, "auto", None) as reader:
+        aliases = [file.alias for file in reader.manifest.files]
+        return reader.read_as_it_is(aliases.index(TRAINER_STATE)) or b""
 
 
 def prune(listings: Listings, policy: Policy, dry_run: bool) -> Pruned:

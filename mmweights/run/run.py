@@ -218,6 +218,8 @@ class Run:
         policy = Policy(keep, pruning.recorded_keep_best(listings), keep_every)
         if keep_best is not None:
             policy = replace(policy, keep_best=keep_best)
+        if policy.keep_best:
+            policy = replace(policy, protected=pruning.trainers_best(listings))
         return pruning.prune(listings, policy, dry_run)
 
     def roll_back(self, step: int, dry_run: bool = False) -> pruning.Pruned:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -20,12 +19,18 @@ from mmweights.format.records import (
     File,
     Header,
     Manifest,
-    Shape,
     Shard,
     TensorInfo,
     pieces,
 )
-from mmweights.sources.storages import Storages, Stored, find_damaged, require_intact, size_of
+from mmweights.sources.storages import (
+    Place,
+    Storages,
+    Stored,
+    find_damaged,
+    require_intact,
+    size_of,
+)
 from mmweights.state import encode
 from mmweights.state.decode import Decoded
 from mmweights.store import fs
@@ -67,14 +72,6 @@ class _ListedFile:
         return File(os.path.basename(self.data.path), size, tuple(extents), self.role)
 
 
-class _Place(NamedTuple):
-    """Where a tensor's elements are."""
-
-    stored: Stored
-    skip: int  # The bytes of the storage before the first.
-    strides: Shape
-
-
 class _Listing:
     """The files of a manifest, which grow as its tensors are added."""
 
@@ -89,12 +86,18 @@ class _Listing:
         """List a tensor's storage, and return the tensor's row for the manifest."""
         if not tensor.numel():
             return entry.info
-        stored, skip, strides = self._find(tensor) or self._write_to_scratch(tensor)
-        number = self._list(stored, entry.role)
-        shard = Shard(number, stored.offset + skip, entry.start, entry.info.shape, strides)
+        if chunks := self._storages.chunks_of(tensor):
+            boxes = [(chunk.start, chunk.shape, chunk.find()) for chunk in chunks]
+        else:
+            place = self._find(tensor) or self._write_to_scratch(tensor)
+            boxes = [(entry.start, entry.info.shape, place)]
+        shards = []
+        for start, shape, (stored, skip, strides) in boxes:
+            number = self._list(stored, entry.role)
+            shards.append(Shard(number, stored.offset + skip, start, shape, strides))
         device, _, index_text = stored.device.partition(":")
         device_index = int(index_text) if index_text.isdecimal() else None
-        return entry.info._replace(shards=(shard,), device=device, device_index=device_index)
+        return entry.info._replace(shards=tuple(shards), device=device, device_index=device_index)
 
     def unlisted(self) -> list[Stored]:
         """Return the source's storages that no tensor of the manifest lies in."""
@@ -112,15 +115,15 @@ class _Listing:
         self.files[number].storages[stored.offset] = stored
         return number
 
-    def _find(self, tensor: Tensor) -> _Place | None:
+    def _find(self, tensor: Tensor) -> Place | None:
         """Return where the source holds a tensor's values, if it holds them as they are."""
         stored = self._storages.find(tensor)
         if stored is None or not views.is_literal(tensor):
             return None
         skip, _ = views.byte_range(tensor)
-        return _Place(stored, skip, tensor.stride())
+        return Place(stored, skip, tensor.stride())
 
-    def _write_to_scratch(self, tensor: Tensor) -> _Place:
+    def _write_to_scratch(self, tensor: Tensor) -> Place:
         """Append a tensor's values to the scratch file, with its dimensions in their order."""
         end = size_of(self._scratch)
         offset = end + -end % ALIGNMENT
@@ -130,7 +133,7 @@ class _Listing:
             write = partial(fs.write, self._scratch.fd, offset=offset + start)
             with_bytes(in_order, start, stop - start, write)
         stored = Stored(self._scratch, offset, tensor.nbytes, crc=0, device="cpu")
-        return _Place(stored, 0, views.dense_strides(tensor.shape, order))
+        return Place(stored, 0, views.dense_strides(tensor.shape, order))
 
     @cached_property
     def _scratch(self) -> DataFile:
@@ -139,6 +142,8 @@ class _Listing:
 
 class _ForeignFiles(Files):
     """The files of a source in another format, as a `Reader` needs them."""
+
+    has_zeros_between_extents = False
 
     def __init__(
         self, path: Path, storages: Storages, files: list[_ListedFile], unlisted: list[Stored]
@@ -151,6 +156,11 @@ class _ForeignFiles(Files):
 
     def open(self, index: int) -> DataFile:
         return self._files[index].data
+
+    def without_checksums(self) -> list[str]:
+        unchecked = [f for f in self._files if not any(s.crc for s in f.storages.values())]
+        paths = [file.data.path for file in unchecked if not self._storages.is_scratch(file.data)]
+        return list(dict.fromkeys(map(os.path.basename, paths)))
 
     def close(self) -> None:
         self._storages.close()

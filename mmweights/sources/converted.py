@@ -4,16 +4,24 @@ It knows no classes, and names things as its writer did. It may have been conver
 this load, when there were no live objects to help.
 """
 
+import re
 from dataclasses import replace
+from typing import Any
+
+import torch
 
 from mmweights.format import nodes
 from mmweights.format.records import Contents, Node
 from mmweights.sources.keys import keys_for_optimizer
+from mmweights.state import schedulers
 from mmweights.state.live import Live
 from mmweights.state.names import Rename
 from mmweights.state.optimizers.nested import has_own_shape
 from mmweights.state.optimizers.record import as_state_dict, whole_optimizer
 from mmweights.state.wrappers import DDP_PREFIX
+
+# The keys under which the files of Accelerate's and the Trainer's folders are read.
+_USUAL_KEY = re.compile(r"(scheduler|scaler|sampler|dl_state_dict|custom_checkpoint)(_[0-9]+)?")
 
 
 def renamer(saved: Contents, live: Live, rename: Rename) -> Rename:
@@ -71,6 +79,10 @@ def with_optimizers(saved: Contents, live: Live) -> tuple[Contents, dict[str, st
     is_lone = len(live.optimizers) == 1
     if is_lone and len(records) == 1:  # These two belong together, whatever their names.
         records = dict(zip(live.optimizers, records.values()))
+    for name in live.optimizers.keys() - records.keys():
+        # The key of one optimizer among a file's values has underscores for its dots.
+        if name.replace(".", "_") in records.keys() - live.optimizers.keys():
+            records[name] = records.pop(name.replace(".", "_"))
     unmatched = [
         name
         for name, optimizer in live.optimizers.items()
@@ -104,3 +116,35 @@ def _as_one_state_dict(records: dict[str, dict[str, Node]]) -> Node:
     state_dicts = {name: as_state_dict(record) for name, record in records.items()}
     was_list = "0" in state_dicts
     return nodes.list_of(state_dicts.values()) if was_list else state_dicts
+
+
+def kind_of_key(key: str) -> str | None:
+    """Return the kind of object that a folder's file holds, by the key that it was read under."""
+    match = _USUAL_KEY.fullmatch(key)
+    return match[1] if match else None
+
+
+def kind_of_object(value: Any) -> str | None:
+    if isinstance(value, torch.amp.GradScaler):
+        return "scaler" if value.is_enabled() else None
+    return "scheduler" if schedulers.describe(value) else None
+
+
+def with_objects(saved: Contents, live: Live) -> Contents:
+    """Return the contents with each scheduler and scaler under the key that the caller gave it.
+
+    A folder has no keys of the caller's, so those that the caller did not name go by their order.
+    """
+    extra = dict(saved.extra)
+    unclaimed = [key for key in extra if key not in live.objects]
+    for key, value in live.objects.items():
+        if nodes.at(saved.extra, key) is not None:
+            continue
+        kind = kind_of_object(value)
+        source = next((other for other in unclaimed if kind and kind_of_key(other) == kind), None)
+        if source:
+            unclaimed.remove(source)
+            extra[key] = extra.pop(source)
+        elif isinstance(value, torch.amp.GradScaler) and not kind:
+            extra[key] = {}  # One that is off has no state, and so no file.
+    return replace(saved, extra=extra)

@@ -1,7 +1,7 @@
 """Read a file in another format: as a checkpoint for a load, or as decoded contents."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,11 +12,11 @@ from mmweights.group import ALONE, Group
 from mmweights.run import Run
 from mmweights.run.choosing import require_shared
 from mmweights.run.opened import Opened, open_and_check
-from mmweights.sources import as_checkpoint, detect, keys, model_folder, readers
+from mmweights.sources import as_checkpoint, chunks, detect, keys, readers
+from mmweights.sources.gaps import Gaps
 from mmweights.sources.storages import Storages, require_intact
 from mmweights.state.decode import Decoded
 from mmweights.state.live import Live
-from mmweights.store import fs
 from mmweights.store.reader import Reader
 
 T = TypeVar("T")
@@ -24,11 +24,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ForeignFile:
-    """A file in another format, which opens as a `Run` does."""
+    """A file or a folder in another format, which opens as a `Run` does."""
 
     path: Path
     io: str
     live: Live | None  # Helps to tell what is what in somebody's dict.
+    weights_only: bool
+    is_step_of_run: bool  # Then the caller's step has done its work, by choosing the folder.
 
     def open(
         self,
@@ -38,15 +40,33 @@ class ForeignFile:
         takes_nan: bool = False,
     ) -> Opened[T]:
         """Open the file and have the caller check it. Naming a file is enough to read its NaN."""
-        return open_and_check(self.path, partial(self._open_reader, step), check, group)
+        gaps = Gaps()
 
-    def _open_reader(self, step: int | str | None) -> Reader:
+        def check_and_explain(reader: Reader) -> T:
+            try:
+                return check(reader)
+            except CheckpointError as error:
+                error.args += tuple(gaps.missing)
+                raise
+
+        open_reader = partial(self._open_reader, None if self.is_step_of_run else step, gaps)
+        opened = open_and_check(self.path, open_reader, check_and_explain, group)
+        with ExitStack() as unless_returned:
+            unless_returned.enter_context(opened.reader)
+            for message in gaps.warnings:
+                warn(message)
+            unless_returned.pop_all()
+        return opened
+
+    def _open_reader(self, step: int | str | None, gaps: Gaps) -> Reader:
         with ExitStack() as unless_returned:
             storages = unless_returned.enter_context(closing(Storages(self.io)))
-            as_read = readers.read(self.path, storages)
+            as_read = readers.read(self.path, storages, self.weights_only)
             contents = self._split(as_read) if as_read.is_tree else as_read
             if step not in (None, contents.step):
                 raise CheckpointError(f"{self.path} is one checkpoint, and has no step {step!r}")
+            if self.live and contents.folder:
+                gaps.find(self.path, contents, self.live)
             reader = as_checkpoint.reader_of(self.path, contents, storages)
             _warn_of_placeholders(self.path, as_read)
             unless_returned.pop_all()
@@ -55,7 +75,7 @@ class ForeignFile:
     def _split(self, contents: Decoded) -> Decoded:
         """Find the model in a tree. With no live objects, one that shows none stays a tree."""
         try:
-            return keys.split(contents.tree, live=self.live)
+            return keys.split_contents(contents, live=self.live)
         except CheckpointError as error:
             if self.live:
                 raise CheckpointError(f"{self.path}: {error}") from None
@@ -63,43 +83,49 @@ class ForeignFile:
 
 
 def file_or_run(
-    run: Run, live: Live | None = None, group: Group = ALONE, takes_folders: bool = True
+    run: Run,
+    step: int | str | None,
+    live: Live | None = None,
+    group: Group = ALONE,
+    takes_folders: bool = True,
+    weights_only: bool = False,
 ) -> Run | ForeignFile:
-    """Return the file in another format that a run's path stands for, or else the run.
-
-    Unless it `takes_folders`, a directory is a run even if it looks like a model's folder.
-    """
+    """Return what a run's path stands for in another format, as `detect.find` does, or the run."""
     path = run.path
     if not isinstance(path, Path):
         return run
-
-    def look() -> Path | None:
-        if not takes_folders and fs.is_directory(path):
-            return None
-        return detect.find(path)
 
     def compare_ranks(files: list[Path | None]) -> list[Path | None]:
         require_shared(path, [file is not None for file in files])
         return files
 
-    file = group.reduce_scatter("look for another format", look, compare_ranks)
-    return ForeignFile(file, run.io, live) if file else run
+    look = partial(detect.find, run, step, takes_folders)
+    found = group.reduce_scatter("look for another format", look, compare_ranks)
+    if not found:
+        return run
+    return ForeignFile(found, run.io, live, weights_only, detect.is_step_of(found, path))
 
 
-def read(
-    path: Path, *, verify: bool = True, mapped: bool = True, with_config: bool = False
-) -> Decoded:
-    """Return a file's contents, with tensors that are mapped or have memory of their own.
+@contextmanager
+def reading(
+    path: Path, *, verify: bool = True, mapped: bool = True
+) -> Iterator[tuple[Decoded, Storages]]:
+    """Yield the contents at a path, with tensors that are mapped or have memory of their own.
 
-    `with_config` also reads the config of the model's folder that the file is in, if it is in one.
+    A tensor that was saved in chunks is a stand-in. `chunks.py` reads its values within the block.
     """
     with closing(Storages(mapped=mapped)) as storages:
         contents = readers.read(path, storages)
         if verify:
             require_intact(storages.ranges())
-    _warn_of_placeholders(path, contents)
-    pretrained = model_folder.config_beside(path) if with_config else None
-    return replace(contents, pretrained=pretrained, converted=True)
+        _warn_of_placeholders(path, contents)
+        yield replace(contents, converted=True), storages
+
+
+def read(path: Path, verify: bool) -> Decoded:
+    """Return the contents at a path, with tensors that have memory of their own."""
+    with reading(path, verify=verify, mapped=False) as (contents, storages):
+        return chunks.join_in_memory(contents, storages, verify)
 
 
 def _warn_of_placeholders(path: Path, contents: Decoded) -> None:

@@ -13,7 +13,7 @@ def read(path: Path) -> dict[str, Path]:
     """Return the file that holds each weight. All of them exist, inside the index's folder."""
     files = {}
     for name, file in _read_weight_map(path).items():
-        if not _stays_inside(file):
+        if not stays_inside(file):
             raise _unusable(path, f"expected a file inside its folder for {name}; found {file!r}")
         files[name] = path.parent / file
     for file in dict.fromkeys(files.values()):
@@ -35,7 +35,7 @@ def _read_weight_map(path: Path) -> dict[str, Any]:
     return weight_map
 
 
-def _stays_inside(file: Any) -> bool:
+def stays_inside(file: Any) -> bool:
     """Return whether a value is a relative path that does not lead out of its folder."""
     if not isinstance(file, str) or "\0" in file:
         return False

@@ -1,5 +1,6 @@
 """Decide which keys of somebody's dict are the model, the optimizers and the step."""
 
+import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
@@ -17,12 +18,14 @@ from mmweights.state.decode import Decoded
 from mmweights.state.live import Live
 from mmweights.state.optimizers.nested import has_own_shape, present_state
 from mmweights.state.optimizers.record import is_standard
+from mmweights.state.schedulers import is_schedule
 from mmweights.state.wrappers import DDP_PREFIX, bare_name
 
 # The keys that people use, each list with the likeliest first.
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module", "net", "weights")
 _OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_state", "optim", "opt")
 _STEP_KEYS = ("step", "global_step", "steps", "iteration", "iter_num", "iter", "epoch")
+_STEP_IN_NAME = re.compile(r"(?:step|iter|iteration)s?[-_=]?([0-9]{1,18})|checkpoint-([0-9]{1,18})")
 _MODEL_DEPTH = 3  # How many levels below the top a model is looked for.
 
 _Tree = Mapping[str, Any]
@@ -63,6 +66,20 @@ def split(
     return _with_step(contents, _beside(tree, optimizers) | beside_model | rest)
 
 
+def split_contents(
+    contents: Decoded,
+    model_keys: Sequence[str] = (),
+    optimizer_keys: Sequence[str] = (),
+    live: Live | None = None,
+) -> Decoded:
+    """Call `split` on the tree of some contents, and keep all else that is known of them."""
+    found = split(contents.tree, model_keys, optimizer_keys, live)
+    found = replace(
+        found, pretrained=contents.pretrained, converted=contents.converted, folder=contents.folder
+    )
+    return with_step_of_folder(found) if contents.folder else found
+
+
 def _beside(tree: _Tree, paths: Iterable[str]) -> dict[str, Any]:
     """Return what is in the same container as any of some nested paths, by its last key."""
     values = {}
@@ -99,7 +116,11 @@ def _find_model(tree: _Tree, live: Live | None) -> list[str]:
         not_objects = {key: model for key, model in candidates.items() if key not in live.objects}
         candidates = not_objects or candidates
         live_names = live_names.union(*live.names.parameters.values())
-    if tensor_keys & live_names or (tensor_keys and not candidates):
+    has_usual_key = any(last_key(path) in _MODEL_KEYS for path in candidates)
+    has_layers_at_top = not (live or has_usual_key) and any(
+        key.endswith(".weight") for key in tensor_keys
+    )
+    if tensor_keys & live_names or has_layers_at_top or (tensor_keys and not candidates):
         return []
     best = _best_fitting(candidates, live_names)
     if len(best) == 1:
@@ -174,14 +195,14 @@ def _read_models(tree: _Tree, paths: Sequence[str], keeps_names: bool) -> Decode
         raise CheckpointError(
             f"{join_first_few(map(repr, paths))} does not hold a model's state_dict"
         )
-    return _as_one_model(model) if is_state_dict(model) else _as_several_models(model)
+    return _as_one_model(model) if is_state_dict(model) else as_several_models(model)
 
 
 def _as_one_model(state_dict: _Tree) -> Decoded:
     return Decoded(weights=dict(state_dict), metadata=dict(getattr(state_dict, "_metadata", {})))
 
 
-def _as_several_models(state_dicts: Mapping[Any, _Tree]) -> Decoded:
+def as_several_models(state_dicts: Mapping[Any, _Tree]) -> Decoded:
     """Return the weights of several models, each with its model's name in front."""
     by_name = {_as_name(key): state_dict for key, state_dict in state_dicts.items()}
     weights = {}
@@ -272,7 +293,7 @@ def _optimizers_in(value: Any, path: str) -> dict[str, Any]:
         return {}
     if not all(map(is_optimizer, containers.child_values(value))):
         return {}
-    return {_as_name(key): optimizer for key, optimizer in containers.children(value).items()}
+    return {str(key): optimizer for key, optimizer in containers.children(value).items()}
 
 
 def _name_optimizers(values_by_path: _Tree) -> dict[str, Any]:
@@ -313,3 +334,28 @@ def _with_step(contents: Decoded, values: _Tree) -> Decoded:
             contents = contents.with_note("The step is the value of 'epoch'; --step sets another.")
         return replace(contents, step=step)
     return contents
+
+
+def with_step_of_folder(contents: Decoded) -> Decoded:
+    """Return a training folder's contents with a step, which it seldom has at its top."""
+    if contents.step is not None:
+        return contents
+    loop_states = [
+        v for v in contents.extra.values() if isinstance(v, Mapping) and not is_schedule(v)
+    ]
+    steps = [as_step(state.get(key)) for state in loop_states for key in ("step", "global_step")]
+    if found := [step for step in steps if step is not None]:
+        return replace(contents, step=found[0])
+    if match := _STEP_IN_NAME.search(contents.folder):
+        return replace(contents, step=int(match[1] or match[2]))
+    counts = [
+        as_step(state.get("step"))
+        for optimizer in contents.optimizers.values()
+        for state in optimizer["state"].values()
+        if isinstance(state, Mapping)
+    ]
+    step = max(filter(None, counts), default=None)
+    if step is None:
+        return contents
+    note = "The folder has no step, so it is the optimizer's own count; --step sets another."
+    return replace(contents, step=step).with_note(note)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from mmweights.format import contents
+from mmweights.format.safetensors import ADAPTER_FILE
 from mmweights.run import Run
+from mmweights.sources.model_folder import is_companion
 from mmweights.state import decode
 from mmweights.state.decode import Decoded
 from mmweights.store.reader import Reader
@@ -23,6 +25,7 @@ class DecodedCheckpoint(NamedTuple):
     location: Location
     contents: Decoded
     has_optimizer: bool  # Even if that was not read.
+    files: dict[str, bytes]  # What serving needs beside the weights, if that was asked for.
 
 
 def read(
@@ -33,23 +36,37 @@ def read(
     mapped: bool = True,
     progress: Progress | None = None,
     verify: bool = True,
+    with_files: bool = False,
 ) -> DecodedCheckpoint:
     """Read a run's wanted checkpoint. Its tensors are mapped, or have memory of their own."""
 
-    def decode_and_verify(reader: Reader) -> Decoded:
+    def decode_and_verify(reader: Reader) -> tuple[Decoded, dict[str, bytes]]:
         loader = Loader(reader, verify, progress)
         tensor_of_row = _MappedTensors(loader).get if mapped else loader.owned
         decode_node = partial(codec.decode, tensor=tensor_of_row, ready=loader.check)
         decoded = decode.of_manifest(reader.manifest, decode_node, with_optimizer)
         loader.check()
-        return decoded
+        return decoded, _files_for_serving(reader) if with_files else {}
 
     if step is not None and _is_tree(run):
         step = None  # There is nothing to choose from. The caller may record the step instead.
     opened = run.open(step, decode_and_verify)
     opened.reader.close()
     has_optimizer = contents.has_optimizer(opened.reader.manifest.contents)
-    return DecodedCheckpoint(opened.reader.path, opened.result, has_optimizer)
+    decoded, files = opened.result
+    return DecodedCheckpoint(opened.reader.path, decoded, has_optimizer, files)
+
+
+def _files_for_serving(reader: Reader) -> dict[str, bytes]:
+    """Return the configs, the tokenizer and the adapter that a Trainer has put in a checkpoint."""
+    files = {}
+    for index, file in enumerate(reader.manifest.files):
+        if file.role == "extra" and (is_companion(file.alias) or file.alias == ADAPTER_FILE):
+            if not file.is_side_file and (damage := reader.find_damage([index])):
+                raise reader.damage(damage)
+            if (data := reader.read_as_it_is(index)) is not None:
+                files[file.alias] = data
+    return files
 
 
 def _is_tree(run: Run) -> bool:

@@ -1,4 +1,4 @@
-"""Read a file in another format with its own reader, or all the shards that an index lists."""
+"""Read a file or a folder in another format with its own reader, or the shards of an index."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,9 +7,10 @@ from typing import Any
 
 from mmweights.errors import CheckpointError, join_first_few
 from mmweights.format import magic
-from mmweights.sources import detect, index, keys, safetensors, torch_file
+from mmweights.sources import dcp, detect, index, keys, safetensors, torch_file, training_folder
 from mmweights.sources.storages import Storages
 from mmweights.state.decode import Decoded
+from mmweights.store import fs
 from mmweights.store.windows import DataFile
 
 # By the names that `magic.sniff` returns. A reader takes all its tensors from the `Storages`.
@@ -19,8 +20,15 @@ _READERS: dict[str | None, Callable[[DataFile, Storages], Decoded]] = {
 }
 
 
-def read(path: Path, storages: Storages) -> Decoded:
-    """Return the contents of a file or an index, with tensors that come from `storages`."""
+def read(path: Path, storages: Storages, weights_only: bool = False) -> Decoded:
+    """Return the contents at a path that `detect` found, with tensors that come from `storages`.
+
+    With `weights_only`, files that hold no weights may be left unread.
+    """
+    if path.is_dir():
+        if dcp.is_folder(fs.list_directory(path)):
+            return dcp.read(path, storages)
+        return training_folder.read(path, lambda inner: read(inner, storages), weights_only)
     if detect.format_of(path) == detect.INDEX:
         return _read_shards(path, storages)
     return _read_file(path, storages)

@@ -12,7 +12,7 @@ _MAX_STEP_DIGITS = 18  # Any such number fits into a header.
 
 def read(file: DataFile, storages: Storages) -> Decoded:
     """Return a file's weights with their ties, its labels, and the step if a label gives one."""
-    header, data_start = _read_header(file)
+    header, data_start = read_header(file)
     weights = {}
     for name, entry in header.entries.items():
         data = storages.add(file, data_start + entry.start, entry.size)
@@ -27,12 +27,13 @@ def read(file: DataFile, storages: Storages) -> Decoded:
     return Decoded(weights, step=step, labels=labels)
 
 
-def _read_header(file: DataFile) -> tuple[ParsedHeader, int]:
-    """Return a file's header, and the offset of the values that follow it."""
+def read_header(file: DataFile, offset: int = 0) -> tuple[ParsedHeader, int]:
+    """Return the header at an offset of a file, and the offset of the values that follow it."""
     file_size = size_of(file)
     with stream_of(file) as stream:
+        stream.seek(offset)
         length = int.from_bytes(stream.read(LENGTH_BYTES), "little")
-        data_start = LENGTH_BYTES + length
+        data_start = offset + LENGTH_BYTES + length
         try:
             if data_start > file_size or length > MAX_HEADER_BYTES:
                 raise ValueError(f"its header claims {length:,} bytes")

@@ -12,8 +12,7 @@ from mmweights.state.decode import Decoded
 def select(contents: Decoded, model_keys: Sequence[str], optimizer_keys: Sequence[str]) -> Decoded:
     """Return the models and the optimizers with these keys, or with none given, the usual ones."""
     if contents.is_tree:
-        found = keys.split(contents.tree, model_keys, optimizer_keys)
-        return replace(found, pretrained=contents.pretrained, converted=contents.converted)
+        return keys.split_contents(contents, model_keys, optimizer_keys)
     if not model_keys and not optimizer_keys:
         return contents
     # An optimizer that was not asked for counts the parameters of another model.

@@ -1,18 +1,19 @@
 """The open files of a source in another format, and where in them each tensor's memory lies."""
 
+import io
 import os
 import tempfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mmweights.errors import DamageError
-from mmweights.format.records import WINDOW, pieces
+from mmweights.format.records import WINDOW, Shape, pieces
 from mmweights.store import fs, memory, windows
 from mmweights.store.url import Location
 from mmweights.store.windows import DataFile
@@ -30,6 +31,22 @@ class Stored(NamedTuple):
     device: str  # As torch.save notes it, such as "cuda:1".
 
 
+class Place(NamedTuple):
+    """Where a tensor's elements are."""
+
+    stored: Stored
+    skip: int  # The bytes of the storage before the first.
+    strides: Shape
+
+
+class Chunk(NamedTuple):
+    """A box of a tensor that was saved in several."""
+
+    start: Shape
+    shape: Shape
+    find: Callable[[], Place]  # This reads from its file, so it is called only when needed.
+
+
 class Storages:
     """Hands out ranges of files as tensors, and remembers where each came from.
 
@@ -41,8 +58,10 @@ class Storages:
         self._io = io
         self._mapped = mapped
         self._open_files = ExitStack()
+        self._scratch_fds: set[int] = set()
         self._mappings: dict[DataFile, memoryview | None] = {}
         self._by_address: dict[int, Stored] = {}
+        self._chunks: dict[int, list[Chunk]] = {}  # By the address of their tensor's stand-in.
         self._handed_out: list[Tensor] = []  # Kept alive, so that no address is used twice.
 
     def close(self) -> None:
@@ -61,10 +80,14 @@ class Storages:
         is_mapped = self._io == "mmap" or (self._io == "auto" and fs.is_local(fd))
         return DataFile(path, fd, is_mapped)
 
-    def scratch(self, path: Location) -> DataFile:
+    def scratch(self, path: Location, directory: Path | None = None) -> DataFile:
         """Return a file with no name, for bytes that `path` does not hold as they are in memory."""
-        file = self._open_files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        file = self._open_files.enter_context(tempfile.TemporaryFile(dir=directory))  # noqa: SIM115
+        self._scratch_fds.add(file.fileno())
         return DataFile(path, file.fileno(), self._io != "plain")
+
+    def is_scratch(self, file: DataFile) -> bool:
+        return file.fd in self._scratch_fds
 
     def add(
         self, file: DataFile, offset: int, size: int, crc: int = 0, device: str = "cpu"
@@ -82,6 +105,22 @@ class Storages:
         self._by_address[data.data_ptr()] = Stored(file, offset, size, crc, device)
         self._handed_out.append(data)
         return data
+
+    def add_chunked(self, shape: Shape, dtype: torch.dtype, chunks: list[Chunk]) -> Tensor:
+        """Return a stand-in for a tensor in chunks. It has no values: `chunks.py` reads those."""
+        stand_in = torch.empty((), dtype=dtype, device="cpu").expand(shape)
+        self._chunks[stand_in.data_ptr()] = chunks
+        self._handed_out.append(stand_in)
+        return stand_in
+
+    def chunks_of(self, value: Any) -> list[Chunk] | None:
+        """Return the chunks that a value stands in for, if it does."""
+        is_dense = type(value) is Tensor and value.layout is torch.strided
+        return self._chunks.get(value.data_ptr()) if is_dense and self._chunks else None
+
+    @property
+    def has_chunks(self) -> bool:
+        return bool(self._chunks)
 
     def _mapping_of(self, file: DataFile) -> memoryview | None:
         """Return a whole file's copy-on-write mapping, unless it is not to be or cannot be."""
@@ -107,6 +146,35 @@ def stream_of(file: DataFile, mode: str = "rb") -> BinaryIO:
     """Return a Python file at the start of an open file. Closing it leaves that open."""
     os.lseek(file.fd, 0, os.SEEK_SET)
     return open(file.fd, mode, closefd=False)  # type: ignore[return-value]
+
+
+class Section(io.RawIOBase):
+    """A range of an open file, as a Python file of its own."""
+
+    def __init__(self, file: DataFile, offset: int, size: int) -> None:
+        self.file = file
+        self.offset = offset
+        self.size = size
+        self._position = 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, position: int, whence: int = os.SEEK_SET) -> int:
+        position += (0, self._position, self.size)[whence]
+        if position < 0:
+            raise OSError("a position before the start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = memoryview(buffer)[: max(self.size - self._position, 0)]
+        count = fs.read(self.file.fd, wanted, self.offset + self._position)
+        self._position += count
+        return count
 
 
 def find_damaged(ranges: Iterable[Stored]) -> list[Stored]:

@@ -9,18 +9,20 @@ import shutil
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mmweights.errors import CheckpointError
+from mmweights.errors import CheckpointError, join_first_few
 from mmweights.format.magic import ZIP
+from mmweights.format.records import MANIFEST, Shape, span
 from mmweights.sources import rebuild
 from mmweights.sources.pickles import Describer
-from mmweights.sources.storages import Storages, size_of, stream_of
+from mmweights.sources.storages import Place, Section, Storages, Stored, size_of, stream_of
 from mmweights.state.decode import Decoded
 from mmweights.store import fs
 from mmweights.store.windows import DataFile
@@ -29,6 +31,7 @@ _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LEGACY_LENGTH_BYTES = 8  # These stand before each storage.
 # The fixed part of a zip record's header. It ends with the lengths of the name and of the padding.
 _RECORD_HEADER = struct.Struct("<26xHH")
+_REBUILDS_DENSE_TENSOR = ("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3")
 _DTYPES = {  # By the name of a storage's class, less "torch." and "Storage".
     "storage.Untyped": torch.uint8,
     "Bool": torch.bool,
@@ -67,13 +70,47 @@ class _Layout(NamedTuple):
 
 def read(file: DataFile, storages: Storages) -> Decoded:
     """Return the tree that torch.save was given."""
-    try:
-        with stream_of(file) as stream:
-            is_zip = stream.read(len(ZIP)) == ZIP
-        layout = _read_zip(file, storages) if is_zip else _read_legacy(file)
+    return read_section(Section(file, 0, size_of(file)), storages)
+
+
+def read_section(section: Section, storages: Storages) -> Decoded:
+    """Do the same for what torch.save wrote in a part of a file."""
+    with _explaining_errors(section.file):
+        is_zip = section.read(len(ZIP)) == ZIP
+        layout = _read_zip(section, storages) if is_zip else _read_legacy(section.file)
         builder = rebuild.Builder(partial(_storage, layout, storages))
         with torch.device("cpu"):
             tree = builder.build(layout.description)
+    return Decoded(is_tree=True, tree=tree, placeholders=rebuild.placeholders_in(tree))
+
+
+def find_tensor(section: Section, shape: Shape, dtype: torch.dtype, storages: Storages) -> Place:
+    """Return where the values are of a lone tensor that torch.save wrote. Nothing is built."""
+    with _explaining_errors(section.file):
+        layout = _read_zip(section, storages)
+        call = layout.description
+        if call.name.startswith("torch._utils._rebuild_parameter"):
+            call = call.args[0]
+        if call.name not in _REBUILDS_DENSE_TENSOR:
+            raise CheckpointError(f"it holds a tensor that is not dense, from {call.name}")
+        storage, first, saved_shape, strides, _, _, *rest = call.args
+        _, key, device, *_ = storage.args
+        offset, size, crc = layout.range_of_storage(key)
+        last = first + span(shape, strides)
+        is_inside = min((first, *strides)) >= 0 and last * dtype.itemsize <= size
+        is_conjugate_or_negated = any(type(flags) is dict and any(flags.values()) for flags in rest)
+        if tuple(saved_shape) != shape or len(strides) != len(shape) or not is_inside:
+            raise CheckpointError("a chunk does not have the shape that the metadata gives it")
+        if is_conjugate_or_negated:
+            raise CheckpointError("it holds a conjugate or negated view, which is not supported")
+        stored = Stored(layout.file, offset, size, crc, str(device))
+        return Place(stored, first * dtype.itemsize, tuple(strides))
+
+
+@contextmanager
+def _explaining_errors(file: DataFile) -> Iterator[None]:
+    try:
+        yield
     except (PermissionError, MemoryError):
         raise
     except CheckpointError as error:
@@ -83,7 +120,6 @@ def read(file: DataFile, storages: Storages) -> Decoded:
             f"cannot read {file.path}: it is damaged, cut short, or not from torch.save "
             f"({type(error).__name__}: {str(error)[:200]})"
         ) from None
-    return Decoded(is_tree=True, tree=tree, placeholders=rebuild.placeholders_in(tree))
 
 
 def _storage(
@@ -113,19 +149,40 @@ def _dtype_of(storage_class: Any) -> torch.dtype:
 # Since torch 1.6
 
 
-def _read_zip(file: DataFile, storages: Storages) -> _Layout:
-    with stream_of(file) as stream, zipfile.ZipFile(stream) as archive:
+def _read_zip(section: Section, storages: Storages) -> _Layout:
+    with zipfile.ZipFile(section) as archive:
+        _require_torch_archive(archive.namelist())
         if any(record.compress_type for record in archive.infolist()):
-            return _read_zip(_unpack(archive, storages.scratch(file.path)), storages)
+            unpacked = _unpack(archive, storages.scratch(section.file.path))
+            return _read_zip(Section(unpacked, 0, size_of(unpacked)), storages)
         records = _records_by_name(archive)
     if "constants.pkl" in records:
         raise CheckpointError(
             "it is a TorchScript archive. Save torch.jit.load(path).state_dict() instead."
         )
-    if "byteorder" in records and _read_record(file, records, "byteorder") != b"little":
+    if "byteorder" in records and _read_record(section, records, "byteorder") != b"little":
         raise CheckpointError("it was written on a big-endian machine")
-    description = Describer(io.BytesIO(_read_record(file, records, "data.pkl"))).load()
-    return _Layout(description, file, lambda key: _range_of(file, records[f"data/{key}"]))
+    description = Describer(io.BytesIO(_read_record(section, records, "data.pkl"))).load()
+    return _Layout(
+        description, section.file, lambda key: _range_of(section, records[f"data/{key}"])
+    )
+
+
+def _require_torch_archive(names: list[str]) -> None:
+    """Say what a sound zip archive is, unless torch.save wrote it."""
+    last_parts = [name.rpartition("/")[2] for name in names]
+    if "data.pkl" in last_parts:
+        return
+    if names and all(name.endswith(".npy") for name in names):
+        raise CheckpointError(
+            "it is NumPy's .npz archive, not a checkpoint. Read it with numpy.load."
+        )
+    held = (
+        "an mmweights checkpoint" if MANIFEST in last_parts else join_first_few(names) or "nothing"
+    )
+    raise CheckpointError(
+        f"it is a zip archive that holds {held}. Unzip it, and pass the path of what comes out."
+    )
 
 
 def _unpack(archive: zipfile.ZipFile, scratch: DataFile) -> DataFile:
@@ -144,24 +201,24 @@ def _records_by_name(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
     return {record.filename.removeprefix(folder): record for record in archive.infolist()}
 
 
-def _range_of(file: DataFile, record: zipfile.ZipInfo) -> _Range:
+def _range_of(section: Section, record: zipfile.ZipInfo) -> _Range:
     """Return where a record's data is. Only the record's own header tells how it was padded."""
-    header = bytearray(_RECORD_HEADER.size)
-    fs.read(file.fd, memoryview(header), record.header_offset)
-    name_length, padding_length = _RECORD_HEADER.unpack(header)
-    offset = record.header_offset + len(header) + name_length + padding_length
-    return _Range(offset, record.file_size, record.CRC)
+    section.seek(record.header_offset)
+    name_length, padding_length = _RECORD_HEADER.unpack(section.read(_RECORD_HEADER.size))
+    start = record.header_offset + _RECORD_HEADER.size + name_length + padding_length
+    if start + record.file_size > section.size:
+        raise CheckpointError("it is cut short")
+    return _Range(section.offset + start, record.file_size, record.CRC)
 
 
-def _read_record(file: DataFile, records: dict[str, zipfile.ZipInfo], name: str) -> bytes:
+def _read_record(section: Section, records: dict[str, zipfile.ZipInfo], name: str) -> bytes:
     """Return a record's data. ZipFile.read would refuse a file whose CRCs torch has left at 0."""
-    offset, size, crc = _range_of(file, records[name])
-    with stream_of(file) as stream:
-        stream.seek(offset)
-        data = stream.read(size)
+    offset, size, crc = _range_of(section, records[name])
+    data = bytearray(size)
+    fs.read(section.file.fd, memoryview(data), offset)
     if crc and crc != zlib.crc32(data):
         raise CheckpointError(f"it is damaged: wrong checksum in {name}")
-    return data
+    return bytes(data)
 
 
 # Before torch 1.6

@@ -149,25 +149,19 @@ def _capture_models(live: Live, table: Table) -> Contents:
             "Unmerge it first, as with model.unmerge_adapter().",
         )
     trained = _trained_ids(live) or None
-    left_out = pretrained.base_weights(live.models[""]) if live.without_base else set()
+    described = pretrained.describe(live.models[""]) if "" in live.models else None
+    left_out: set[str] = set()
+    if live.without_base:
+        described = (described or Pretrained(files={}))._replace(base_left_out=True)
+        # An adapter may take in frozen parameters, such as embeddings with rows for new tokens.
+        left_out = pretrained.base_weights(live.models[""]) - {*(described.adapter or {}).values()}
     parts = [part for part in live.models if part]
-    captured = Contents(parts=parts, pretrained=_describe_pretrained(live, left_out))
+    captured = Contents(parts=parts, pretrained=described)
     for part, tree in live.models.items():
         saved = capture_module(tree, prefix_of(part), table, "model", trained, left_out)
         captured.weights.update(saved.weights)
         captured.metadata.update(saved.metadata)
     return captured
-
-
-def _describe_pretrained(live: Live, left_out: set[str]) -> Pretrained | None:
-    """Return what makes a model folder of a lone model's weights, less those in `left_out`."""
-    described = pretrained.describe(live.models[""]) if "" in live.models else None
-    if not left_out:
-        return described
-    # An adapter may take in frozen parameters, such as embeddings that were resized.
-    if described is None or not left_out.isdisjoint((described.adapter or {}).values()):
-        described = Pretrained(files={})
-    return described._replace(base_left_out=True)
 
 
 def _trained_ids(live: Live) -> set[int]:

@@ -32,6 +32,10 @@ class Decoded:
     tree: Any = None
     placeholders: tuple[str, ...] = ()  # The names of what a pickle's reader could not rebuild.
     notes: tuple[str, ...] = ()  # What `convert` should tell its user.
+    # These three are for another trainer's folder.
+    folder: str = ""  # Its name.
+    rng: dict[str, Any] = field(default_factory=dict)  # The global generators' states.
+    absent: dict[str, str] = field(default_factory=dict)  # The usual files that it lacks, by kind.
 
     def with_note(self, note: str) -> "Decoded":
         return replace(self, notes=(*self.notes, note))

@@ -1,5 +1,6 @@
 """Turn the state_dicts of another format into a snapshot, with no live objects."""
 
+from collections.abc import Container
 from typing import Any
 
 from torch import nn
@@ -22,14 +23,18 @@ def of_decoded(decoded: Decoded) -> Snapshot:
     if decoded.is_tree:
         return capture.of_tree(decoded.tree)
     table = Table()
+    weights = _encode_weights(decoded.weights, table)
+    metadata = _encode_metadata(decoded.metadata, table)
+    records = {}
+    for name, state_dict in decoded.optimizers.items():
+        names = _parameter_names(state_dict, weights, decoded.parts)
+        records[name] = _encode_optimizer(name, state_dict, names, table)
     contents = Contents(
-        weights=_encode_weights(decoded.weights, table),
-        metadata=_encode_metadata(decoded.metadata, table),
-        optimizers={
-            name: _encode_optimizer(name, state_dict, table)
-            for name, state_dict in decoded.optimizers.items()
-        },
+        weights=weights,
+        metadata=metadata,
+        optimizers=records,
         extra=_encode_extra(decoded, table),
+        rng={key: codec.encode(state, key, table, "extra") for key, state in decoded.rng.items()},
         parts=decoded.parts,
         converted=True,
     )
@@ -59,8 +64,23 @@ def _encode_metadata(metadata: dict[str, Any], table: Table) -> dict[str, Node]:
     return encoded
 
 
-def _encode_optimizer(name: str, state_dict: dict[str, Any], table: Table) -> dict[str, Node]:
-    """Return the record of a state_dict, which names neither its class nor its parameters."""
+def _parameter_names(
+    state_dict: dict[str, Any], weights: Container[str], parts: list[str]
+) -> list[str] | None:
+    """Return the weights that an optimizer's state is of, if its keys are names, as in DCP."""
+    keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+    if not all(type(key) is str for key in keys):
+        return None
+    names = list(map(bare_name, keys))
+    prefixes = ["", *(f"{part}." for part in parts)]
+    fitting = [prefix for prefix in prefixes if all(prefix + name in weights for name in names)]
+    return [fitting[0] + name for name in names] if len(fitting) == 1 and names else None
+
+
+def _encode_optimizer(
+    name: str, state_dict: dict[str, Any], names: list[str] | None, table: Table
+) -> dict[str, Node]:
+    """Return the record of a state_dict, which does not name its class."""
 
     def encode(value: Any, path: str) -> Node:
         return codec.encode(value, path, table, "optimizer")
@@ -68,7 +88,7 @@ def _encode_optimizer(name: str, state_dict: dict[str, Any], table: Table) -> di
     return optimizers.describe(
         class_name="",
         label=optimizer_label(name),
-        names=None,
+        names=names,
         live=[],
         groups=state_dict["param_groups"],
         state=state_dict["state"],

@@ -31,7 +31,7 @@ def get_state(generator: Any) -> Any:
     So it goes in the manifest rather than in a data file: it is small, and a file costs a sync.
     """
     if isinstance(generator, torch.Generator):
-        return _to_bytes(generator.get_state())
+        return to_bytes(generator.get_state())
     if isinstance(generator, np.random.Generator):
         return _arrays_to_lists(generator.bit_generator.state)
     if hasattr(generator, "get_state"):
@@ -51,7 +51,7 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate(state)
 
 
-def _to_bytes(state: torch.Tensor) -> bytes:
+def to_bytes(state: torch.Tensor) -> bytes:
     return state.cpu().numpy().tobytes()
 
 
@@ -95,7 +95,7 @@ def capture_globals() -> dict[str, Any]:
     """Return the states of the global generators. CUDA's are among them if it has been started."""
     states = {name: get_state(generator) for name, generator in _host_globals().items()}
     if torch.cuda.is_initialized():
-        states["cuda"] = list(map(_to_bytes, torch.cuda.get_rng_state_all()))
+        states["cuda"] = list(map(to_bytes, torch.cuda.get_rng_state_all()))
         states["cuda_device"] = torch.cuda.current_device()
     return states
 
@@ -172,7 +172,7 @@ def _module_with_generator(device: torch.device) -> Any:
 def capture_devices(names: Names) -> dict[str, bytes]:
     """Return the generator's state for each of the `other_devices`, by its kind."""
     return {
-        device.type: _to_bytes(module.get_rng_state(device))
+        device.type: to_bytes(module.get_rng_state(device))
         for device in other_devices(names)
         if (module := _module_with_generator(device))
     }

@@ -42,16 +42,16 @@ class Live:
     def gather(cls, model: Any, opt: Any, extra: Mapping[str, Any] | None) -> "Live":
         """Check and sort the arguments. FSDP2's modules go back to holding only their shards."""
         models = trees(model)
-        optimizers = _checked_optimizers(opt)
         objects = _find_objects(extra)
+        names = Names(models | _trees_among(objects))
         return cls(
             models=models,
             given_modules=modules_in(model),
-            optimizers=optimizers,
+            optimizers=_checked_optimizers(opt, names),
             objects=objects,
             plain=_plain_values(extra),
             refilled=extra if isinstance(extra, Refilled) else None,
-            names=Names(models | _trees_among(objects)),
+            names=names,
         )
 
     @cached_property
@@ -107,11 +107,22 @@ def object_label(key: str) -> str:
     return f"extra.{key}"
 
 
-def _checked_optimizers(opt: Any) -> dict[str, Any]:
-    optimizers = named(opt, "opt")
+def _checked_optimizers(opt: Any, names: Names) -> dict[str, Any]:
+    if isinstance(opt, Mapping):
+        opt = {_name_of_key(key, names): optimizer for key, optimizer in opt.items()}
+    optimizers = named(opt, "opt", allows_dots=True)
     for optimizer in optimizers.values():
         wrappers.inner_optimizer(optimizer)  # This refuses what is not one.
     return optimizers
+
+
+def _name_of_key(key: Any, names: Names) -> Any:
+    """Return a key of the argument `opt`. A parameter stands for its name in the model."""
+    if not isinstance(key, Tensor):
+        return key
+    if id(key) not in names.parameters:
+        raise ValueError("a key of opt is a tensor that is no parameter of the model; use a name")
+    return names.parameters[id(key)][0]
 
 
 def _trees_among(objects: dict[str, Any]) -> dict[str, Tree]:

@@ -16,7 +16,7 @@ from mmweights.state import private, wrappers
 Rename = Callable[[str], str | None]  # Returns a saved name's new name, or None to drop it.
 
 
-def named(given: Any, what: str) -> dict[str, Any]:
+def named(given: Any, what: str, allows_dots: bool = False) -> dict[str, Any]:
     """Return one object, or a list or a dict of them, as a dict. A lone one has the empty name."""
     if given is None:
         return {}
@@ -24,8 +24,10 @@ def named(given: Any, what: str) -> dict[str, Any]:
         return {"": given}
     pairs = given.items() if isinstance(given, Mapping) else enumerate(given)
     by_name = {str(name): item for name, item in pairs}
-    if len(by_name) != len(given) or any(not name or "." in name for name in by_name):
-        raise ValueError(f"the names in {what} must be distinct, not empty and without dots")
+    if len(by_name) != len(given) or "" in by_name:
+        raise ValueError(f"the names in {what} must be distinct and not empty")
+    if not allows_dots and any("." in name for name in by_name):
+        raise ValueError(f"the names in {what} must be without dots")
     return by_name
 
 

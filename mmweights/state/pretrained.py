@@ -6,8 +6,9 @@ Neither library is imported here. If the program has not imported one, it has no
 import copy
 import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -128,19 +129,23 @@ def stand_ins_for(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def as_peft_writes(
-    model: Any, stand_ins: Mapping[str, Tensor], for_load: bool
+    model: Any, stand_ins: Mapping[str, Tensor], in_file: Container[str] | None = None
 ) -> dict[str, Tensor]:
     """Return the stand-ins that go into the active adapter's file, under PEFT's names for them.
 
-    For a load, these include the names that only some files have.
+    For a load, `in_file` has the file's names. They say whether it has the embeddings.
     """
     peft = sys.modules["peft"]
     adapter = _active_adapter(model)
-    with_embeddings = not for_load and _needs_embeddings(model)
-    written = peft.get_peft_model_state_dict(
-        model, dict(stand_ins), adapter, save_embedding_layers=with_embeddings
-    )
-    if for_load:
+    prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."
+    state_dict = partial(peft.get_peft_model_state_dict, model, adapter_name=adapter)
+    with_embeddings = in_file is None and _needs_embeddings(model)
+    written = state_dict(state_dict=dict(stand_ins), save_embedding_layers=with_embeddings)
+    if in_file is not None:
+        if hasattr(model, "get_input_embeddings"):
+            with suppress(AttributeError, NotImplementedError):
+                optional = state_dict(state_dict=dict(stand_ins), save_embedding_layers=True)
+                written |= {name: t for name, t in optional.items() if prefix + name in in_file}
         # With save_embedding_layers, a trained copy of an embedding is written a second time.
         marker = f".modules_to_save.{adapter}."
         for name, tensor in stand_ins.items():
@@ -148,7 +153,6 @@ def as_peft_writes(
                 written[name.replace(marker, ".modules_to_save.")] = tensor
     if "prompt_embeddings" in written:  # PEFT has worked these out from the live model.
         written["prompt_embeddings"] = stand_ins[f"prompt_encoder.{adapter}.embedding.weight"]
-    prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."
     return {prefix + name: tensor for name, tensor in written.items()}
 
 
@@ -176,7 +180,7 @@ def _adapter_names(tree: Tree) -> dict[str, str]:
         return known.names
     stand_ins = stand_ins_for(tensors)
     name_by_id = {id(tensor): name for name, tensor in stand_ins.items()}
-    written = as_peft_writes(model, stand_ins, for_load=False)
+    written = as_peft_writes(model, stand_ins)
     names = {peft_name: name_by_id[id(tensor)] for peft_name, tensor in written.items()}
     if in_prompt_encoder(model, tensors.keys() - names.values()):
         raise ValueError(

@@ -113,7 +113,7 @@ def in_memory(
         return saved
     stand_ins = pretrained.stand_ins_for(pretrained.tensors_of(tree))
     if not stand_ins.keys() <= saved.keys():
-        trace = _trace_saving(model, stand_ins)
+        trace = _trace_saving(model, stand_ins, saved)
         if trace.explains(saved):
             if pretrained.is_adapted(model):
                 _keep_base_model(model, trace, prefix, load)
@@ -121,11 +121,11 @@ def in_memory(
     return _without_retired(model, saved, stand_ins)
 
 
-def _trace_saving(model: Any, stand_ins: dict[str, Tensor]) -> _Trace:
+def _trace_saving(model: Any, stand_ins: dict[str, Tensor], saved: Container[str]) -> _Trace:
     """Run the code that the model's library runs on a state_dict before it writes it."""
     with _Joins() as joins:
         if pretrained.is_adapted(model):
-            written = pretrained.as_peft_writes(model, stand_ins, for_load=True)
+            written = pretrained.as_peft_writes(model, stand_ins, saved)
         elif pretrained.is_transformers(model):
             written = sys.modules[_CONVERSIONS].revert_weight_conversion(model, dict(stand_ins))
         else:

@@ -29,11 +29,14 @@ _MODULE_WRAPPERS = {  # By the full name of the class.
     "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": Wrapping(
         "_checkpoint_wrapped_module", False
     ),
+    "lightning.fabric.wrappers._FabricModule": Wrapping("_original_module", False),
+    "lightning_fabric.wrappers._FabricModule": Wrapping("_original_module", False),
 }
 DDP_PREFIX = "module."  # A user may name a submodule so too, and only the model can tell.
 # No user's submodule has one of these names.
 _UNMISTAKABLE_ATTRIBUTES = {
-    attribute for attribute, _ in _MODULE_WRAPPERS.values() if attribute.startswith("_")
+    "_forward_module",  # Fabric's. Format 2 has it in the names of an optimizer's parameters.
+    *(attribute for attribute, _ in _MODULE_WRAPPERS.values() if attribute.startswith("_")),
 }
 # These keep part of their state on other ranks, in forms that only they can put together.
 _UNSUPPORTED = {

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mmweights.errors import warn
 from mmweights.store.listing import History
-from mmweights.store.request import Policy, RunStyle
+from mmweights.store.request import Policy
 from mmweights.store.verified import Verified
 
 _known: dict[tuple[int, Path], KnownDirectory] = {}  # By process, as a fork holds no lock of ours.
@@ -20,7 +20,6 @@ class Retention(NamedTuple):
 
     step: int
     policy: Policy
-    style: RunStyle
 
 
 class KnownDirectory:

@@ -206,7 +206,7 @@ class StepDraft(Draft):
         now = _time_of_save(step, known)
         self._rollbacks = rollbacks_of(known)
         if request.overwrite:
-            self._add_rollback(step, now, not_rolled_back(known), are_all_known)
+            self._add_rollback(step, request, now, not_rolled_back(known), are_all_known)
         policy = request.policy
         return Header(
             id=new_id(),
@@ -227,11 +227,19 @@ class StepDraft(Draft):
         )
 
     def _add_rollback(
-        self, step: int, now: float, checkpoints: list[Checkpoint], are_all_known: bool
+        self,
+        step: int,
+        request: SaveRequest,
+        now: float,
+        checkpoints: list[Checkpoint],
+        are_all_known: bool,
     ) -> None:
         """Record the roll-back that a save with `overwrite` makes, if it drops anything."""
         readable = [checkpoint for checkpoint in checkpoints if checkpoint.header]
-        if not are_all_known or any(c.mirror and c.step == step for c in readable):
+        start = request.goes_on_from
+        if start is not None and start < step and any(c.step > start for c in readable):
+            last_kept = start
+        elif not are_all_known or any(c.mirror and c.step == step for c in readable):
             # The mirror's save of this step is dropped too, even if this one never gets there.
             last_kept = max(step - 1, 0)
         elif any(checkpoint.step > step for checkpoint in readable):
@@ -294,7 +302,7 @@ class StepDraft(Draft):
         request = self._request
         known = self._transaction.known
         step = self.header.step or 0
-        known.last_retention = Retention(step, request.policy, request.style)
+        known.last_retention = Retention(step, request.policy)
         if self._rollbacks:
             with self._transaction.housekeeping(self._run):
                 commit.mark_rollbacks(self._transaction, self._rollbacks)

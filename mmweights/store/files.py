@@ -26,6 +26,7 @@ class Files(ABC):
 
     path: Location
     must_verify = False  # Whether a range can be read only once it has been through `fetch`.
+    has_zeros_between_extents = True
 
     @abstractmethod
     def open(self, index: int) -> DataFile:
@@ -38,6 +39,15 @@ class Files(ABC):
     def fetch(self, tasks: Iterable[Task], progress: Progress | None, keep: bool) -> list[Task]:
         """Run the tasks whose bytes have to be brought here first, and return the others."""
         return list(tasks)
+
+    def without_checksums(self) -> list[str]:
+        """Return the names of the files that `verify` can say nothing of."""
+        return []
+
+    def read_as_it_is(self, name: str) -> bytes | None:
+        """Return all of a file with no check, or None if it is not there."""
+        assert isinstance(self.path, Path)
+        return (self.path / name).read_bytes() if fs.is_file(self.path / name) else None
 
     @abstractmethod
     def close(self) -> None: ...

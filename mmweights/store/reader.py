@@ -61,6 +61,14 @@ class Reader:
     def file(self, index: int) -> DataFile:
         return self._files.open(index)
 
+    def read_as_it_is(self, index: int) -> bytes | None:
+        """Return all of a file with no check, or None if it is not there."""
+        return self._files.read_as_it_is(self.manifest.files[index].stored)
+
+    def files_without_checksums(self) -> list[str]:
+        """Return the names of the files of which only the sizes can be checked."""
+        return self._files.without_checksums()
+
     def checks(self, extents: FileExtents, damage: Damage) -> Iterator[Task]:
         """Yield tasks that add each extent with a wrong checksum to `damage`."""
         return self._files.verify(extents, damage)
@@ -87,15 +95,16 @@ class Reader:
     def find_damage(
         self, indexes: Iterable[int] | None = None, progress: Progress | None = None
     ) -> Damage:
-        """Check every byte of some or all files, padding included."""
+        """Check every byte of some files, padding included. By default, all but the side files."""
         if indexes is None:
-            indexes = range(len(self.manifest.files))
+            indexes = [n for n, file in enumerate(self.manifest.files) if not file.is_side_file]
         damage: Damage = set()
         tasks: list[Task] = []
         for index in indexes:
             extents = self.manifest.files[index].extents
             tasks += self.checks(((index, extent) for extent in extents), damage)
-            tasks += self._padding_checks(index, damage)
+            if self._files.has_zeros_between_extents:
+                tasks += self._padding_checks(index, damage)
         local_tasks = self.fetch(tasks, progress, keep=False)
         windows.run(local_tasks, self.manifest.window, progress=progress)
         return damage

@@ -18,7 +18,7 @@ def apply_last_retention(transaction: Transaction, is_in_use: InUse) -> None:
     known = transaction.known
     if not known.last_retention or not known.last_retention.policy.retires:
         return
-    step, policy, style = known.last_retention
+    step, policy = known.last_retention
     with transaction.housekeeping(transaction.directory):
         checkpoints = known.history.scan(transaction.directory)
         # Any that are later are damaged, and must not count against the new one.
@@ -28,8 +28,6 @@ def apply_last_retention(transaction: Transaction, is_in_use: InUse) -> None:
         for checkpoint in expired:
             with transaction.housekeeping(checkpoint.path):
                 commit.retire(transaction, checkpoint.path, as_spare=checkpoint is expired[-1])
-        if style.sweep:
-            style.sweep(transaction.directory, step, policy)
 
 
 def retry_last_retention(run: Path, is_in_use: InUse) -> None:

@@ -1,8 +1,6 @@
 """What a save asks of a run."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple, SupportsFloat
 
 
@@ -42,8 +40,6 @@ class RunStyle:
 
     prefix: str = "step"  # Of each checkpoint's name.
     keeps_later: bool = False  # After `overwrite`, later steps stay on the disk. A load skips them.
-    # Called after retention with the run, the step and the policy, to delete that program's files.
-    sweep: Callable[[Path, int, Policy], None] | None = None
 
 
 class Provenance(NamedTuple):
@@ -64,6 +60,7 @@ class SaveRequest:
     metric: SupportsFloat | None = None  # Made a float only for the manifest, as that may wait.
     mode: str = "min"
     overwrite: bool = False
+    goes_on_from: int | None = None  # With `overwrite`, all steps after this one are dropped.
     policy: Policy = field(default_factory=Policy)
     style: RunStyle = field(default_factory=RunStyle)
     provenance: Provenance = field(default_factory=Provenance)

@@ -18,7 +18,7 @@ def passes_checks(checkpoint: Checkpoint, role: str | None = None) -> bool:
     try:
         with Reader.on_disk(checkpoint.manifest) as reader:
             files = reader.manifest.files
-            wanted = [index for index, file in enumerate(files) if role in (None, file.role)]
+            wanted = None if role is None else [n for n, f in enumerate(files) if f.role == role]
             return not reader.find_damage(wanted)
     except UnreadableError:
         return False

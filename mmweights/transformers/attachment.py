@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from mmweights import arguments
 from mmweights.errors import CheckpointError, DamageError, warn
 from mmweights.format import validate
+from mmweights.format.side_files import best_step
 from mmweights.group import ALONE, Group
 from mmweights.loop.signals import Signals, wait_before_exit
 from mmweights.loop.votes import Votes
@@ -43,15 +44,20 @@ def all_ranks() -> Group:
 class Attachment:
     """What mmweights keeps for one Trainer."""
 
-    def __init__(self, mirror: Location | None) -> None:
-        self.saved_step: int | None = None
+    def __init__(self, mirror: Location | None, resumes: bool) -> None:
+        self.resumes = resumes  # Whether `train` resumes if it can, when it is not told what to do.
+        self.last_seen_step: int | None = None
         self.without_weights = False  # The Trainer is writing only what goes beside them.
         self.is_staging = False
         self.restore_generators: Callable[[], None] | None = None
         self._mirror = mirror
         self._signals = Signals()
         self._votes = Votes.of(ALONE)
+        self._stop: list[bool] = []  # The ranks' vote, once it is for a stop.
         self._replaces_later_steps = False
+        self._start: int | None = None  # The step at which `train` began.
+        self._saved_steps: set[int] = set()  # Since then.
+        self._saved_progress: tuple[int, int] | None = None
         self._runs: dict[Path, Run] = {}  # A search for hyperparameters has one for each trial.
         self._saved: Saved | None = None
         self._written: _Written | None = None
@@ -65,7 +71,10 @@ class Attachment:
         """Catch signals for the length of a `train` call."""
         self._votes = Votes.of(all_ranks())
         self._signals = Signals()
-        self.saved_step = None
+        self._stop = []
+        self._saved_steps = set()
+        self._saved_progress = None
+        self.last_seen_step = None
         self.restore_generators = None
         self._signals.catch()
         try:
@@ -74,11 +83,22 @@ class Attachment:
             if any(signals):
                 self._signals.exit(signals)
         finally:
+            self._start = None
             self._signals.pass_on()
 
     def signals(self, now: bool = False) -> list[bool]:
         """Return, for each signal that ends a job, whether any rank has had it."""
-        return self._votes.cast(self._signals.flags(), now)
+        if not any(self._stop):
+            self._stop = self._votes.cast(self._signals.flags(), now)
+        return self._stop
+
+    def has_saved(self, state: Any) -> bool:
+        """Return whether the last save has this step, and all that has been logged for it."""
+        return self._saved_progress == _progress(state)
+
+    def is_of_this_run(self, step: int) -> bool:
+        """Return False for a step whose folder, if there is one, an earlier run has left."""
+        return self._start is None or step <= self._start or step in self._saved_steps
 
     def exit(self, signals: list[bool]) -> NoReturn:
         """Wait until the last save is safe, and pass the signals on."""
@@ -104,28 +124,36 @@ class Attachment:
         group = all_ranks()
         with opening_step(group, "begin training"):
             run.wait_before_reading()
+        if given is None and self.resumes:
+            given = group.broadcast("look for a checkpoint", partial(resuming.has_checkpoints, run))
         self._replaces_later_steps = not isinstance(given, bool | None)
+        if not given:
+            self._begin_new_run(run, output_dir)
+            return None
         if given is True:
             folder = resuming.newest_folder(run, group)
+        else:
+            folder = Path(given)
+            group.broadcast("check a folder", partial(resuming.check_named_folder, run, folder))
+        with group.step("prepare a folder"):
+            self._start = resuming.prepare(folder)
+        if given is True:
             self._run_at(output_dir).catch_up(folder, group)
-            return str(folder)
-        if given:
-            group.broadcast(
-                "check a folder", partial(resuming.check_named_folder, run, Path(given))
-            )
-            return given
+        return str(folder)
+
+    def _begin_new_run(self, run: Run, output_dir: Path) -> None:
         if mirrored := run.newest_in_mirror():
             raise CheckpointError(
                 f"{self._mirror} already holds step {mirrored[0].step}. Pass "
                 "resume_from_checkpoint=True, or give a new run another mirror."
             )
-        if earlier := folders.by_step(output_dir):
+        if earlier := folders.steps_on_disk(output_dir):
             self._replaces_later_steps = True
             warn(
                 f"{output_dir} holds checkpoints up to step {max(earlier)}, which this run will "
                 "replace."
             )
-        return None
+        self._start = 0
 
     @contextmanager
     def staging(self, output_dir: Path, step: int) -> Iterator[Path]:
@@ -156,6 +184,8 @@ class Attachment:
         group = all_ranks()
         with group.step("end staging"):  # Every rank has written what it is going to.
             request = self._request(trainer, output_dir)
+            if group.rank == 0 and not (self._start is not None and self._saved_steps):
+                folders.set_aside_stock_folders(output_dir, self._first_new_step(trainer.state))
         listed, unlisted = _staged_files(staged) if group.rank == 0 else ({}, {})
         options = WriteOptions(
             timing=Timing.VISIBLE_FIRST, safetensors=not weights_are_staged, added=listed
@@ -169,18 +199,29 @@ class Attachment:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)
         run.submit(_STAGING, partial(shutil.rmtree, staged.parent.absolute(), ignore_errors=True))
-        self.saved_step = request.step
+        self._saved_steps.add(self._saved.step)
+        self._saved_progress = _progress(trainer.state)
         if group.rank == 0:
             self._written = _Written(run, folder.name, run.stamp(folder.name))
         return folder
 
+    def _first_new_step(self, state: Any) -> int:
+        step: int = state.global_step
+        return step if self._start is None else min(self._start + 1, step)
+
     def _request(self, trainer: Any, output_dir: Path) -> SaveRequest:
-        step = trainer.state.global_step
-        limit = trainer.args.save_total_limit
+        state = trainer.state
+        best = best_step(vars(state))
+        is_first_save = not self._saved_steps
         return SaveRequest(
-            step=step,
+            step=state.global_step,
+            metric=_metric(trainer.args.metric_for_best_model, state),
+            mode="max" if trainer.args.greater_is_better else "min",
             overwrite=self._replaces_later_steps or not self._mirror,  # As the Trainer does.
-            policy=folders.policy(output_dir, step, limit, trainer.state.best_global_step),
+            goes_on_from=self._start if is_first_save else None,
+            policy=folders.policy(
+                output_dir, state.global_step, trainer.args.save_total_limit, best
+            ),
             style=folders.STYLE,
         )
 
@@ -199,6 +240,25 @@ class Attachment:
                     f"Something wrote over the files of {folder}, so a resume will pass it "
                     f"over. Have callbacks save into a folder within it: {error}"
                 )
+
+
+def _progress(state: Any) -> tuple[int, int]:
+    return state.global_step, len(state.log_history)
+
+
+def _metric(name: str | None, state: Any) -> float | None:
+    """Return the value of `metric_for_best_model`, if the Trainer has evaluated this step."""
+    if name is None:
+        return None
+    if state.best_global_step == state.global_step:
+        return float(state.best_metric)
+    key = name if name.startswith("eval_") else f"eval_{name}"
+    for row in reversed(state.log_history):
+        if row.get("step") != state.global_step:
+            break
+        if key in row:
+            return float(row[key])
+    return None
 
 
 def _live_state(trainer: Any) -> Live:

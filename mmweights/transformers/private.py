@@ -12,14 +12,15 @@ from typing import Any
 import transformers
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import HubStrategy
 
 from mmweights.errors import CheckpointError
+from mmweights.format.side_files import TRAINER_STATE
 from mmweights.loading import load_flat
 from mmweights.ranks import shards
-from mmweights.sources import detect
+from mmweights.sources import model_folder
 from mmweights.state import pretrained
 from mmweights.state.names import Tree
-from mmweights.store.url import Location
 from mmweights.transformers import folders, resuming
 from mmweights.transformers.attachment import Attachment, all_ranks
 
@@ -38,6 +39,7 @@ _METHODS = {
     "_load_rng_state": "checkpoint",
     "_load_best_model": "",
     "_maybe_log_save_evaluate": "tr_loss grad_norm model trial",
+    "_run_epoch": "model",
     "_finalize_training": "",
 }
 _TOKENS = ("hub_token", "push_to_hub_token", "token", "use_auth_token")
@@ -66,13 +68,13 @@ def require_support(trainer: Any) -> None:
         raise CheckpointError(f"mmweights does not support {reason}")
 
 
-def install_overrides(trainer: Any, mirror: Location | None) -> None:
+def install_overrides(trainer: Any, attachment: Attachment) -> None:
     """Give a Trainer a class that has the overrides between its own class and `Trainer`."""
     if not isinstance(trainer, _TrainerOverrides):
         old = type(trainer)
         bases = (_TrainerOverrides,) if old is Trainer else (old, _TrainerOverrides)
         trainer.__class__ = type(old.__name__, bases, {"__module__": old.__module__})
-    trainer._mmweights = Attachment(mirror)
+    trainer._mmweights = attachment
 
 
 def _without_tokens(args: Any) -> Any:
@@ -93,26 +95,46 @@ class _TrainerOverrides(_Base):  # type: ignore[misc]
     args: Any
     control: Any
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if trial is not None:  # Each trial of a search begins afresh, in a folder of its own.
+            resume_from_checkpoint = resume_from_checkpoint or False
         folder = self._mmweights.resume_from(resume_from_checkpoint, Path(self.args.output_dir))
         with self._mmweights.training():
-            return super().train(folder, *args, **kwargs)
+            return super().train(folder, trial, *args, **kwargs)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step < self.state.max_steps:
+            super()._run_epoch(*args, **kwargs)
+        else:  # The Trainer would take one more step each time that a finished run is resumed.
+            self.control.should_training_stop = True
 
     def _maybe_log_save_evaluate(
         self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
     ) -> None:
+        """Do what is due after a step or an epoch. After a signal, also save and exit."""
         attachment = self._mmweights
         signals = attachment.signals()
-        if any(signals):
-            self.control.should_evaluate &= self.control.should_save  # There is little time.
+        is_called_again = self._epoch_is_ending()
+        attachment.last_seen_step = self.state.global_step
+        if any(signals) and self.control.should_evaluate and not attachment.has_saved(self.state):
+            self._save_checkpoint(model, trial)  # The job may not outlast the evaluation.
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
         attachment.warn_if_rewritten()
-        if any(signals):
-            if attachment.saved_step != self.state.global_step:
+        if any(signals) and not is_called_again:
+            if not attachment.has_saved(self.state):
                 self._save_checkpoint(model, trial)
                 self.control = self.callback_handler.on_save(self.args, self.state, self.control)
             attachment.exit(signals)
         attachment.raise_failure()
+
+    def _epoch_is_ending(self) -> bool:
+        """Return whether an epoch's last step has just ended. Its evaluation is yet to come."""
+        if self._mmweights.last_seen_step == self.state.global_step:
+            return False
+        is_cut_short = self.control.should_epoch_stop or self.control.should_training_stop
+        return bool(is_cut_short or float(self.state.epoch).is_integer())
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._mmweights.wait()  # It may delete all but the best.
@@ -123,9 +145,7 @@ class _TrainerOverrides(_Base):  # type: ignore[misc]
         output_dir = self._get_output_dir(trial=trial)
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
-        best = os.path.join(output_dir, f"{folders.PREFIX}-{self.state.best_global_step}")
-        if self.state.best_global_step == self.state.global_step or os.path.exists(best):
-            self.state.best_model_checkpoint = best
+        self._note_best_folder(output_dir)
         with attachment.staging(Path(output_dir), self.state.global_step) as staged:
             self._write_side_files(staged)
             folder = attachment.save(self, Path(output_dir), staged, self._has_weights(staged))
@@ -134,6 +154,48 @@ class _TrainerOverrides(_Base):  # type: ignore[misc]
             self._push_from_checkpoint(str(folder))
         elif not self.is_in_train:
             attachment.wait()
+
+    def _note_best_folder(self, output_dir: str) -> None:
+        """Point the Trainer's state at the best step's folder, if that step is or was saved."""
+        step = self.state.best_global_step
+        folder = os.path.join(output_dir, f"{folders.PREFIX}-{step}")
+        was_saved = os.path.exists(folder) and self._mmweights.is_of_this_run(step)
+        if was_saved or step == self.state.global_step:
+            self.state.best_model_checkpoint = folder
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """Push as the Trainer does, but have a checkpoint replace the one at its place on the Hub.
+
+        Data files have their checkpoint's id in their names, so they would pile up there.
+        """
+        strategy = self.args.hub_strategy
+        places = {"checkpoint": "last-checkpoint", "all_checkpoints": Path(checkpoint_folder).name}
+        if strategy not in places:
+            super()._push_from_checkpoint(checkpoint_folder)
+            return
+        earlier_jobs = self._push_jobs()
+        try:
+            self.args.hub_strategy = HubStrategy.EVERY_SAVE
+            super()._push_from_checkpoint(checkpoint_folder)
+        finally:
+            self.args.hub_strategy = strategy
+        if self._push_jobs() == earlier_jobs:
+            return  # This is another rank, or the last push is still going on.
+        job = transformers.trainer.hf_api().upload_folder(
+            repo_id=self.hub_model_id,
+            folder_path=checkpoint_folder,
+            path_in_repo=places[strategy],
+            delete_patterns="*",
+            commit_message=f"Training in progress, step {self.state.global_step}, checkpoint",
+            token=self.args.hub_token,
+            revision=self.args.hub_revision,
+            run_as_future=True,
+        )
+        self.push_in_progress.jobs.append(job)
+
+    def _push_jobs(self) -> list[Any]:
+        pushes = getattr(self, "push_in_progress", None)
+        return list(pushes.jobs) if pushes else []
 
     def _write_side_files(self, staged: Path) -> None:
         """Have the Trainer, and a subclass's overrides, write all that mmweights does not."""
@@ -151,13 +213,13 @@ class _TrainerOverrides(_Base):  # type: ignore[misc]
             self._save_rng_state(str(staged))
         if self.is_world_process_zero():
             self._note_callbacks()
-            self.state.save_to_json(str(staged / folders.STATE))
+            self.state.save_to_json(str(staged / TRAINER_STATE))
 
     def _has_weights(self, staged: Path) -> bool:
         """Return whether another library or a subclass has written the weights on any rank."""
         if not self._can_write_the_weights():
             return True
-        (on_any_rank,) = all_ranks().any([detect.find(staged) is not None])
+        (on_any_rank,) = all_ranks().any([model_folder.weights_in(staged) is not None])
         return on_any_rank
 
     def _can_write_the_weights(self) -> bool:
@@ -211,12 +273,15 @@ class _TrainerOverrides(_Base):  # type: ignore[misc]
 
         The Trainer's own load does not undo the renaming of weights, and so loses experts.
         """
-        if not self._can_write_the_weights() or not detect.find(Path(folder)):
+        weights = model_folder.weights_in(Path(folder))
+        if not (weights and self._can_write_the_weights()):
             return False
-        load_flat(self.model, None, folder)
+        load_flat(self.model, None, weights)
         return True
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if self.state.save_steps is None:  # The state is one that `state_file.py` has made up.
+            self.state.compute_steps(self.args, self.state.max_steps)
         if checkpoint and folders.is_ours(checkpoint):
             self._mmweights.restore_generators = resuming.load_training(self, checkpoint)
         else:

@@ -15,14 +15,16 @@ from mmweights.errors import (
 )
 from mmweights.format import contents
 from mmweights.format.records import MANIFEST
+from mmweights.format.side_files import best_step
 from mmweights.group import Group
 from mmweights.loading import load_flat
 from mmweights.ranks.job import world_group
 from mmweights.run import Run
+from mmweights.sources import training_folder
 from mmweights.state import generators
 from mmweights.store.checkpoint import Checkpoint
 from mmweights.store.reader import Reader
-from mmweights.transformers import folders
+from mmweights.transformers import folders, state_file
 
 
 def newest_folder(run: Run, group: Group) -> Path:
@@ -38,7 +40,7 @@ def newest_folder(run: Run, group: Group) -> Path:
     except NoCheckpointError:  # The same error as the Trainer's own.
         raise ValueError(f"No valid checkpoint found in output directory ({run.path})") from None
     if run.mirror and folders.is_ours(folder):
-        _fetch_best(run, folders.read_state(folder).get("best_global_step"))
+        _fetch_best(run, best_step(state_file.read(folder)))
     return folder
 
 
@@ -54,18 +56,45 @@ def _fetch_best(run: Run, step: int | None) -> None:
         warn(f"The best checkpoint could not be fetched: {error}")
 
 
+def has_checkpoints(run: Run) -> bool:
+    return bool(run.checkpoints(None) or folders.stock_checkpoints(Path(run.path)))
+
+
 def check_named_folder(run: Run, folder: Path) -> None:
     """Raise if a folder is damaged, or if a resume from it would delete the mirror's steps."""
-    if folders.is_ours(folder):
-        folders.require_intact(folder)
+    if not folder.is_dir():  # The same error as the Trainer's own.
+        raise ValueError(f"Can't find a valid checkpoint at {folder}")
+    folders.require_intact(folder)
+    step = state_file.read(folder).get("global_step", 0)
     # get_last_checkpoint sees only this disk, which another machine may have left far behind.
-    ahead = folders.only_mirrored(run, folder) if run.mirror else []
+    ahead = folders.only_mirrored(run, step) if run.mirror else []
     if ahead:
         raise CheckpointError(
             f"{run.mirror} holds step {ahead[0].step}, which {run.path} lacks and a resume from "
             f"{folder} would delete. Pass resume_from_checkpoint=True, or first run: "
             f"{roll_back_command(run.mirror)}"
         )
+
+
+def prepare(folder: Path) -> int:
+    """Return the step of an intact folder, once the Trainer can go on from it. Or raise."""
+    if lacking := _what_is_lacking(folder):
+        raise CheckpointError(
+            f"cannot resume from {folder}: it has no {lacking}, so the run would go on at a late "
+            "step with a new one. To train on from its weights, load them with from_pretrained, "
+            "and train with no resume in another output_dir."
+        )
+    state_file.make_readable(folder)
+    return int(state_file.read(folder).get("global_step", 0))
+
+
+def _what_is_lacking(folder: Path) -> str | None:
+    if folders.is_ours(folder):
+        with Reader.on_disk(folder / MANIFEST) as reader:
+            return None if contents.has_optimizer(reader.manifest.contents) else "optimizer"
+    if not training_folder.has_optimizer(folder):
+        return "optimizer"
+    return None if (folder / "scheduler.pt").exists() else "scheduler.pt"
 
 
 def objects_of(trainer: Any) -> dict[str, Any]:
@@ -78,17 +107,13 @@ def load_weights(trainer: Any, folder: str) -> None:
     load_flat(trainer.model, None, folder, group=world_group())
 
 
-def load_training(trainer: Any, folder: str) -> Callable[[], None] | None:
+def load_training(trainer: Any, folder: str) -> Callable[[], None]:
     """Load all but the generators, and return the function that restores those.
 
     The Trainer asks for them later, when it has skipped the batches that it has seen.
     """
     with Reader.on_disk(Path(folder, MANIFEST)) as reader:
         saved = reader.manifest.contents
-    if not contents.has_optimizer(saved):
-        warn(f"{folder} has only the model, so the optimizer and the schedule start afresh.")
-        load_weights(trainer, folder)
-        return None
     extra = objects_of(trainer)
     if "scaler" in saved.objects:
         # A run may go on in a precision that needs no scaler, as under the stock Trainer.

@@ -348,3 +348,27 @@ def test_a_view_keeps_its_order_of_dimensions_as_it_does_in_a_run(run, tmp_path,
         found = load_flat(model, None, source).extra["view"]
         assert torch.equal(found, view)
         assert found.stride() == strides
+
+
+def test_an_optimizer_that_adds_settings_at_its_first_step_resumes(tmp_path):
+    class Warming(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {"lr": 0.1})
+
+        @torch.no_grad()
+        def step(self):
+            for group in self.param_groups:
+                group["count"] = group.get("count", 0) + 1
+                for parameter in group["params"]:
+                    parameter -= group["lr"] * group["count"] * parameter.grad
+
+    model, twin = tiny_model(0), tiny_model(1)
+    opt, twins_opt = Warming(model.parameters()), Warming(twin.parameters())
+    train(model, opt, 2)
+    torch.save({"model": model.state_dict(), "optimizer": opt.state_dict()}, tmp_path / "last.pt")
+    load_flat(twin, twins_opt, tmp_path / "last.pt")
+    for pair in ((model, opt), (twin, twins_opt)):
+        torch.manual_seed(2)
+        train(*pair)
+    assert state_of(twin) == state_of(model)
+    assert twins_opt.param_groups[0]["count"] == 3

@@ -54,6 +54,7 @@ def trainer_of(
     kind=hf.Trainer,
     ours=True,
     mirror=None,
+    resumes=False,
     callbacks=(),
     **options,
 ):
@@ -86,7 +87,7 @@ def trainer_of(
         **({"data_collator": hf.default_data_collator} if data is DATA else {}),
     )
     if ours:
-        attach(trainer, mirror=mirror)
+        attach(trainer, mirror=mirror, resume=resumes)
     return trainer
 
 

@@ -6,6 +6,7 @@ import shutil
 import signal
 import threading
 from concurrent.futures import Future
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -46,8 +47,8 @@ def test_each_folder_is_a_model_as_soon_as_callbacks_hear_of_it(run, lora):
             (folder / "mine.txt").touch()
 
     (trainer := trainer_of(run, lora=lora, callbacks=[Reads()], save_total_limit=2)).train()
-    assert folders(run) == [c.step for c in checkpoints(run)] == [6, 8]
-    assert (run / "checkpoint-8" / "mine.txt").exists()
+    assert [c.step for c in checkpoints(run)] == [6, 8]
+    assert len(list(run.glob("checkpoint-*/mine.txt"))) == 3
     assert main(["verify", str(run)]) == 0
     assert any("embed" in name for name in open_flat(run)) != lora
     assert main(["convert", str(run), str(out := run.parent / "out"), "--pretrained"]) == 0
@@ -63,19 +64,22 @@ def test_each_folder_is_a_model_as_soon_as_callbacks_hear_of_it(run, lora):
 def test_it_resumes_from_a_path_to_either_kind_of_checkpoint(run, tmp_path, name, ours):
     expected = trained(run, name=name, ours=ours)
     assert trained(tmp_path / "new", str(run / "checkpoint-3"), name=name) == expected
-    assert trained(run, str(run / "checkpoint-3"), name=name, save_total_limit=1) == expected
-    assert folders(run) == [8]
+    with nullcontext() if ours else pytest.warns(CheckpointWarning, match="Moved checkpoint-6"):
+        assert trained(run, str(run / "checkpoint-3"), name=name, save_total_limit=1) == expected
+    assert folders(run) == ([8] if ours else [3, 8])
+    assert folders(run / "_replaced-1") == ([] if ours else [6, 8])
     assert main(["verify", str(run)]) == 0
 
 
 def test_damaged_and_half_written_folders_are_passed_over(run):
     expected = trained(run, save_steps=2)
     flip(next(run.glob("checkpoint-8/optimizer-*")))
-    (run / "checkpoint-6" / "trainer_state.json").unlink()
+    os.truncate(run / "checkpoint-6" / "trainer_state.json", 50)
     (run / "checkpoint-7").mkdir()
+    shutil.copy(run / "checkpoint-8" / "model.safetensors", run / "checkpoint-7")
     with pytest.warns(CheckpointWarning, match=r"used .*checkpoint-4") as caught:
         assert trained(run, True, save_steps=2) == expected
-    assert len([w for w in caught if w.category is CheckpointWarning]) == 3
+    assert sum("used" in str(warning.message) for warning in caught) == 3
     flip(next(run.glob("checkpoint-2/optimizer-*")))
     with pytest.raises(CheckpointError, match="wrong checksum"):
         trained(run, str(run / "checkpoint-2"))
@@ -120,18 +124,19 @@ def test_the_best_model_and_the_limit_are_as_the_stock_trainers(tmp_path, limit,
 def test_a_callback_that_writes_over_a_checkpoint_is_heard_of_at_once(run):
     class Rewrites(hf.TrainerCallback):
         def on_save(self, args, state, control, **_):
-            file = run / f"checkpoint-{state.global_step}" / "config.json"
-            file.write_text(file.read_text() + " " * (state.global_step - 1))
+            if state.global_step == 2:
+                flip(run / "checkpoint-2" / "model.safetensors", 3000)
 
-    with pytest.warns(CheckpointWarning, match=r"wrote over .*checkpoint-2.*config\.json") as seen:
+    with pytest.warns(CheckpointWarning, match=r"wrote over .*checkpoint-2.*checksum") as seen:
         trained(run, callbacks=[Rewrites()], max_steps=2, save_steps=1)
     assert len([w for w in seen if w.category is CheckpointWarning]) == 1
 
 
-def test_only_the_model_may_be_saved(run):
-    trained(run, save_only_model=True, max_steps=3)
+@pytest.mark.parametrize("ours", [False, True], ids=["stock", "ours"])
+def test_a_folder_with_only_the_model_is_not_resumed(run, ours):
+    trained(run, save_only_model=True, max_steps=3, ours=ours)
     assert not list(run.glob("*/optimizer*"))
-    with pytest.warns(CheckpointWarning, match="only the model"):
+    with pytest.raises(CheckpointError, match="has no optimizer"):
         trained(run, True)
 
 
@@ -201,7 +206,9 @@ def test_a_subclass_keeps_its_overrides_and_its_files(run, tmp_path):
 
     (trainer := trainer_of(run, kind=Own, save_total_limit=1, mirror=tmp_path / "mirror")).train()
     assert (type(trainer).__name__, isinstance(trainer, Own)) == ("Own", True)
-    assert os.listdir(run) == os.listdir(tmp_path / "mirror") == ["checkpoint-8"]
+    assert os.listdir(tmp_path / "mirror") == ["checkpoint-8"]
+    assert [c.step for c in checkpoints(run)] == [8]
+    assert (run / "checkpoint-3" / "after.txt").exists()
     assert {"after.txt", "empty", "head"} <= set(os.listdir(run / "checkpoint-8"))
     assert (tmp_path / "mirror" / "checkpoint-8" / "head" / "config.json").exists()
 
@@ -209,7 +216,6 @@ def test_a_subclass_keeps_its_overrides_and_its_files(run, tmp_path):
 def test_a_folder_that_was_spared_for_its_upload_is_rotated_afterwards(run, tmp_path, gate):
     class Writes(hf.TrainerCallback):
         def on_save(self, args, state, control, **_):
-            (run / f"checkpoint-{state.global_step}" / "mine.txt").touch()
             assert gate.reached.wait(60)
             if state.global_step == args.max_steps:
                 Run(run).wait(mirror=False)

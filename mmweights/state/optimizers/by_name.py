@@ -7,7 +7,7 @@ from torch.optim import LBFGS
 
 from mmweights.state.optimizers.record import OptimizerRecord, group_numbers, is_outside
 from mmweights.state.plan import LoadContext, Report
-from mmweights.state.wrappers import inner_optimizer
+from mmweights.state.wrappers import bare_name, inner_optimizer
 
 
 @dataclass(frozen=True)
@@ -87,13 +87,13 @@ def _saved_positions(saved_names: list[str], load: LoadContext) -> dict[str | No
     positions = {_new_name(name, load): position for position, name in enumerate(saved_names)}
     # Weights that were tied when saved have one state, under one of their names.
     for position, name in enumerate(saved_names):
-        for tied_name in load.tied_names.get(name, ()):
-            positions.setdefault(load.rename(tied_name), position)
+        for tied_name in load.tied_names.get(bare_name(name), ()):
+            positions.setdefault(load.rename_weight(tied_name), position)
     return positions
 
 
 def _new_name(saved_name: str, load: LoadContext) -> str | None:
-    return saved_name if is_outside(saved_name) else load.rename(saved_name)
+    return saved_name if is_outside(saved_name) else load.rename_weight(bare_name(saved_name))
 
 
 def _given_names(groups: list[dict[str, Any]]) -> list[str]:

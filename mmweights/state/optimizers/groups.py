@@ -11,6 +11,7 @@ from mmweights.state.wrappers import inner_optimizer
 
 # The settings that schedulers add to a group. They say nothing of the optimizer's class.
 _FROM_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
+_FROM_LOADING = {"differentiable"}  # Any optimizer has this once it has been loaded or copied.
 
 
 class GroupMatch(NamedTuple):
@@ -44,10 +45,11 @@ def _why_another_class(optimizer: Any, saved: OptimizerRecord) -> str | None:
     if saved.class_name or not saved.groups:
         return None
     # A converted checkpoint does not say its class, but its settings give it away.
-    saved_keys = saved.groups[0].keys() - _FROM_SCHEDULERS
+    # An optimizer may add settings at its first step, so it has to lack some of the live ones too.
+    saved_keys = saved.groups[0].keys()
     live_keys = optimizer.param_groups[0].keys() - {"params"}
-    unknown = saved_keys - live_keys - {"param_names"}
-    not_saved = set(getattr(optimizer, "defaults", ())) - saved_keys
+    unknown = saved_keys - live_keys - _FROM_SCHEDULERS - {"param_names"}
+    not_saved = (live_keys & set(getattr(optimizer, "defaults", ()))) - saved_keys - _FROM_LOADING
     if unknown and not_saved:
         return f"saved with {join_first_few(sorted(map(str, unknown)))}, unknown to {class_name}"
     return None

@@ -26,7 +26,7 @@ class OptimizerRecord:
     """A standard optimizer's record, with its frame checked. The parameters' state is nodes."""
 
     class_name: str  # Empty if it came from another format.
-    names: list[str] | None  # By position. None if it came from another format.
+    names: list[str] | None  # By position. None if it came from a format that has none.
     dtypes: list[str]  # Of the parameters, by position.
     sizes: list[int]  # How many parameters each group has.
     groups: list[dict[str, Any]]  # Their settings.

@@ -1,40 +1,33 @@
-"""Lightning's checkpoints in mmweights' format: Trainer(plugins=FlatCheckpointIO())."""
+"""The plugin that saves, loads and removes a Trainer's checkpoints."""
 
 import errno
 import inspect
 import os
 import tempfile
-import traceback
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
+from weakref import WeakSet
 
 import torch
-from lightning.fabric.utilities.data import AttributeDict
-from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from mmweights import arguments
 from mmweights.arguments import StrPath
-from mmweights.errors import CheckpointError, join_first_few, warn
+from mmweights.errors import CheckpointError
 from mmweights.export.torch_file import as_tree
 from mmweights.format import containers
-from mmweights.format.lightning import CONFIGS_KEY, VERSION_KEY, role_of
+from mmweights.format.lightning import VERSION_KEY, role_of
 from mmweights.format.records import MANIFEST
+from mmweights.lightning import hyperparameters, start
 from mmweights.run import Run
 from mmweights.saving import save_tree
 from mmweights.sources import native
 from mmweights.state import schedulers
-from mmweights.tensors import codec
-from mmweights.tensors.table import Table
 from mmweights.tensors.writer import Timing, WriteOptions
 
-__all__ = ["FlatCheckpointIO", "load_from_checkpoint"]
-
 T = TypeVar("T")
-_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
-_CONFIG_CLASSES = ("hparams_type", "datamodule_hparams_type")  # These hold OmegaConf's classes.
 _STATES = {"lr_schedulers", "callbacks"}
+_plugins: WeakSet[CheckpointIO] = WeakSet()
 
 
 class FlatCheckpointIO(CheckpointIO):
@@ -50,6 +43,7 @@ class FlatCheckpointIO(CheckpointIO):
             Timing.BLOCKING if arguments.flag(blocking, "blocking") else Timing.BACKGROUND
         )
         self._folders: set[Path] = set()  # Paths and not runs, as a plugin must be picklable.
+        _plugins.add(self)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: StrPath, storage_options: Any = None
@@ -58,9 +52,9 @@ class FlatCheckpointIO(CheckpointIO):
             raise TypeError("FlatCheckpointIO takes no storage_options")
         # A link is replaced, not followed: that of save_last="link" leads to one of the top k.
         target = arguments.to_path(path).absolute()
-        tree = _with_storable_hyperparameters(checkpoint)
+        tree = hyperparameters.for_saving(checkpoint)
         tree = tree | {key: _without_schedule_functions(tree[key]) for key in tree.keys() & _STATES}
-        _warn_if_a_logger_uploads()
+        start.check_the_calling_trainer()
         Run(target.parent).join_checkpoint(target.name)
         earlier_failures = [
             (folder, folder.failures.for_a_save()) for folder in self._busy_folders()
@@ -116,16 +110,18 @@ class FlatCheckpointIO(CheckpointIO):
         return busy
 
 
+def callbacks() -> list[start.StartCheck]:
+    """Return the callback that checks a new Trainer, if there is a plugin that it may have."""
+    return [start.StartCheck(FlatCheckpointIO)] if _plugins else []
+
+
 def load_from_checkpoint(cls: type[T], path: StrPath, **options: Any) -> T:
     """Do as cls.load_from_checkpoint(path, **options), which cannot open a directory."""
     source = arguments.to_path(path)
     load = cast(Any, cls).load_from_checkpoint
     if _is_lightnings_own_file(source):
         return cast(T, load(source, **options))
-    tree = FlatCheckpointIO().load_checkpoint(source)
-    for key in _HYPERPARAMETERS:
-        if isinstance(tree.get(key), dict):
-            tree[key] = containers.map_children(tree[key], _with_attribute_access)
+    tree = hyperparameters.for_loading(FlatCheckpointIO().load_checkpoint(source), cls, options)
     with tempfile.TemporaryFile() as file:  # Lightning takes nothing but a pickle.
         torch.save(tree, file)
         del tree
@@ -138,15 +134,6 @@ def _is_lightnings_own_file(path: Path) -> bool:
     return path.is_file() and path.name != MANIFEST
 
 
-def _with_attribute_access(value: Any) -> Any:
-    """Return a value with its dicts as AttributeDicts, since their own types were not recorded."""
-    has_names = type(value) is dict and all(type(key) is str for key in value)
-    if not has_names and type(value) is not list:
-        return value
-    copy = containers.map_children(value, _with_attribute_access)
-    return AttributeDict(copy) if has_names else copy
-
-
 def _without_schedule_functions(value: Any, depth: int = 3) -> Any:
     """Leave the functions out of each scheduler's state. On a load, a scheduler keeps its own."""
     if schedulers.is_schedule(value):
@@ -154,63 +141,3 @@ def _without_schedule_functions(value: Any, depth: int = 3) -> Any:
     if depth == 0 or type(value) not in (dict, list):
         return value
     return containers.map_children(value, lambda item: _without_schedule_functions(item, depth - 1))
-
-
-def _warn_if_a_logger_uploads() -> None:
-    """Warn of a logger with log_model. A plugin is not told its Trainer, which is on the stack."""
-    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-    loggers = next((caller.loggers for caller in callers if isinstance(caller, Trainer)), ())
-    settings = ("_log_model", "_log_model_checkpoints")
-    if any(getattr(logger, name, None) for logger in loggers for name in settings):
-        warn(
-            "A logger with log_model skips directories, so it uploads none of FlatCheckpointIO's "
-            "checkpoints. Upload them yourself, or convert one: mmweights convert last.ckpt "
-            "plain.ckpt"
-        )
-
-
-def _with_storable_hyperparameters(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Leave out the hyperparameters that need pickle: classes, functions, whole modules.
-
-    The Trainer never reads them back, so a resume is exact without them. Anything else that
-    cannot be stored is state, and is refused.
-    """
-    keys = [key for key in _HYPERPARAMETERS if isinstance(checkpoint.get(key), Mapping)]
-    if not keys:
-        return checkpoint
-    result = {key: value for key, value in checkpoint.items() if key not in _CONFIG_CLASSES}
-    left_out: list[str] = []
-    configs: dict[str, list[Any] | None] = {}  # The names that were OmegaConf's. None is for all.
-    for key in keys:
-        given = checkpoint[key]
-        result[key] = _storable(given)
-        left_out += [str(name) for name in given if name not in result[key]]
-        if _is_omegaconf(given):
-            configs[key] = None
-        elif names := [name for name in result[key] if _is_omegaconf(given[name])]:
-            configs[key] = names
-    if left_out:
-        warn(
-            "These hyperparameters cannot be stored without pickle, and were left out: "
-            f"{join_first_few(left_out)}. Resuming does not need them; "
-            "save_hyperparameters(ignore=[...]) silences this."
-        )
-    if configs:
-        result[CONFIGS_KEY] = configs
-    return result
-
-
-def _storable(hyperparameters: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Return those that a checkpoint can hold. It holds a config as dicts and lists."""
-    storable = {}
-    for name in hyperparameters:
-        try:
-            codec.encode(hyperparameters[name], str(name), Table(), "extra")
-        except Exception:  # A config object raises errors of its own.
-            continue
-        storable[name] = hyperparameters[name]
-    return storable
-
-
-def _is_omegaconf(value: Any) -> bool:
-    return type(value).__module__.startswith("omegaconf.")
