@@ -21,6 +21,10 @@ class CheckpointError(Exception):
         return "\n".join(printable(str(line)) for line in self.args)
 
 
+class OtherFormatError(CheckpointError):
+    """A file may be sound, but it is of a kind that mmweights does not read."""
+
+
 class NoCheckpointError(CheckpointError):
     """Nothing has been saved here: the only error that `missing_ok` forgives."""
 

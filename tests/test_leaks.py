@@ -51,7 +51,7 @@ def test_an_export_takes_only_a_model_folders_config(tmp_path, name, config, is_
     (tmp_path / "config.json").write_text(json.dumps(config), encoding)
     assert main(["convert", str(tmp_path / name), str(tmp_path / "out"), "--pretrained"]) == 0
     written = [json.loads(path.read_text("utf-8")) for path in tmp_path.glob("out/*.json")]
-    assert written == ([config] if is_taken else [])
+    assert written == ([config | {"dtype": "float32"}] if is_taken else [])
 
 
 def test_a_config_that_is_not_json_is_named(tmp_path, capsys):

@@ -358,9 +358,12 @@ class Shape:
     size: Size
 
 
-class Built(Net):
+class Built(L.LightningModule):
+    training_step, train_dataloader = Net.training_step, Net.train_dataloader
+    configure_optimizers = Net.configure_optimizers
+
     def __init__(self, shape: Shape, activation=nn.ReLU):
-        L.LightningModule.__init__(self)
+        super().__init__()
         self.save_hyperparameters(logger=False)
         width = shape.size.value
         self.net = nn.Sequential(nn.Linear(3, width), activation(), nn.Linear(width, 3))

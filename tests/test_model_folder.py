@@ -90,11 +90,17 @@ def test_frozen_weights_are_shared_files_are_reused_and_retention_knows_its_own(
     assert (os.listdir(path), os.listdir(plain.parent)) == (["tokenizer.json"], ["config.json"])
 
 
-def test_damage_is_found_in_the_values_the_header_and_the_config(run):
-    for name, offset in (("model.safetensors", 9), ("model.safetensors", 9000), ("config.json", 1)):
+def test_damage_is_found_in_the_values_and_the_header(run):
+    for offset in (9, 9000):
         path = save_flat(MODELS["tied"](), None, run, safetensors=True).path
-        flip(path / name, offset)
+        flip(path / "model.safetensors", offset)
         assert main(["verify", str(path)]) == 3
+
+
+def test_a_changed_config_is_named_and_is_no_damage(run, capsys):
+    flip(save_flat(MODELS["tied"](), None, run, safetensors=True).path / "config.json", 1)
+    assert main(["verify", str(run)]) == 0
+    assert "config.json has been changed" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("before, after", [(True, True), (True, False), (False, True)])

@@ -9,6 +9,7 @@ from mmweights.cli import common
 from mmweights.errors import (
     CheckpointError,
     DamageError,
+    OtherFormatError,
     UnreadableError,
     join_first_few,
     printable,
@@ -36,9 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
     source = Run(args.path)
-    is_foreign = not (common.is_only_ours(source) or source.trees())
+    is_foreign = not common.is_only_ours(source) and (args.path.is_file() or not source.trees())
     results = _verify_other_formats(source, progress) if is_foreign else []
-    if not results or (source.checkpoints() and not source.is_one_checkpoint()):
+    if not results or (
+        args.path.is_dir() and source.checkpoints() and not source.is_one_checkpoint()
+    ):
         verified = {result["path"] for result in results}
         results += [r for r in _verify_run(source, progress) if r["path"] not in verified]
     are_all_intact = all(result["intact"] for result in results)
@@ -78,6 +81,8 @@ def _verify_other_format(path: Path, progress: Progress | None) -> dict[str, Any
         with source.open(None, lambda _: None).reader as reader:
             findings = _check(reader, progress)
             unchecked = reader.files_without_checksums()
+    except OtherFormatError:
+        raise
     except (CheckpointError, OSError) as error:
         return _result(path, 0, None, _Findings([_Problem(str(error), [])], []))
     if unchecked:

@@ -11,6 +11,13 @@ _DESCRIPTIONS = {  # By the names that `sniff` returns.
     "torch": "it looks like a torch.save (.pt) file",
     "safetensors": "it looks like a .safetensors file",
 }
+_COMPRESSIONS = {
+    b"\x1f\x8b": "gzip",
+    b"BZh": "bzip2",
+    b"\xfd7zXZ": "xz",
+    b"\x28\xb5\x2f\xfd": "zstd",
+}
+HEAD_BYTES = 264  # Enough to tell each format. A tar archive has its mark last.
 
 
 def sniff(head: bytes) -> str | None:
@@ -29,6 +36,11 @@ def describe(head: bytes) -> str:
     """Say what a file that could not be read looks like, and what to do about it."""
     if format_name := sniff(head):
         return _DESCRIPTIONS[format_name]
+    for start, compression in _COMPRESSIONS.items():
+        if head.startswith(start):
+            return f"it is compressed with {compression}. Unpack it first"
+    if head[257:262] == b"ustar":
+        return "it is a tar archive. Unpack it first"
     if not head:
         return "it is empty"
     if MAGIC.startswith(head):

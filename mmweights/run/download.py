@@ -32,7 +32,9 @@ def download(checkpoint: Checkpoint, run: Path, progress: Progress | None) -> Pa
             for index, file in enumerate(reader.manifest.files):
                 if not file.is_side_file:
                     _copy_file(reader, index, draft.path / file.name, progress)
-                elif (data := reader.read_as_it_is(index)) is not None:
+                    continue
+                data = reader.read_as_it_is(index)
+                if data is not None:
                     write_file(draft.path / file.name, data, sync=True)
             draft.publish(Packed.of(reader.manifest))
         draft.retire_expired(is_in_use=lambda _: False)

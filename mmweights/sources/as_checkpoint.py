@@ -12,6 +12,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from mmweights.errors import DamageError
 from mmweights.format.records import (
     ALIGNMENT,
     WINDOW,
@@ -24,6 +25,7 @@ from mmweights.format.records import (
     pieces,
 )
 from mmweights.sources.storages import (
+    Chunk,
     Place,
     Storages,
     Stored,
@@ -34,7 +36,7 @@ from mmweights.sources.storages import (
 from mmweights.state import encode
 from mmweights.state.decode import Decoded
 from mmweights.store import fs
-from mmweights.store.files import Damage, FileExtents, Files
+from mmweights.store.files import Damage, Elements, FileExtents, Files
 from mmweights.store.reader import Reader
 from mmweights.store.windows import DataFile, Task
 from mmweights.tensors.table import TableEntry
@@ -65,6 +67,14 @@ class _ListedFile:
     data: DataFile
     role: str
     storages: dict[int, Stored] = field(default_factory=dict)  # By offset.
+    chunks: dict[int, Chunk] = field(
+        default_factory=dict
+    )  # By the offsets that they are listed at.
+
+    def stored_at(self, offset: int) -> Stored:
+        """Return the range that has the bytes of the extent at an offset, with their checksum."""
+        chunk = self.chunks.get(offset)
+        return chunk.find().stored if chunk else self.storages[offset]
 
     def record(self) -> File:
         extents = sorted(Extent(each.offset, each.size, ()) for each in self.storages.values())
@@ -86,18 +96,25 @@ class _Listing:
         """List a tensor's storage, and return the tensor's row for the manifest."""
         if not tensor.numel():
             return entry.info
-        if chunks := self._storages.chunks_of(tensor):
-            boxes = [(chunk.start, chunk.shape, chunk.find()) for chunk in chunks]
-        else:
-            place = self._find(tensor) or self._write_to_scratch(tensor)
-            boxes = [(entry.start, entry.info.shape, place)]
-        shards = []
-        for start, shape, (stored, skip, strides) in boxes:
-            number = self._list(stored, entry.role)
-            shards.append(Shard(number, stored.offset + skip, start, shape, strides))
+        chunks = self._storages.chunks_of(tensor) or []
+        if len(chunks) > 1:
+            shards = tuple(self._list_chunk(chunk, entry.role) for chunk in chunks)
+            return entry.info._replace(shards=shards)
+        place = chunks[0].find() if chunks else self._find(tensor)
+        stored, skip, strides = place or self._write_to_scratch(tensor)
+        number = self._list(stored, entry.role)
+        shard = Shard(number, stored.offset + skip, entry.start, entry.info.shape, strides)
         device, _, index_text = stored.device.partition(":")
         device_index = int(index_text) if index_text.isdecimal() else None
-        return entry.info._replace(shards=tuple(shards), device=device, device_index=device_index)
+        return entry.info._replace(shards=(shard,), device=device, device_index=device_index)
+
+    def _list_chunk(self, chunk: Chunk, role: str) -> Shard:
+        """Return a shard that stands for a chunk. `_ForeignFiles.locate` finds its elements."""
+        number = self._list(chunk.listed_as, role)
+        offset = chunk.listed_as.offset
+        if self.files[number].chunks.setdefault(offset, chunk) is not chunk:
+            raise DamageError(f"{self._path} has two chunks in one place")
+        return Shard(number, offset, chunk.start, chunk.shape, views.dense_strides(chunk.shape))
 
     def unlisted(self) -> list[Stored]:
         """Return the source's storages that no tensor of the manifest lies in."""
@@ -157,8 +174,15 @@ class _ForeignFiles(Files):
     def open(self, index: int) -> DataFile:
         return self._files[index].data
 
+    def locate(self, shard: Shard) -> Elements:
+        chunk = self._files[shard.file].chunks.get(shard.offset)
+        if not chunk:
+            return super().locate(shard)
+        stored, skip, strides = chunk.find()
+        return Elements(stored.file, stored.offset + skip, strides)
+
     def without_checksums(self) -> list[str]:
-        unchecked = [f for f in self._files if not any(s.crc for s in f.storages.values())]
+        unchecked = [f for f in self._files if not any(f.stored_at(at).crc for at in f.storages)]
         paths = [file.data.path for file in unchecked if not self._storages.is_scratch(file.data)]
         return list(dict.fromkeys(map(os.path.basename, paths)))
 
@@ -167,12 +191,12 @@ class _ForeignFiles(Files):
 
     def verify(self, extents: FileExtents, damage: Damage) -> Iterator[Task]:
         """Check the extents at once, and leave no tasks: a CRC-32 needs its windows in order."""
-        file_numbers = {
-            self._files[number].storages[extent.offset]: number for number, extent in extents
+        listed = {
+            self._files[number].stored_at(extent.offset): (number, extent.offset)
+            for number, extent in extents
         }
-        if file_numbers:
+        if listed:
             require_intact(self._unchecked)
             self._unchecked = []
-        for stored in find_damaged(file_numbers):
-            damage.add((file_numbers[stored], stored.offset))
+        damage.update(listed[stored] for stored in find_damaged(listed))
         return iter(())

@@ -48,9 +48,13 @@ class _Checked:
         return box
 
 
-def whole(shape: Shape, dtype: torch.dtype, chunks: list[Chunk], verify: bool = True) -> Tensor:
-    """Return a tensor in new memory."""
-    return _Checked(shape, chunks, verify).read((0,) * len(shape), shape, dtype)
+def single_number(shape: Shape, dtype: torch.dtype, chunk: Chunk) -> Tensor:
+    """Return a tensor of one element, such as a parameter's count of steps."""
+    stored, skip, _ = chunk.find()
+    require_intact([stored])
+    data = bytearray(dtype.itemsize)
+    fs.read(stored.file.fd, memoryview(data), stored.offset + skip)
+    return torch.frombuffer(data, dtype=dtype).clone().reshape(shape)
 
 
 def parts_of(storages: Storages, tensor: Tensor) -> Iterator[Tensor]:
@@ -69,7 +73,8 @@ def join_in_memory(contents: Decoded, storages: Storages, verify: bool) -> Decod
 
     def join(stand_in: Tensor) -> Tensor:
         chunks = storages.chunks_of(stand_in) or []
-        return whole(tuple(stand_in.shape), stand_in.dtype, chunks, verify)
+        shape = tuple(stand_in.shape)
+        return _Checked(shape, chunks, verify).read((0,) * len(shape), shape, stand_in.dtype)
 
     return _replace_stand_ins(contents, storages, join)
 

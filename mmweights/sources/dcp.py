@@ -66,6 +66,9 @@ class _Items:
         self._open = cache(self._open_file)
         self._read_header = cache(safetensors.read_header)
         self._scratch = cache(lambda file: storages.scratch(file.path))  # One for each file.
+        self._size_of = cache(size_of)
+        self._holds_archives: dict[str, bool] = {}  # By file. Otherwise it holds safetensors.
+        self._find_in_archive = cache(self._read_archive)
         self.placeholders: list[str] = []
 
     def value(self, key: str, item: Item) -> Any:
@@ -74,22 +77,42 @@ class _Items:
             contents = torch_file.read_section(self._section(location), self._storages)
             self.placeholders += contents.placeholders
             return contents.tree
-        found = []
-        for start, (shape, location) in item.chunks.items():
-            self._open(location.file)  # A missing file is an error now, even if it is not needed.
-            found.append(Chunk(start, shape, partial(self._find, key, shape, item.dtype, location)))
+        found = [
+            self._chunk(key, item.dtype, start, shape, location)
+            for start, (shape, location) in item.chunks.items()
+        ]
         return _tensor(f"{self._folder}: {key}", item.shape, item.dtype, found, self._storages)
+
+    def _chunk(
+        self, key: str, dtype: torch.dtype, start: Shape, shape: Shape, location: Location
+    ) -> Chunk:
+        """Return a chunk. An archive is left unread, as most are of no use to this rank."""
+        file = self._file_at(location)
+        if location.file not in self._holds_archives:
+            self._holds_archives[location.file] = self._section(location).read(len(ZIP)) == ZIP
+        if self._holds_archives[location.file]:
+            listed_as = Stored(file, location.offset, prod(shape) * dtype.itemsize, 0, "cpu")
+            find = partial(self._find_in_archive, shape, dtype, location)
+            return Chunk(start, shape, listed_as, find)
+        header, data_start = self._read_header(file, location.offset)
+        entry = header.entries.get(key)
+        if entry is None or (entry.shape, dtype_of(entry.dtype)) != (shape, dtype):
+            raise DamageError(f"{file.path} lacks its chunk of {key}")
+        return _chunk_of(entry, start, file, data_start)
 
     def _open_file(self, name: str) -> DataFile:
         if not fs.is_file(self._folder / name):
             raise DamageError(f"{self._folder / name} is missing")
         return self._storages.open(self._folder / name)
 
-    def _section(self, location: Location) -> Section:
+    def _file_at(self, location: Location) -> DataFile:
         file = self._open(location.file)
-        if location.offset + location.size > size_of(file):
+        if location.offset + location.size > self._size_of(file):
             raise DamageError(f"{file.path} is cut short")
-        section = Section(file, location.offset, location.size)
+        return file
+
+    def _section(self, location: Location) -> Section:
+        section = Section(self._file_at(location), location.offset, location.size)
         for transform in reversed(location.transforms):
             section = self._undo(transform, section)
         return section
@@ -112,20 +135,14 @@ class _Items:
                 raise DamageError(f"{path} is damaged: {error}") from None
         return Section(scratch, start, size_of(scratch) - start)
 
-    def _find(self, key: str, shape: Shape, dtype: torch.dtype, location: Location) -> Place:
-        section = self._section(location)
-        if section.read(len(ZIP)) == ZIP:
-            return torch_file.find_tensor(section, shape, dtype, self._storages)
-        header, data_start = self._read_header(section.file, section.offset)
-        entry = header.entries.get(key)
-        if entry is None or (entry.shape, dtype_of(entry.dtype)) != (shape, dtype):
-            raise DamageError(f"{section.file.path} lacks its chunk of {key}")
-        return _place_of(entry, section.file, data_start)
+    def _read_archive(self, shape: Shape, dtype: torch.dtype, location: Location) -> Place:
+        return torch_file.find_tensor(self._section(location), shape, dtype, self._storages)
 
 
-def _place_of(entry: Entry, file: DataFile, data_start: int) -> Place:
+def _chunk_of(entry: Entry, start: Shape, file: DataFile, data_start: int) -> Chunk:
+    """Return the chunk that an entry of safetensors holds."""
     stored = Stored(file, data_start + entry.start, entry.size, crc=0, device="cpu")
-    return Place(stored, 0, dense_strides(entry.shape))
+    return Chunk(start, entry.shape, stored, partial(Place, stored, 0, dense_strides(entry.shape)))
 
 
 def _tensor(
@@ -134,14 +151,16 @@ def _tensor(
     """Return the stand-in for chunks that make up a tensor. A single number is read now."""
     if not _fill(shape, found):
         raise DamageError(f"{label}: its chunks do not make up the tensor. Is a file missing?")
-    if prod(shape) <= 1:
-        return chunks.whole(shape, dtype, found)
+    if not prod(shape):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    if prod(shape) == 1:
+        return chunks.single_number(shape, dtype, found[0])
     return storages.add_chunked(shape, dtype, found)
 
 
 def _fill(shape: Shape, found: list[Chunk]) -> bool:
     """Return whether chunks lie within a shape, and have as many elements as it has."""
-    for start, sizes, _ in found:
+    for start, sizes, _, _ in found:
         if not len(start) == len(sizes) == len(shape):
             return False
         if any(first + size > whole for first, size, whole in zip(start, sizes, shape)):
@@ -160,8 +179,7 @@ def _read_shards(paths: list[Path], storages: Storages) -> dict[str, torch.Tenso
             entry = header.entries[name]
             dtypes[name] = dtype_of(entry.dtype)
             if entry.size:
-                find = partial(_place_of, entry, file, data_start)
-                by_name.setdefault(name, {})[start] = Chunk(start, entry.shape, find)
+                by_name.setdefault(name, {})[start] = _chunk_of(entry, start, file, data_start)
     tensors = {}
     for name, by_start in by_name.items():
         stops = [tuple(map(add, chunk.start, chunk.shape)) for chunk in by_start.values()]

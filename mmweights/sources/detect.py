@@ -83,4 +83,4 @@ def format_of(file: Path) -> str | None:
 
 def first_bytes(file: Path) -> bytes:
     with open(file, "rb") as stream:
-        return stream.read(64)
+        return stream.read(magic.HEAD_BYTES)

@@ -62,9 +62,11 @@ def _files_for_serving(reader: Reader) -> dict[str, bytes]:
     files = {}
     for index, file in enumerate(reader.manifest.files):
         if file.role == "extra" and (is_companion(file.alias) or file.alias == ADAPTER_FILE):
-            if not file.is_side_file and (damage := reader.find_damage([index])):
+            damage = set() if file.is_side_file else reader.find_damage([index])
+            if damage:
                 raise reader.damage(damage)
-            if (data := reader.read_as_it_is(index)) is not None:
+            data = reader.read_as_it_is(index)
+            if data is not None:
                 files[file.alias] = data
     return files
 

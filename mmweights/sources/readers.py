@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmweights.errors import CheckpointError, join_first_few
+from mmweights.errors import CheckpointError, OtherFormatError, join_first_few
 from mmweights.format import magic
 from mmweights.sources import dcp, detect, index, keys, safetensors, torch_file, training_folder
 from mmweights.sources.storages import Storages
@@ -38,7 +38,7 @@ def _read_file(path: Path, storages: Storages) -> Decoded:
     reader = _READERS.get(detect.format_of(path))
     if reader is None:
         looks = magic.describe(detect.first_bytes(path))
-        raise CheckpointError(f"{path} is neither safetensors nor from torch.save: {looks}")
+        raise OtherFormatError(f"{path} is neither safetensors nor from torch.save: {looks}")
     return reader(storages.open(path), storages)
 
 

@@ -3,7 +3,6 @@
 import io
 import os
 import tempfile
-import zlib
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,7 +17,12 @@ from mmweights.store import fs, memory, windows
 from mmweights.store.url import Location
 from mmweights.store.windows import DataFile
 
-_CRC_BUFFER_BYTES = WINDOW // 4
+try:  # Several times as fast. The standard library's takes a third of a resume.
+    from zlib_ng.zlib_ng import crc32
+except ImportError:
+    from zlib import crc32  # type: ignore[assignment]
+
+_CRC_BUFFER_BYTES = WINDOW // 8
 
 
 class Stored(NamedTuple):
@@ -44,6 +48,9 @@ class Chunk(NamedTuple):
 
     start: Shape
     shape: Shape
+    listed_as: (
+        Stored  # The range that stands for it in a manifest. Its elements may lie further on.
+    )
     find: Callable[[], Place]  # This reads from its file, so it is called only when needed.
 
 
@@ -203,5 +210,5 @@ def _crc_of(stored: Stored) -> int:
     crc = 0
     for start, stop in pieces(stored.offset, stored.size, _CRC_BUFFER_BYTES):
         count = fs.read(stored.file.fd, buffer[: stop - start], start)
-        crc = zlib.crc32(buffer[:count], crc)
+        crc = crc32(buffer[:count], crc)
     return crc

@@ -11,13 +11,13 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mmweights.errors import CheckpointError, join_first_few
+from mmweights.errors import CheckpointError, OtherFormatError, join_first_few
 from mmweights.format.magic import ZIP
 from mmweights.format.records import MANIFEST, Shape, span
 from mmweights.sources import rebuild
@@ -87,7 +87,7 @@ def read_section(section: Section, storages: Storages) -> Decoded:
 def find_tensor(section: Section, shape: Shape, dtype: torch.dtype, storages: Storages) -> Place:
     """Return where the values are of a lone tensor that torch.save wrote. Nothing is built."""
     with _explaining_errors(section.file):
-        layout = _read_zip(section, storages)
+        layout = _read_zip(section, storages, _describe_chunk)
         call = layout.description
         if call.name.startswith("torch._utils._rebuild_parameter"):
             call = call.args[0]
@@ -114,7 +114,7 @@ def _explaining_errors(file: DataFile) -> Iterator[None]:
     except (PermissionError, MemoryError):
         raise
     except CheckpointError as error:
-        raise CheckpointError(f"cannot read {file.path}: {error}") from None
+        raise type(error)(f"cannot read {file.path}: {error}") from None
     except Exception as error:  # A pickle that is cut short raises nearly anything.
         raise CheckpointError(
             f"cannot read {file.path}: it is damaged, cut short, or not from torch.save "
@@ -149,20 +149,29 @@ def _dtype_of(storage_class: Any) -> torch.dtype:
 # Since torch 1.6
 
 
-def _read_zip(section: Section, storages: Storages) -> _Layout:
+def _describe(pickle: bytes) -> Any:
+    return Describer(io.BytesIO(pickle)).load()
+
+
+_describe_chunk = lru_cache(64)(_describe)  # All chunks of one shape have the same pickle.
+
+
+def _read_zip(
+    section: Section, storages: Storages, describe: Callable[[bytes], Any] = _describe
+) -> _Layout:
     with zipfile.ZipFile(section) as archive:
         _require_torch_archive(archive.namelist())
         if any(record.compress_type for record in archive.infolist()):
             unpacked = _unpack(archive, storages.scratch(section.file.path))
-            return _read_zip(Section(unpacked, 0, size_of(unpacked)), storages)
+            return _read_zip(Section(unpacked, 0, size_of(unpacked)), storages, describe)
         records = _records_by_name(archive)
     if "constants.pkl" in records:
-        raise CheckpointError(
+        raise OtherFormatError(
             "it is a TorchScript archive. Save torch.jit.load(path).state_dict() instead."
         )
     if "byteorder" in records and _read_record(section, records, "byteorder") != b"little":
         raise CheckpointError("it was written on a big-endian machine")
-    description = Describer(io.BytesIO(_read_record(section, records, "data.pkl"))).load()
+    description = describe(_read_record(section, records, "data.pkl"))
     return _Layout(
         description, section.file, lambda key: _range_of(section, records[f"data/{key}"])
     )
@@ -174,13 +183,13 @@ def _require_torch_archive(names: list[str]) -> None:
     if "data.pkl" in last_parts:
         return
     if names and all(name.endswith(".npy") for name in names):
-        raise CheckpointError(
+        raise OtherFormatError(
             "it is NumPy's .npz archive, not a checkpoint. Read it with numpy.load."
         )
     held = (
         "an mmweights checkpoint" if MANIFEST in last_parts else join_first_few(names) or "nothing"
     )
-    raise CheckpointError(
+    raise OtherFormatError(
         f"it is a zip archive that holds {held}. Unzip it, and pass the path of what comes out."
     )
 

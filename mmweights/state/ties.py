@@ -40,7 +40,7 @@ def _check_live_ties(load: LoadContext) -> list[Matched]:
         first = distinct.setdefault(layout.identity(weight.tensor), weight)
         if first.name == weight.name or first.row == weight.row:
             continue
-        if not load.loader.same_values(weight.row, first.row):
+        if not load.loader.same_values(weight.row, first.row, weight.tensor):
             load.report.conflicts.append(_overwriting(first, weight))
     return list(distinct.values())
 

@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from mmweights.errors import DamageError, join_first_few
 from mmweights.format import magic
 from mmweights.format.manifest import checksum
-from mmweights.format.records import ALIGNMENT, Extent, Manifest, pieces
+from mmweights.format.records import ALIGNMENT, Extent, Manifest, Shape, Shard, pieces
 from mmweights.store import fs
 from mmweights.store.manifests import open_regular, read_start
 from mmweights.store.url import Location
@@ -19,6 +20,14 @@ Damage = set[tuple[int, int]]  # For each extent that is damaged, its file's ind
 
 # A piece's start, stop and checksum, and its extent's offset. A plain tuple, as there may be many.
 _Piece = tuple[int, int, int, int]
+
+
+class Elements(NamedTuple):
+    """Where a shard's elements are."""
+
+    file: DataFile
+    offset: int
+    strides: Shape
 
 
 class Files(ABC):
@@ -35,6 +44,10 @@ class Files(ABC):
     @abstractmethod
     def verify(self, extents: FileExtents, damage: Damage) -> Iterator[Task]:
         """Yield tasks that add each extent with a wrong checksum to `damage`."""
+
+    def locate(self, shard: Shard) -> Elements:
+        """Return where one of a tensor's several shards is. Another format may have to look."""
+        return Elements(self.open(shard.file), shard.offset, shard.strides)
 
     def fetch(self, tasks: Iterable[Task], progress: Progress | None, keep: bool) -> list[Task]:
         """Run the tasks whose bytes have to be brought here first, and return the others."""

@@ -9,9 +9,9 @@ from itertools import pairwise
 from pathlib import Path
 
 from mmweights.errors import DamageError, ManifestError, join_first_few
-from mmweights.format.records import Manifest, TensorInfo
+from mmweights.format.records import Manifest, Shard, TensorInfo
 from mmweights.store import windows
-from mmweights.store.files import Damage, DiskFiles, FileExtents, Files, damaged_tensors
+from mmweights.store.files import Damage, DiskFiles, Elements, FileExtents, Files, damaged_tensors
 from mmweights.store.manifests import read_manifest
 from mmweights.store.windows import DataFile, Progress, Task
 
@@ -60,6 +60,9 @@ class Reader:
 
     def file(self, index: int) -> DataFile:
         return self._files.open(index)
+
+    def locate(self, shard: Shard) -> Elements:
+        return self._files.locate(shard)
 
     def read_as_it_is(self, index: int) -> bytes | None:
         """Return all of a file with no check, or None if it is not there."""

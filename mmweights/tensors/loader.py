@@ -11,6 +11,7 @@ A load goes in three steps, so that nothing live changes before every checksum h
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import cached_property
+from operator import add
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -80,6 +81,7 @@ class Loader:
                 needed = tuple(common.shard for common in in_common)
         for shard in needed:
             self._pending.add(shard)
+            self.reader.locate(shard)  # If that fails, it must do so before anything changes.
 
     def need_those_alike(self, pairs: Mapping[str, tuple[int, Tensor]]) -> list[str]:
         """Call `need` for each plain tensor that is just like its row, and return their names.
@@ -158,14 +160,13 @@ class Loader:
             target = views.narrow(target.detach(), [0] * target.ndim, views.unexpanded(target))
         reads: list[Read] = []
         for common in boxes.intersections(info, start, tuple(target.shape)):
-            shard = common.shard
-            self._pending.add(shard)
-            elements_before = views.distance(common.start_in_shard, shard.strides)
-            offset = shard.offset + elements_before * dtype.itemsize
+            self._pending.add(common.shard)
+            file, offset, strides = self.reader.locate(common.shard)
+            offset += views.distance(common.start_in_shard, strides) * dtype.itemsize
             part = target
             if common.shape != target.shape:
                 part = views.narrow(target.detach(), common.start_in_box, common.shape)
-            reads.append((self._pending.files[shard.file], offset, shard.strides, dtype, part))
+            reads.append((file, offset, strides, dtype, part))
         return reads
 
     # Rows that go into new memory.
@@ -319,25 +320,32 @@ class Loader:
 
         return codec.decode(node, tensor_for, self.check, more)
 
-    def parts(self, row: int) -> Iterator[Tensor]:
-        """Yield a row's checked values a few MiB at a time, in boxes that its shape decides."""
+    def parts(self, row: int, target: Tensor | None = None) -> Iterator[Tensor]:
+        """Yield a row's checked values a few MiB at a time, in boxes that its shape decides.
+
+        With a sharded `target`, they are only those of this rank's part.
+        """
         info = self.info(row)
         if not info.shards:
             return
-        self.need(row)
-        for start, shape in boxes.small_parts(info.shape):
+        corner, whole = (0,) * len(info.shape), info.shape
+        if target is not None and shards.is_sharded(target):
+            local, corner = shards.local_part(target)
+            whole = tuple(local.shape)
+        for start, shape in boxes.small_parts(whole):
             part = torch.empty(shape, dtype=layout.dtype_of(info.dtype), device=CPU)
+            reads = self._reads_of_box(row, part, tuple(map(add, corner, start)))
             self.check()
-            copies.read(self._reads_of_box(row, part, start), self._window)
+            copies.read(reads, self._window)
             yield part
 
-    def same_values(self, first: int, second: int) -> bool:
-        """Return whether two rows have the same dtype, shape and bits."""
+    def same_values(self, first: int, second: int, target: Tensor) -> bool:
+        """Return whether two rows would give a tensor the same dtype, shape and bits."""
         first_info = self.info(first)
         second_info = self.info(second)
         if first_info.dtype != second_info.dtype or first_info.shape != second_info.shape:
             return False
-        return all(map(_same_bits, self.parts(first), self.parts(second)))
+        return all(map(_same_bits, self.parts(first, target), self.parts(second, target)))
 
     def repeats_like(self, row: int, expanded: Tensor) -> bool:
         """Return whether a row repeats along each dimension that a tensor is expanded in."""

@@ -118,8 +118,9 @@ class Attachment:
             run.wait(mirror=for_mirror)
             run.give_back_spare()  # Or a push to the Hub would take it along.
 
-    def resume_from(self, given: str | bool | None, output_dir: Path) -> str | None:
+    def resume_from(self, given: str | bool | None, args: Any) -> str | None:
         """Return the folder for `resume_from_checkpoint`, on this rank's disk and checked."""
+        output_dir = Path(args.output_dir)
         run = Run(output_dir, self._mirror)
         group = all_ranks()
         with opening_step(group, "begin training"):
@@ -136,7 +137,7 @@ class Attachment:
             folder = Path(given)
             group.broadcast("check a folder", partial(resuming.check_named_folder, run, folder))
         with group.step("prepare a folder"):
-            self._start = resuming.prepare(folder)
+            self._start = resuming.prepare(folder, args.train_batch_size)
         if given is True:
             self._run_at(output_dir).catch_up(folder, group)
         return str(folder)

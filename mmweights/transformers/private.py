@@ -100,7 +100,7 @@ class _TrainerOverrides(_Base):  # type: ignore[misc]
     ) -> Any:
         if trial is not None:  # Each trial of a search begins afresh, in a folder of its own.
             resume_from_checkpoint = resume_from_checkpoint or False
-        folder = self._mmweights.resume_from(resume_from_checkpoint, Path(self.args.output_dir))
+        folder = self._mmweights.resume_from(resume_from_checkpoint, self.args)
         with self._mmweights.training():
             return super().train(folder, trial, *args, **kwargs)
 

@@ -76,7 +76,7 @@ def check_named_folder(run: Run, folder: Path) -> None:
         )
 
 
-def prepare(folder: Path) -> int:
+def prepare(folder: Path, batch_size: int) -> int:
     """Return the step of an intact folder, once the Trainer can go on from it. Or raise."""
     if lacking := _what_is_lacking(folder):
         raise CheckpointError(
@@ -84,7 +84,7 @@ def prepare(folder: Path) -> int:
             "step with a new one. To train on from its weights, load them with from_pretrained, "
             "and train with no resume in another output_dir."
         )
-    state_file.make_readable(folder)
+    state_file.make_readable(folder, batch_size)
     return int(state_file.read(folder).get("global_step", 0))
 
 

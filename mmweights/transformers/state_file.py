@@ -28,7 +28,7 @@ def read(folder: Path) -> dict[str, Any]:
     return state
 
 
-def make_readable(folder: Path) -> None:
+def make_readable(folder: Path, batch_size: int) -> None:
     """Write the file anew if it is missing, or is not in UTF-8."""
     file = folder / TRAINER_STATE
     if not file.exists():
@@ -36,5 +36,6 @@ def make_readable(folder: Path) -> None:
     elif json.detect_encoding(file.read_bytes()) == "utf-8":
         return
     draft = folder / f".{TRAINER_STATE}.{os.getpid()}"  # Each rank may be doing the same.
-    draft.write_text(json.dumps(read(folder), indent=2), encoding="utf-8")
+    state = {"train_batch_size": batch_size} | read(folder)
+    draft.write_text(json.dumps(state, indent=2), encoding="utf-8")
     draft.replace(file)

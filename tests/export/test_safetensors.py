@@ -19,7 +19,7 @@ def path(tmp_path):
 
 
 def write(weights, path, dtype=None, shard_size=None, progress=None):
-    return export.write(Decoded(weights), path, dtype, shard_size, progress)
+    return export.write(Decoded(weights), path, dtype, shard_size, progress, lambda whole: [whole])
 
 
 def test_every_dtype_is_written_aligned_and_as_the_package_writes_it(path):

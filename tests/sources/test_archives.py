@@ -1,6 +1,7 @@
 """A sound archive of another kind is named for what it is."""
 
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -27,9 +28,9 @@ def arrays(folder):
     return str(folder / "weights.npz")
 
 
-def tarred_run(folder):
+def tarred_run(kind, folder):
     save_flat(tiny_model(), None, folder / "run")
-    return shutil.make_archive(folder / "packed", "gztar", folder / "run")
+    return shutil.make_archive(folder / "packed", kind, folder / "run")
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,8 @@ def tarred_run(folder):
         (zipped_run, "zip archive that holds an mmweights checkpoint"),
         (zipped_file, "zip archive that holds last.pt"),
         (arrays, ".npz archive"),
-        (tarred_run, "gzip"),
+        (partial(tarred_run, "gztar"), "compressed with gzip"),
+        (partial(tarred_run, "tar"), "tar archive"),
     ],
 )
 def test_every_reader_says_what_it_is(tmp_path, make, words, capsys):

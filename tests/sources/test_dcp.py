@@ -254,7 +254,7 @@ class Touches:
 
 
 def test_no_pickle_is_run(folder, tmp_path):
-    model, opt = tiny_run(steps=1)
+    model, _ = tiny_run(steps=1)
     state = {"model": model, "note": Touches(tmp_path / "ran")}
     dcp.save(state, checkpoint_id=tmp_path / "with a value")
     with pytest.warns(UserWarning, match="placeholders"):

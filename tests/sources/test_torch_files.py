@@ -372,3 +372,11 @@ def test_an_optimizer_that_adds_settings_at_its_first_step_resumes(tmp_path):
         train(*pair)
     assert state_of(twin) == state_of(model)
     assert twins_opt.param_groups[0]["count"] == 3
+
+
+def test_verify_checks_its_checksums(file):
+    weight = torch.arange(100.0)
+    torch.save({"weight": weight}, file)
+    assert main(["verify", str(file)]) == 0
+    flip(file, file.read_bytes().index(weight.numpy().tobytes()))
+    assert main(["verify", str(file)]) == 3

@@ -50,7 +50,7 @@ def put_folder(run, step, value, again=False, **options):
     if again:
         scenarios.adopt(model, run / directory_name(step))
     live, request = Live.gather(model, opt, {"value": value}), SaveRequest(step, policy=Policy(1))
-    given = WriteOptions(safetensors=True, added={"inner/config.json": b"{}"}, **options)
+    given = WriteOptions(safetensors=True, added={"inner/head.bin": b"{}"}, **options)
     add_to_run(Run(run), capture.of_training(live), request, given).wait()
 
 

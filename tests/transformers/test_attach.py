@@ -77,9 +77,9 @@ def test_damaged_and_half_written_folders_are_passed_over(run):
     os.truncate(run / "checkpoint-6" / "trainer_state.json", 50)
     (run / "checkpoint-7").mkdir()
     shutil.copy(run / "checkpoint-8" / "model.safetensors", run / "checkpoint-7")
-    with pytest.warns(CheckpointWarning, match=r"used .*checkpoint-4") as caught:
+    with pytest.warns(CheckpointWarning, match=r"used .*checkpoint-4|Moved checkpoint-7") as caught:
         assert trained(run, True, save_steps=2) == expected
-    assert sum("used" in str(warning.message) for warning in caught) == 3
+    assert sum("checkpoint-4" in str(warning.message) for warning in caught) == 3
     flip(next(run.glob("checkpoint-2/optimizer-*")))
     with pytest.raises(CheckpointError, match="wrong checksum"):
         trained(run, str(run / "checkpoint-2"))

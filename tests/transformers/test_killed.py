@@ -5,14 +5,18 @@ import os
 import shutil
 import signal
 
+import peft
 import pytest
 import torch
 import transformers as hf
 
+from mmweights import load
 from mmweights.cli.main import main
+from mmweights.format.safetensors import ADAPTER_FILE
 from mmweights.store.manifests import read_manifest
+from mmweights.transformers import attach
 from tests.ranks.launch import launch
-from tests.support import pretrained
+from tests.support import frozen, pretrained
 from tests.transformers.jobs import SignalAt, digest, trained
 
 
@@ -50,6 +54,42 @@ def check(run, world=1, **options):
 def test_distilgpt2(run, lora):
     options = {"max_steps": 4, "save_steps": 2, "learning_rate": 1e-4, "save_total_limit": 1}
     check(run, name=pretrained("distilbert/distilgpt2"), lora=lora, **options)
+
+
+TEXTS = ["The cat sat on the mat all day.", "A dog ran in the park at noon."] * 4
+
+
+def _tune(rank, base, run, killed_at=None):
+    """Fine-tune with LoRA. A higher loss counts as better, so that the best is not the last."""
+    torch.manual_seed(0)
+    tokenizer = hf.AutoTokenizer.from_pretrained(base)
+    rows = [{"input_ids": ids, "labels": ids} for ids in tokenizer(TEXTS).input_ids]
+    config = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
+    model = peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(base), config)
+    settings = {"max_steps": 4, "save_steps": 1, "learning_rate": 3e-3, "use_cpu": True}
+    judged = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
+    args = hf.TrainingArguments(str(run), greater_is_better=True, **settings, **judged)
+    data = {"train_dataset": rows, "eval_dataset": rows[:2], "processing_class": tokenizer}
+    collator = hf.default_data_collator
+    trainer = hf.Trainer(model, args, collator, callbacks=[SignalAt(killed_at)], **data)
+    attach(trainer, resume=True)
+    trainer.train()
+    return digest(model), trainer.state.best_global_step
+
+
+def test_a_published_model_is_tuned_killed_resumed_exported_and_served(run, tmp_path):
+    base = pretrained("distilbert/distilgpt2")
+    launch(1, _as_rank, 1, _tune, base, run, 3, exits=[-signal.SIGKILL])
+    (resumed,) = launch(1, _as_rank, 1, _tune, base, run)
+    assert [resumed] == launch(1, _as_rank, 1, _tune, base, tmp_path / "unbroken")
+    assert resumed[1] == 1
+    out = tmp_path / "adapter"
+    assert main(["convert", str(run), str(out), "--pretrained", "--step=best"]) == 0
+    assert frozen(dict(load(out))) == frozen(dict(load(run / "checkpoint-1" / ADAPTER_FILE)))
+    generate = hf.pipeline("text-generation", str(out), device="cpu")
+    assert any("lora_B" in name and p.any() for name, p in generate.model.named_parameters())
+    text = generate("The cat", max_new_tokens=3, do_sample=False)[0]["generated_text"]
+    assert text.startswith("The cat ")
 
 
 def test_a_mixture_of_experts(run):

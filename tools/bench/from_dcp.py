@@ -3,6 +3,7 @@
 import argparse
 import sys
 import tempfile
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -27,6 +28,7 @@ from workloads import GPT2_MIB, MOMENTS, State, Workload, local
 
 RANKS = 4
 dcp: Any = torch.distributed.checkpoint
+warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
 
 def tree_of(state: State) -> dict[str, Any]:

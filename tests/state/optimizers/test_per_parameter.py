@@ -44,7 +44,7 @@ def test_they_resume_under_either_kind_of_key(run, saved_by_name, loaded_by_name
 
 
 def test_a_key_that_is_no_parameter_of_the_model_is_refused(run):
-    model, optimizers = build(0, by_name=False)
+    _, optimizers = build(0, by_name=False)
     with pytest.raises(ValueError, match="no parameter of the model"):
         save_flat(tiny_model(), optimizers, run)
     assert not run.exists()
