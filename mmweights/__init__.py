@@ -8,8 +8,9 @@ from mmweights.errors import CheckpointError, CheckpointWarning
 if TYPE_CHECKING:
     from mmweights.fit import will_it_fit
     from mmweights.history import checkpoints
-    from mmweights.loading import load, load_flat, open_flat
+    from mmweights.loading import load_flat
     from mmweights.loop.checkpointer import Checkpointer
+    from mmweights.reading import load, open_flat
     from mmweights.saving import save, save_flat
 
 __version__ = "0.1.0"
@@ -30,9 +31,9 @@ __all__ = [
 _HOMES = {
     "Checkpointer": "loop.checkpointer",
     "checkpoints": "history",
-    "load": "loading",
+    "load": "reading",
     "load_flat": "loading",
-    "open_flat": "loading",
+    "open_flat": "reading",
     "save": "saving",
     "save_flat": "saving",
     "will_it_fit": "fit",

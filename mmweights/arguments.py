@@ -4,7 +4,7 @@ import gc
 import operator
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -79,15 +79,34 @@ def whole_number(value: Any, name: str, least: int) -> int:
     return number
 
 
-def policy(keep: Any, keep_best: Any, keep_every: Any) -> Policy:
+def policy(keep: Any, keep_best: Any, keep_every: Any, keep_optimizer: Any) -> Policy:
     """Check what a save is to keep. A Checkpointer that was given no `keep` passes a `Rolling`."""
     rolling = keep if isinstance(keep, Rolling) else None
     return Policy(
-        keep=None if keep is None or rolling else whole_number(keep, "keep", 1),
+        keep=None if rolling else _count_or_none(keep, "keep"),
         keep_best=whole_number(keep_best, "keep_best", 0),
-        keep_every=None if keep_every is None else whole_number(keep_every, "keep_every", 1),
+        keep_every=_count_or_none(keep_every, "keep_every"),
+        keep_optimizer=_count_or_none(keep_optimizer, "keep_optimizer"),
         rolling=rolling,
     )
+
+
+def _count_or_none(value: Any, name: str) -> int | None:
+    return None if value is None else whole_number(value, name, 1)
+
+
+def info(value: Any) -> Mapping[str, Any]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise TypeError('info must be a dict with string keys, such as {"config": config}')
+    return value
+
+
+def key(value: Any) -> str | None:
+    if value is not None and not (isinstance(value, str) and value):
+        raise TypeError(f"key must be a key of extra, such as 'ema'; found {value!r}")
+    return value
 
 
 def wanted_step(step: Any) -> int | str | None:

@@ -197,7 +197,8 @@ def _only_weights(contents: Decoded, destination: Destination) -> Decoded:
     if VERSION_KEY in contents.extra and destination.path.suffix == ".ckpt":
         dropped = ("callbacks", "lr_schedulers")
         extra = {key: value for key, value in contents.extra.items() if key not in dropped}
-    return replace(contents, optimizers={}, extra=extra, rng={})
+    info = contents.info if destination.format is Format.RUN else {}
+    return replace(contents, optimizers={}, extra=extra, rng={}, info=info)
 
 
 # Writing

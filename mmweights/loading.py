@@ -1,28 +1,25 @@
-"""load_flat, open_flat and load. A load takes the same steps for one rank as for many."""
+"""load_flat. A load takes the same steps for one rank as for many."""
 
 import os
 import time
-import weakref
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from torch import Tensor
-
 from mmweights import arguments
 from mmweights.arguments import StrPath
 from mmweights.errors import CheckpointError, NoCheckpointError, join_first_few, log_done, warn
-from mmweights.format import contents, lightning
-from mmweights.format.records import Node
+from mmweights.format import contents, lightning, nodes
+from mmweights.format.records import Contents
 from mmweights.group import Group
 from mmweights.ranks import shards
 from mmweights.ranks.gloo import connect
 from mmweights.ranks.job import rank_and_world_size
 from mmweights.run import Run, opening_step
-from mmweights.sources import converted, detect, foreign, native, numbered
-from mmweights.state import reentry, restore, stages
+from mmweights.sources import converted, detect, foreign, numbered
+from mmweights.state import keyed, reentry, restore, stages
 from mmweights.state.live import Live, Models, modules_in
 from mmweights.state.match import Plan, is_resume, plan_load
 from mmweights.state.names import Rename, renamer
@@ -32,7 +29,6 @@ from mmweights.store.checkpoint import STEP_NAME
 from mmweights.store.reader import Reader
 from mmweights.store.url import Location
 from mmweights.store.windows import Progress
-from mmweights.tensors import codec
 from mmweights.tensors.loader import Loader
 from mmweights.transfer.fence import wait_for_copies
 
@@ -46,6 +42,7 @@ class Loaded:
     extra: dict[str, Any] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
+    metric: float | None = None
 
 
 def load_flat(
@@ -55,6 +52,7 @@ def load_flat(
     *,
     step: int | Literal["best"] | None = None,
     extra: Mapping[str, Any] | None = None,
+    key: str | None = None,
     strict: bool = True,
     missing_ok: bool = False,
     mirror: StrPath | None = None,
@@ -78,6 +76,8 @@ def load_flat(
         step: A number or "best". By default, the newest intact checkpoint.
         extra: Generators and objects with `load_state_dict` to restore, by their saved keys.
             Tensors and arrays in it are filled in place.
+        key: Take the weights from this entry of the saved `extra`, such as "ema". No other tensors
+            of `extra` are read, unless they are passed.
         strict: If false, load what fits, and list the rest in `.missing` and `.unexpected`. A
             resume that cannot be exact then warns, and is not refused.
         missing_ok: Return step 0 if nothing has been saved yet. A directory is then always taken
@@ -99,6 +99,7 @@ def load_flat(
             run = Run(location, arguments.to_mirror(mirror, location), arguments.io_mode(io))
             options = _LoadOptions(
                 step=arguments.wanted_step(step),
+                key=arguments.key(key),
                 rename=renamer(rename),
                 strict=arguments.flag(strict, "strict"),
                 missing_ok=arguments.flag(missing_ok, "missing_ok"),
@@ -107,26 +108,59 @@ def load_flat(
                 rng=None if rng is None else arguments.flag(rng, "rng"),
                 progress=arguments.reporter(progress),
             )
-            run.wait_before_reading()
-            wait_for_copies()  # An overlapped save to another run may still be reading the model.
-            live = Live.gather(model, opt, extra)
+            live = _wait_and_gather(run, model, opt, extra)
         with reentry.loading(live.given_modules):
             outcome = _load(run, live, options, ranks)  # Steps 2 to 6.
     return _report(outcome, began)  # 7. Log, warn and return.
+
+
+def load_start(
+    model: Models,
+    opt: Any,
+    source: Run,
+    extra: Mapping[str, Any],
+    *,
+    strict: bool,
+    rename: Rename,
+    group: Any,
+    progress: Progress | None,
+) -> int:
+    """Load what a new run starts from, and return its step.
+
+    With optimizer state, that is a resume. Without, only the weights are taken, at step 0.
+    """
+    began = time.perf_counter()
+    ranks = connect(group, modules_in(model))
+    options = _LoadOptions(rename, strict, progress, is_start=True)
+    with arguments.collector_paused():
+        with opening_step(ranks, "check the load"):
+            live = _wait_and_gather(source, model, opt, extra)
+        with reentry.loading(live.given_modules):
+            outcome = _load(source, live, options, ranks)
+    loaded = _report(outcome, began)
+    return loaded.step if outcome.is_resume else 0
+
+
+def _wait_and_gather(run: Run, model: Models, opt: Any, extra: Mapping[str, Any] | None) -> Live:
+    run.wait_before_reading()
+    wait_for_copies()  # An overlapped save to another run may still be reading the model.
+    return Live.gather(model, opt, extra)
 
 
 @dataclass(frozen=True)
 class _LoadOptions:
     """The checked arguments of `load_flat`."""
 
-    step: int | str | None
     rename: Rename
     strict: bool
-    missing_ok: bool
-    verify: bool
-    assign: bool
-    rng: bool | None
     progress: Progress | None
+    step: int | str | None = None
+    key: str | None = None
+    missing_ok: bool = False
+    verify: bool = True
+    assign: bool = False
+    rng: bool | None = None
+    is_start: bool = False  # Of a source that has no optimizer, take only the weights.
 
 
 class _Outcome(NamedTuple):
@@ -150,9 +184,11 @@ def _load(run: Run, live: Live, options: _LoadOptions, group: Group) -> _Outcome
     # 2. Choose. A file in another format is the only candidate, and otherwise the run has them.
     weights_only = not (live.optimizers or live.objects or options.rng)
     takes_folders = not options.missing_ok
-    source = foreign.file_or_run(run, options.step, live, group, takes_folders, weights_only)
+    key = options.key
+    source = foreign.file_or_run(run, options.step, live, group, takes_folders, weights_only, key)
+    key_in_run = key if source is run else None  # Another format's reader follows the key itself.
     # 3. Match, and 4. verify. On damage on any rank, `open` tries the next candidate.
-    check = partial(_match_and_verify, live=live, options=options, group=group)
+    check = partial(_match_and_verify, live=live, options=options, key=key_in_run, group=group)
     try:
         opened = source.open(options.step, check, group)
     except NoCheckpointError as error:
@@ -167,8 +203,9 @@ def _load(run: Run, live: Live, options: _LoadOptions, group: Group) -> _Outcome
         with group.step("apply"):
             restore.apply(plan, untaken)  # 6. Apply.
     report = plan.report
-    step = reader.manifest.header.step or 0
-    loaded = Loaded(reader.path, step, plan.extra, report.missing, report.unexpected)
+    step = lightning.step_of(reader.manifest) or 0
+    metric = reader.manifest.header.metric
+    loaded = Loaded(reader.path, step, plan.extra, report.missing, report.unexpected, metric)
     return _Outcome(loaded, reader.manifest.size, plan.load.resuming, tuple(report.warnings))
 
 
@@ -182,28 +219,60 @@ def _report(outcome: _Outcome, began: float) -> Loaded:
     return loaded
 
 
-def _match_and_verify(reader: Reader, live: Live, options: _LoadOptions, group: Group) -> _Match:
+def _match_and_verify(
+    reader: Reader, live: Live, options: _LoadOptions, key: str | None, group: Group
+) -> _Match:
     """Match names, shapes and ties, and then check the bytes that the match needs."""
-    if lightning.is_lightnings(reader.manifest):
+    if lightning.is_lightnings(reader.manifest) and not key:
         reader.manifest = lightning.as_training(reader.manifest)
+    _require_loadable(reader, live, key)
+    if options.is_start and not _can_resume(reader.manifest.contents, live):
+        live = live.only_models()
     loader = Loader(reader, options.verify, options.progress)
-    match = _match(loader, live, options, group)
+    match = _match(loader, live, options, key, group)
     loader.check()
     return match
 
 
-def _match(loader: Loader, live: Live, options: _LoadOptions, group: Group) -> _Match:
+def _require_loadable(reader: Reader, live: Live, key: str | None) -> None:
+    """Raise if a checkpoint is of a kind that cannot serve this load, whatever `strict` says."""
+    if reader.manifest.contents.is_tree and not key:
+        raise CheckpointError(f"{reader.path} was written by save(); read it with load()")
+    if reader.manifest.header.thinned and live.stepping:
+        raise CheckpointError(
+            f"{reader.path} cannot resume training: keep_optimizer has dropped its optimizer's "
+            "state. To take its weights alone, call load_flat with no optimizer."
+        )
+
+
+def _can_resume(saved: Contents, live: Live) -> bool:
+    """Return whether optimizers were passed, and the checkpoint has state for any."""
+    if not live.stepping:
+        return False
+    if saved.converted:
+        saved, _ = converted.with_optimizers(saved, live)
+    in_extra = (nodes.at(saved.extra, key) is not None for key in live.optimizers_in_extra)
+    return contents.has_optimizer(saved) or any(in_extra)
+
+
+def _match(
+    loader: Loader, live: Live, options: _LoadOptions, key: str | None, group: Group
+) -> _Match:
     """Find this rank's part of a checkpoint, and raise unless it fits the live objects."""
     saved = loader.reader.manifest.contents
-    if saved.is_tree:
-        raise CheckpointError(f"{loader.reader.path} was written by save(); read it with load()")
     own, others = contents.for_rank(saved, *rank_and_world_size())
     left_to_others = None
-    if saved.is_pipeline:
+    if key:
+        own = keyed.select(own, saved, key, loader.reader.path)
+    elif saved.is_pipeline:
         is_shared = group.size > 1
         own, others, left_to_others = stages.recut(
             saved, own, others, live, options.rename, is_shared
         )
+    if options.key:
+        own = keyed.unwrapped(own, live.models[""].places if "" in live.models else ())
+    if options.key or (options.is_start and not live.stepping):
+        own = _without_unwanted_tensors(own, live)
     resuming = is_resume(live, own)
     rename_weight = options.rename
     optimizer_keys: dict[str, str] = {}
@@ -225,6 +294,17 @@ def _match(loader: Loader, live: Live, options: _LoadOptions, group: Group) -> _
     return _Match(plan_load(live, own, others, load, with_rng), left_to_others)
 
 
+def _without_unwanted_tensors(saved: Contents, live: Live) -> Contents:
+    """Leave out the plain values that hold tensors, unless the caller may have a place for them."""
+    if live.optimizers and saved.converted:
+        return saved  # An optimizer's state may be under any key.
+    passed = {*live.plain, *(path.partition(".")[0] for path in live.objects)}
+    extra = {
+        key: node for key, node in saved.extra.items() if key in passed or not nodes.rows(node)
+    }
+    return replace(saved, extra=extra)
+
+
 def _taken_by_no_rank(left_to_others: set[str] | None, group: Group) -> list[str]:
     """Return the weights of a pipeline that every rank has left to the others."""
     if left_to_others is None:
@@ -244,97 +324,13 @@ def _allow_fresh_start(path: Location, step: int | str | None, error: Exception)
     if detect.is_training_folder(path):
         raise CheckpointError(
             f"cannot start afresh in {path}: it is one checkpoint of another trainer. To go on "
-            "from it, leave out missing_ok. For a new run, use another directory."
+            "from it, pass it to load_flat without missing_ok, or to a Checkpointer as start_from."
         )
     if others := numbered.checkpoints_in(path):
         raise CheckpointError(
             f"cannot start afresh in {path}: it holds training checkpoints that are not a run of "
             f"mmweights: {join_first_few(others)}. To go on from one, pass its own path to "
-            "load_flat, and save_flat it. For a new run, use another directory."
+            "load_flat, or to a Checkpointer as start_from. For a new run, use another directory."
         )
     if listing.foreign_files(path) or listing.folders_with_checkpoints(path):
         warn(f"Starting at step 0: {error}")
-
-
-class _MappedWeights(Mapping[str, Tensor]):
-    """A checkpoint's weights by name. One in shards is put together when it is asked for."""
-
-    def __init__(self, loader: Loader, nodes: dict[str, Node]) -> None:
-        self._nodes = nodes
-        self._loader = loader
-        self._loader.hold_weakly()
-        weakref.finalize(self, loader.reader.close).atexit = False
-
-    def __getitem__(self, name: str) -> Tensor:
-        value = codec.decode(self._nodes[name], self._loader.mapped, self._loader.check)
-        self._loader.check()
-        return value  # type: ignore[no-any-return]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._nodes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._nodes)
-
-    def __len__(self) -> int:
-        return len(self._nodes)
-
-
-def open_flat(
-    path: StrPath, *, step: int | Literal["best"] | None = None, verify: bool = True
-) -> Mapping[str, Tensor]:
-    """Open a checkpoint's weights as a read-only mapping of name to tensor, with no model.
-
-    The tensors are mapped: they cost no memory until read, and writing to one does not change the
-    checkpoint. They stay valid after it has been retired.
-    """
-    run = Run(arguments.to_location(path))
-    wanted = arguments.wanted_step(step)
-    verify = arguments.flag(verify, "verify")
-    run.wait_before_reading()
-
-    def check(reader: Reader) -> _MappedWeights:
-        nodes = contents.weights(reader.manifest.contents)
-        loader = Loader(reader, verify)
-        for row in contents.rows(nodes):
-            loader.need(row)
-        loader.check()
-        return _MappedWeights(loader, nodes)
-
-    source = foreign.file_or_run(run, wanted, weights_only=True)
-    return source.open(wanted, check, takes_nan=True).result
-
-
-def load(
-    path: StrPath,
-    *,
-    verify: bool = True,
-    io: Literal["auto", "mmap", "plain"] = "auto",
-    progress: Progress | None = None,
-) -> Any:
-    """Return what `save` wrote, with its tensors on the CPU in memory of their own.
-
-    A checkpoint from `save_flat` comes back as a dict of "step", "model", "extra" and, if it has
-    one, "optimizer".
-
-    So does a folder of Accelerate or the Trainer that has an optimizer. A torch.save file and a
-    folder of torch.distributed.checkpoint come back as they were saved, and any other model as a
-    state_dict. `io` and `progress` do not apply to other formats.
-    """
-    run = Run(arguments.to_location(path), io=arguments.io_mode(io))
-    verify = arguments.flag(verify, "verify")
-    progress = arguments.reporter(progress)
-    run.wait_before_reading()
-    with arguments.collector_paused():
-        if found := detect.find(run):
-            saved = foreign.read(found, verify)
-            if not (saved.is_tree or saved.optimizers):
-                return saved.state_dict()
-        else:
-            saved = native.read(run, None, mapped=False, progress=progress, verify=verify).contents
-    if saved.is_tree:
-        return saved.tree
-    whole = {"step": saved.step, "model": saved.state_dict()}
-    if saved.optimizers:
-        whole["optimizer"] = saved.optimizer_state()
-    return {**whole, "extra": saved.extra}

@@ -1,8 +1,9 @@
 """save_flat and save. A save takes the same steps for one rank as for many: see `add_to_run`."""
 
 import os
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat
 
@@ -20,6 +21,7 @@ from mmweights.run import Run, opening_step
 from mmweights.run.jobs import Job
 from mmweights.run.peers import AlreadySavedError
 from mmweights.run.uploads import Ticket
+from mmweights.saved import Costs, Saved
 from mmweights.state import capture, reentry, wrappers
 from mmweights.state.capture import Snapshot
 from mmweights.state.live import Live, Models, modules_in
@@ -31,23 +33,6 @@ from mmweights.transfer.devices import QueuedScalar, follow_queued_work
 from mmweights.writing import Writing
 
 
-@dataclass(frozen=True)
-class Saved:
-    """A checkpoint that is durable, or will be once `wait` returns."""
-
-    path: Path
-    step: int
-    _job: Job | None = field(default=None, repr=False, compare=False)
-    _ticket: Ticket | None = field(default=None, repr=False, compare=False)
-
-    def wait(self) -> None:
-        """Wait until the checkpoint is on disk and in the mirror. If not, every call raises."""
-        if self._job:
-            self._job.wait()
-        if self._ticket:
-            self._ticket.wait()
-
-
 def save_flat(
     model: Models,
     opt: Any = None,
@@ -55,11 +40,13 @@ def save_flat(
     *,
     step: int | None = None,
     extra: Mapping[str, Any] | None = None,
+    info: Mapping[str, Any] | None = None,
     keep: int | None = None,
     metric: SupportsFloat | None = None,
     mode: Literal["min", "max"] = "min",
     keep_best: int = 1,
     keep_every: int | None = None,
+    keep_optimizer: int | None = None,
     mirror: StrPath | None = None,
     overwrite: bool = False,
     blocking: bool = True,
@@ -78,11 +65,13 @@ def save_flat(
         path: The run directory, which is made if need be.
         step: Steps completed. By default, the newest checkpoint's plus one.
         extra: Plain values, generators, and objects with `state_dict` and `load_state_dict`.
+        info: Plain values that describe the checkpoint, such as a config. No load puts them back.
         keep: How many of the newest checkpoints stay. By default, all do.
         metric: This checkpoint's score.
         mode: Whether a lower or a higher metric is better.
         keep_best: How many of the best checkpoints stay besides.
         keep_every: Steps that are multiples of this are never retired.
+        keep_optimizer: How many of the newest keep their optimizer's state. By default, all do.
         mirror: A bucket's URL or a directory, which gets a copy in the background.
         overwrite: Replace this step whatever it holds, and drop the later checkpoints.
         blocking: If false, return once the bytes are copied, and commit in the background.
@@ -95,6 +84,7 @@ def save_flat(
         io: Map the files, write them with plain calls, or choose by filesystem.
         progress: Called with the bytes done and the bytes in all, from any thread.
     """
+    costs = Costs()
     ranks = connect(group, modules_in(model))
     with arguments.collector_paused():
         with opening_step(ranks, "capture"):  # One rank's mistake must not leave the rest waiting.
@@ -114,10 +104,12 @@ def save_flat(
                 metric=to_metric(metric),
                 mode=arguments.one_of(mode, "mode", "min", "max"),
                 overwrite=arguments.flag(overwrite, "overwrite"),
-                policy=arguments.policy(keep, keep_best, keep_every),
+                policy=arguments.policy(keep, keep_best, keep_every, keep_optimizer),
             )
-            snapshot = take_snapshot(run, Live.gather(model, opt, extra), options, ranks)
-        return add_to_run(run, snapshot, request, options, ranks)
+            live = Live.gather(model, opt, extra)
+            live.info = arguments.info(info)
+            snapshot = take_snapshot(run, live, options, ranks)
+        return add_to_run(run, snapshot, request, options, ranks, costs)
 
 
 def take_snapshot(run: Run, live: Live, options: WriteOptions, group: Group) -> Snapshot:
@@ -136,11 +128,17 @@ def take_snapshot(run: Run, live: Live, options: WriteOptions, group: Group) -> 
 
 
 def add_to_run(
-    run: Run, snapshot: Snapshot, request: SaveRequest, options: WriteOptions, group: Group = ALONE
+    run: Run,
+    snapshot: Snapshot,
+    request: SaveRequest,
+    options: WriteOptions,
+    group: Group = ALONE,
+    costs: Costs | None = None,
 ) -> Saved:
     """Add the snapshot of step 1 to a run. Every rank of the group takes steps 2 to 9 in order."""
     with Writing(snapshot, options, group) as writing:
-        save = _RunSave(run, writing, replace(request, provenance=snapshot.provenance()), group)
+        request = replace(request, provenance=snapshot.provenance())
+        save = _RunSave(run, writing, request, group, costs or Costs())
         save.plan()  # 2. Lay out the tensors, and compare the ranks' arguments.
         try:
             save.begin()  # 3. Lock the run, admit the step and make its draft.
@@ -154,7 +152,7 @@ def add_to_run(
         def remaining_steps() -> None:
             writing.sync()  # 5. Copy the rest, make the files durable, and build the manifest.
             save.check_replica_if_deferred()
-            writing.publish()  # 6. Make the checkpoint appear.
+            save.publish()  # 6. Make the checkpoint appear.
             writing.retire_and_unlock(run)  # 7. Retire what the policy no longer keeps.
             save.upload()  # 8. Queue the checkpoint for the mirror.
             save.warn_unless_finite()
@@ -168,7 +166,10 @@ def add_to_run(
 class _RunSave:
     """The parts of a save that concern its run. `Writing` has those that any checkpoint needs."""
 
-    def __init__(self, run: Run, writing: Writing, request: SaveRequest, group: Group) -> None:
+    def __init__(
+        self, run: Run, writing: Writing, request: SaveRequest, group: Group, costs: Costs
+    ) -> None:
+        self._costs = costs
         self._run = run
         self._writing = writing
         self._request = request
@@ -183,6 +184,8 @@ class _RunSave:
             self._plan_alone()
         else:
             self._plan_together()
+        self._costs.size = self._writing.size
+        self._costs.fence = self._writing.fence
         self._ticket = self._run.ticket(self._group)
 
     def _plan_alone(self) -> None:
@@ -235,7 +238,8 @@ class _RunSave:
         ticket = self._ticket if rank == 0 else None
         if ticket and checkpoint.header:
             ticket.upload(Goal(checkpoint.header, replace(self._request, overwrite=False)))
-        return Saved(self._path_of(checkpoint.path), checkpoint.step, None, ticket)
+        self._costs.durable = self._costs.returned = time.perf_counter()
+        return Saved(self._path_of(checkpoint.path), checkpoint.step, self._costs, None, ticket)
 
     def check_replica_if_deferred(self) -> None:
         """Compare a lone rank's parameters with its peers', if `plan` did not wait for the GPU."""
@@ -248,6 +252,11 @@ class _RunSave:
             self._writing.digest_of_parameters(self._request.provenance.model)
         )
 
+    def publish(self) -> None:
+        self._writing.publish()
+        self._costs.size = self._writing.size
+        self._costs.durable = time.perf_counter()
+
     def upload(self) -> None:
         if self._ticket:
             self._ticket.upload(Goal(self._writing.header, self._request, self._is_first))
@@ -258,7 +267,8 @@ class _RunSave:
 
     def result(self, job: Job | None) -> Saved:
         step = self._writing.header.step or 0
-        return Saved(self._path_of(self._writing.target), step, job, self._ticket)
+        self._costs.returned = time.perf_counter()
+        return Saved(self._path_of(self._writing.target), step, self._costs, job, self._ticket)
 
     def _path_of(self, checkpoint: Path) -> Path:
         """Return a checkpoint's path in the form in which the caller gave the run's."""

@@ -25,6 +25,7 @@ from mmweights.store.commit import Packed
 from mmweights.tensors import folder
 from mmweights.tensors.plan import Block
 from mmweights.tensors.writer import TensorWriter, Timing, WriteOptions
+from mmweights.transfer.fence import Fence
 
 
 class Writing:
@@ -36,6 +37,7 @@ class Writing:
     # Whether even the copy can wait until the call has returned. `plan` sets it for this rank, and
     # in a group it must then be cleared unless it holds for all.
     is_deferred: bool
+    size: int  # Of the whole checkpoint. Until the files are finished, that of this rank's tensors.
     header: Header  # Set by `write_into`, and final once the files are finished.
 
     def __init__(self, snapshot: Snapshot, options: WriteOptions, group: Group = ALONE) -> None:
@@ -64,6 +66,10 @@ class Writing:
     def target(self) -> Path:
         return self._begun.target
 
+    @property
+    def fence(self) -> Fence:
+        return self._tensors.fence
+
     def plan(self, hashes_parameters: bool = False) -> None:
         """Take the snapshot's tensors over, as blocks. No file is touched yet."""
         table = self.snapshot.table
@@ -76,6 +82,7 @@ class Writing:
             needs_digest = self._is_replicated_parameter
         self._tensors.capture(table, saved, needs_digest)
         self.is_deferred = self._tensors.has_cloned_early_blocks
+        self.size = sum(block.size for block in self._tensors.blocks)
         if needs_digest:
             self._hashed = list(filter(needs_digest, self._tensors.blocks))
         if self._group.size == 1:
@@ -196,18 +203,21 @@ class Writing:
             self._written = self._tensors.finish()
             return self._written, self._begun.draft is not None
 
-        self.header, self._manifest = self._group.reduce_scatter(
+        self.header, self.size, self._manifest = self._group.reduce_scatter(
             "finish the files", finish, self._build_manifest
         )
 
     def _build_manifest(
         self, reports: list[tuple[Written, bool]]
-    ) -> list[tuple[Header, Packed | None]]:
-        """Return the final header for each rank, with the manifest for those that have a draft."""
+    ) -> list[tuple[Header, int, Packed | None]]:
+        """Return the final header and size for each rank, and the manifest if it has a draft."""
         assert self._begun.draft
         header = self.snapshot.complete(self.header)
         outline = self._merged or self._outline
         manifest = outline.manifest(header, [written for written, _ in reports])
         manifest = self._begun.draft.review(manifest)
         packed = Packed.of(manifest)
-        return [(manifest.header, packed if has_draft else None) for _, has_draft in reports]
+        return [
+            (manifest.header, packed.size, packed if has_draft else None)
+            for _, has_draft in reports
+        ]

@@ -27,6 +27,7 @@ PRELOADED = [
     # These import torchao, which starts CUDA if there is a GPU, and CUDA does not survive a fork.
     *([] if torch.cuda.is_available() else ["transformers.trainer", "peft"]),
     "mmweights.loading",
+    "mmweights.reading",
     "mmweights.saving",
 ]
 

@@ -61,7 +61,9 @@ def _report(reader: Reader, args: argparse.Namespace, progress: Progress | None)
         "objects": {key: record["class"] for key, record in saved.objects.items()},
         "extra": list(saved.extra),
         "extra_values": {key: as_json(node) for key, node in saved.extra.items()},
+        "info": {key: as_json(node) for key, node in saved.info.items()},
         "finite": header.finite,
+        "thinned": header.thinned,
         "tensors": tensors,
         "ties": [tied for tied in names.values() if len(tied) > 1],
     }
@@ -124,15 +126,25 @@ def _facts(result: dict[str, Any]) -> list[tuple[str, Any]]:
         facts.append(("ranks", result["world_size"]))
     for optimizer in result["optimizers"]:
         facts += _optimizer_facts(optimizer)
+    if result["thinned"]:
+        facts.append(("optimizer", "dropped"))
     objects = [f"{key} ({kind})" for key, kind in result["objects"].items()]
     if objects or result["extra"]:
         facts.append(("extra", ", ".join(objects + result["extra"])))
-    for key, value in result["extra_values"].items():
-        text = json.dumps(value, ensure_ascii=False)
-        facts.append((f"  {key}", text if len(text) <= 200 else f"{text[:200]} ..."))
+    facts += _value_facts(result["extra_values"])
+    if result["info"]:
+        facts += [("info", ", ".join(result["info"])), *_value_facts(result["info"])]
     if not result["finite"]:
         facts.append(("parameters", "not finite"))
     return facts + [("tie", " = ".join(tie)) for tie in result["ties"]]
+
+
+def _value_facts(values: dict[str, Any]) -> list[tuple[str, Any]]:
+    facts = []
+    for key, value in values.items():
+        text = json.dumps(value, ensure_ascii=False)
+        facts.append((f"  {key}", text if len(text) <= 200 else f"{text[:200]} ..."))
+    return facts
 
 
 def _optimizer_facts(optimizer: dict[str, Any]) -> list[tuple[str, Any]]:

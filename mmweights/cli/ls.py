@@ -38,6 +38,7 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
                 "newest": checkpoint is newest,
                 "best": checkpoint is best,
                 "milestone": bool(header and header.milestone),
+                "thinned": checkpoint.is_thinned,
                 "finite": header and header.finite,
                 "damaged": checkpoint not in complete,
             }
@@ -60,6 +61,8 @@ def show(result: dict[str, Any]) -> str:
 def _remarks(entry: dict[str, Any]) -> str:
     """Return a checkpoint's last column: its name if that is not a step's, and its marks."""
     marks = [mark for mark in ("newest", "best", "milestone") if entry[mark]]
+    if entry["thinned"]:
+        marks.append("optimizer dropped")
     if entry["finite"] is False:
         marks.append("not finite")
     if entry["damaged"]:

@@ -23,8 +23,8 @@ COMMANDS = {
     "ls": (ls, "list the checkpoints of a run"),
     "verify": (verify, "check every byte of a checkpoint or a run"),
     "diff": (diff, "compare the tensors of two checkpoints"),
-    "prune": (prune, "delete the old checkpoints of a run, or roll it back"),
-    "convert": (convert, "convert to or from safetensors and torch.save files"),
+    "prune": (prune, "delete old checkpoints or their optimizers, or roll a run back"),
+    "convert": (convert, "convert between mmweights and other formats"),
 }
 
 

@@ -106,6 +106,8 @@ def _notes(contents: Decoded, stored_names: list[str]) -> list[str]:
     left_out = list(contents.extra)
     if contents.optimizers:
         left_out.insert(0, "the optimizer")
+    if contents.info:
+        left_out.append("info")
     if left_out:
         notes.append(f"Left out, as safetensors holds only weights: {join_first_few(left_out)}.")
     separated = []

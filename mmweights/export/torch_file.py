@@ -47,7 +47,7 @@ def as_tree(contents: Decoded) -> Any:
         return _with_configs(contents.tree)
     if VERSION_KEY in contents.extra:
         return _with_configs(_as_lightning_saves(contents))
-    if contents.optimizers or contents.extra:
+    if contents.optimizers or contents.extra or contents.info:
         return _as_a_loop_saves(contents)
     return contents.state_dict()
 
@@ -60,12 +60,14 @@ def _as_lightning_saves(contents: Decoded) -> dict[str, Any]:
 
 
 def _as_a_loop_saves(contents: Decoded) -> dict[str, Any]:
-    """Return "model", "optimizer" and "step", with `extra` beside them unless its keys clash."""
+    """Return "model", "optimizer", "step" and "info", and beside them `extra` unless it clashes."""
     tree = {"model": contents.state_dict()}
     if contents.optimizers:
         tree["optimizer"] = contents.optimizer_state()
     if contents.step is not None:
         tree["step"] = contents.step
+    if contents.info:
+        tree["info"] = contents.info
     extra = dict(contents.extra)
     if as_step(extra.get("step")) == contents.step:
         extra.pop("step", None)

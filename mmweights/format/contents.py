@@ -9,7 +9,6 @@ from mmweights.format.nodes import rows as rows
 from mmweights.format.nodes import tags as tags
 from mmweights.format.records import Contents, Node, RankContents
 
-_TENSOR_TAGS = ("tensor", "parameter", "coo", "compressed", "quantized", "subclass")
 # Where the ranks differed in one of these, a rank that did not save gets nothing under that name.
 _WITHHELD_SECTIONS = ("optimizers", "objects", "extra", "gradients", "buffers")
 
@@ -17,7 +16,7 @@ _WITHHELD_SECTIONS = ("optimizers", "objects", "extra", "gradients", "buffers")
 def weights(contents: Contents) -> dict[str, Node]:
     """Return a run's weights by name, or every tensor of a tree by key path."""
     whole = contents.tree if contents.is_tree else contents.weights
-    return {path.removeprefix("."): node for path, node in nodes.find(whole, _TENSOR_TAGS)}
+    return {path.removeprefix("."): node for path, node in nodes.find(whole, nodes.TENSOR_TAGS)}
 
 
 def held(contents: Contents) -> frozenset[str]:
@@ -76,6 +75,13 @@ def for_rank(contents: Contents, rank: int, world: int) -> tuple[Contents, Other
         sections["buffers"] = {}  # What is not persistent may be so because it differs by rank.
     others = OtherRanks(withheld, differed, is_borrowed, _why_withheld(contents, rank, world))
     return replace(contents, **sections), others
+
+
+def for_first_rank(contents: Contents) -> Contents:
+    """Return the contents as the first of the ranks that saved them had them."""
+    first_rank = contents.ranks[0].rank if contents.ranks else 0
+    own, _ = for_rank(contents, first_rank, contents.world)
+    return own
 
 
 def _apply_differences(sections: dict[str, dict[str, Node]], saver: RankContents) -> None:

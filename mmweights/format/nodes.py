@@ -5,7 +5,7 @@ A node is a value as a manifest holds it: a scalar, a dict with string keys, or 
 nobody has checked, so these functions accept any shape.
 """
 
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -15,6 +15,7 @@ from mmweights.format.records import Node
 DICT_TAGS = {"dict": 0, "Counter": 0, "OrderedDict": 1, "defaultdict": 1}
 # These tags say where some data came from. The data itself is their last field.
 WRAPPER_TAGS = ("plain", "object", "wrapped")
+TENSOR_TAGS = ("tensor", "parameter", "coo", "compressed", "quantized", "subclass")
 
 _INSTANCE_STATE = 4  # The position of the attributes in a node with the tag "instance".
 
@@ -209,6 +210,11 @@ def replace_tagged(node: Node, tag: str, replacement: Callable[[Node], Node]) ->
     return tuple(replace_tagged(child, tag, replacement) for child in node)
 
 
-def renumber(node: Node, new_rows: Sequence[int]) -> Node:
-    """Return a node with its tensors pointing into another table. It must be one of our making."""
-    return replace_tagged(node, "tensor", lambda old: ("tensor", new_rows[old[1]]))
+def renumber(node: Node, new_rows: Sequence[int] | Mapping[int, int]) -> Node:
+    """Return a node with its tensors pointing into another table, which must have them all."""
+
+    def renumbered(old: Node) -> Node:
+        row = tensor_row(old)
+        return old if row is None else tensor(new_rows[row])
+
+    return replace_tagged(node, "tensor", renumbered)

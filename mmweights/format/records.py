@@ -128,6 +128,7 @@ class Header:
     milestone: bool = False
     rolling: bool = False  # A Checkpointer saved it of its own accord.
     resumable: bool | None = None  # It has an optimizer. Older checkpoints do not say.
+    thinned: bool = False  # Its optimizer's state has been dropped since the save.
     keep_best: int | None = None  # As the save asked. Older checkpoints do not say.
     prefix: str = "step"  # Of its directory's name.
     rollbacks: tuple[Rollback, ...] = ()  # The run's last few.
@@ -151,7 +152,17 @@ class Header:
         return job == other_job and rank != other_rank
 
 
-SECTIONS = ("weights", "metadata", "optimizers", "objects", "extra", "rng", "gradients", "buffers")
+SECTIONS = (
+    "weights",
+    "metadata",
+    "optimizers",
+    "objects",
+    "extra",
+    "rng",
+    "gradients",
+    "buffers",
+    "info",
+)
 PREFIXES = ("step", "checkpoint")  # Of a checkpoint's directory. The second is the Trainer's.
 
 
@@ -171,6 +182,7 @@ class Contents:
     rng: dict[str, Any] = field(default_factory=dict)
     gradients: dict[str, Any] = field(default_factory=dict)  # None stands for zeros.
     buffers: dict[str, Any] = field(default_factory=dict)  # Those that are not persistent.
+    info: dict[str, Any] = field(default_factory=dict)  # It is shown, and never restored.
     parts: list[str] = field(default_factory=list)  # The models' names, if there are several.
     step: int | None = None
     converted: bool = False

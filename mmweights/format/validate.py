@@ -99,6 +99,7 @@ def header(fields: dict[str, Any]) -> Header:
         milestone=fields.get("milestone") is True,
         rolling=fields.get("rolling") is True,
         resumable=None if resumable is None else resumable is True,
+        thinned=fields.get("thinned") is True,
         keep_best=_integer_or_none(fields, "keep_best"),
         # This becomes part of a path when the checkpoint is downloaded.
         prefix=_one_of(fields, "prefix", records.PREFIXES),

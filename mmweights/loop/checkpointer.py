@@ -1,6 +1,7 @@
 """Checkpointer: load_flat on entering, and save_flat when due or when the job is told to stop."""
 
 import inspect
+import time
 from collections.abc import Mapping, MutableMapping
 from contextlib import ExitStack
 from datetime import timedelta
@@ -13,20 +14,23 @@ from mmweights.errors import ChangedError, UnreadableError, warn
 from mmweights.format import contents
 from mmweights.format.records import MANIFEST
 from mmweights.group import Group
-from mmweights.loading import load_flat
+from mmweights.loading import load_flat, load_start
 from mmweights.loop.changes import Changes
 from mmweights.loop.extra import PlainValues
 from mmweights.loop.ranking import Ranking
 from mmweights.loop.schedule import Schedule
 from mmweights.loop.signals import Signals, wait_before_exit
+from mmweights.loop.start import Start
 from mmweights.loop.votes import Votes
 from mmweights.ranks.gloo import connect
 from mmweights.ranks.job import rank_and_world_size, world_group
 from mmweights.run import Run, opening_step
-from mmweights.saving import Saved, save_flat, to_metric
+from mmweights.saved import Saved
+from mmweights.saving import save_flat, to_metric
 from mmweights.state import capture
 from mmweights.state.extra.refill import Refilled
 from mmweights.state.live import Live, Models
+from mmweights.state.names import Rename
 from mmweights.store.reader import Reader
 from mmweights.store.request import Rolling
 from mmweights.tensors import folder
@@ -49,7 +53,9 @@ class Checkpointer:
         model, opt, path, extra, mirror: As for save_flat and load_flat.
         every: Steps, a time, or "auto": as often as 1% of training time pays for, and at most once
             a minute.
-        strict: As for load_flat.
+        start_from: Anything that load_flat takes. It is loaded while the run is empty, and never
+            written to. With optimizer state the run goes on from its step, and otherwise from 0.
+        strict, rename: As for load_flat. `rename` applies to `start_from` alone.
         options: Other keywords of save_flat. `group` is all ranks by default. Without `keep`, the
             steps that the caller chose all stay. Of the saves that are made by the clock, on a
             signal or for a better metric, the newest three and the best stay.
@@ -68,7 +74,9 @@ class Checkpointer:
         extra: Mapping[str, Any] | None = None,
         every: int | timedelta | Literal["auto"] = "auto",
         mirror: StrPath | None = None,
+        start_from: StrPath | None = None,
         strict: bool = True,
+        rename: Mapping[str, str | None] | Rename | None = None,
         **options: Any,
     ) -> None:
         self._schedule = Schedule.of(every)
@@ -76,6 +84,7 @@ class Checkpointer:
         self._strict = arguments.flag(strict, "strict")
         directory = arguments.to_path(path).absolute()  # In case of a chdir.
         self._run = Run(directory, arguments.to_mirror(mirror, directory))
+        self._start = Start.of(start_from, rename, self._run, self._settings["io"])
         self._model = model
         self._opt = opt
         self._extra = extra if isinstance(extra, MutableMapping) else dict(extra or {})
@@ -107,9 +116,10 @@ class Checkpointer:
         self._block.enter_context(self._run.failures.reserved())
         return self
 
-    def after_step(self, step: int, metric: SupportsFloat | None = None) -> None:
+    def after_step(self, step: int, metric: SupportsFloat | None = None) -> Saved | None:
         """Call this on every rank when a step is complete. It may save, and it may exit.
 
+        Return the save that it made, if any.
         If a save has failed in the background, this raises its error, once. The loop may go on.
         """
         self._require_open()
@@ -125,12 +135,14 @@ class Checkpointer:
         if any(due.signals):
             self._save_for_good(is_chosen)
             self._exit(due.signals, self._saved)
+        saved = None
         if is_chosen or due.is_time_up or due.was_dropped or due.is_better:
             # An overlapped save may be dropped, and no later step could stand in for these.
             overlap = self._overlaps and not (is_milestone or due.is_better)
-            self._save(self._blocks, overlap, is_chosen)
+            saved = self._save(self._blocks, overlap, is_chosen)
         if due.has_failure:
             self._raise_failure()
+        return saved
 
     def save(self, step: int | None = None, metric: SupportsFloat | None = None) -> Saved:
         """Save now. When this returns, the checkpoint is durable on the local disk."""
@@ -150,7 +162,9 @@ class Checkpointer:
             self._block = None
 
     def _live(self) -> Live:
-        return Live.gather(self._model, self._opt, self._extra)
+        live = Live.gather(self._model, self._opt, self._extra)
+        live.info = arguments.info(self._settings["info"])
+        return live
 
     def _require_open(self) -> None:
         if not self._block:
@@ -171,6 +185,26 @@ class Checkpointer:
                     self._run.require_mode(settings["mode"])
 
     def _resume(self, group: Group) -> None:
+        self._metric = None
+        self._is_unsaved = False
+        if self._start and self._start.is_due(self._run, group):
+            self.step = self._load_start(self._start)
+        else:
+            self.step = self._load_own_run(group)
+
+    def _load_start(self, start: Start) -> int:
+        return load_start(
+            self._model,
+            self._opt,
+            start.source,
+            Refilled(self._extra),
+            strict=self._strict,
+            rename=start.rename,
+            group=self._options["group"],
+            progress=self._settings["progress"],
+        )
+
+    def _load_own_run(self, group: Group) -> int:
         shared = {k: self._options[k] for k in ("group", "io", "progress") if k in self._options}
         loaded = load_flat(
             self._model,
@@ -182,12 +216,10 @@ class Checkpointer:
             mirror=self._run.mirror,
             **shared,
         )
-        self.step = loaded.step
-        self._metric = None
-        self._is_unsaved = False
         rank, _ = rank_and_world_size()
         if loaded.path and (group.size > 1 or rank == 0):
             self._run.catch_up(Path(loaded.path), group)
+        return loaded.step
 
     def _note_step(self, step: int, metric: SupportsFloat | None) -> None:
         """Note that the present weights are those of this step."""
@@ -227,6 +259,7 @@ class Checkpointer:
         return self._ranking.would_take(self._metric)
 
     def _save(self, blocking: bool, overlap: bool, is_chosen: bool) -> Saved:
+        began = time.perf_counter()
         self._schedule.note_start_of_save()
         if self._was_dropped(wait=True):  # This one takes its place, and so its mark.
             is_chosen = is_chosen or self._was_chosen
@@ -245,6 +278,7 @@ class Checkpointer:
             overlap=overlap,
             **options,
         )
+        self._saved._costs.began = began  # The wait for the last save has held the loop too.
         if self._ranking:
             self._ranking.add(self.step, self._metric)
         self._awaits_first_overlap = overlap and not self._has_overlapped
@@ -341,7 +375,10 @@ def _with_defaults(options: dict[str, Any]) -> dict[str, Any]:
     call = inspect.signature(save_flat).bind(None, **options)
     call.apply_defaults()
     settings = dict(call.arguments)
-    arguments.policy(settings["keep"], settings["keep_best"], settings["keep_every"])
+    rules = ("keep", "keep_best", "keep_every", "keep_optimizer")
+    arguments.policy(*(settings[name] for name in rules))
+    arguments.info(settings["info"])
+    arguments.reporter(settings["progress"])
     for name in ("overwrite", "share", "safetensors"):
         arguments.flag(settings[name], name)
     arguments.require_background(options.get("overlap"), options.get("blocking"))

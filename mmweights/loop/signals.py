@@ -12,8 +12,9 @@ from typing import Any, NoReturn
 from mmweights.errors import CheckpointError, warn
 from mmweights.loop import workers
 from mmweights.loop.workers import STOPS
+from mmweights.ranks.job import rank_and_world_size
 from mmweights.run import Run
-from mmweights.saving import Saved
+from mmweights.saved import Saved
 
 
 class Signals:
@@ -46,8 +47,9 @@ class Signals:
         if number not in self.received:
             self.received.append(number)
         if number == signal.SIGINT:  # The second ends the process, but spares a notebook's.
-            is_interactive = hasattr(sys, "ps1")
-            signal.signal(number, signal.default_int_handler if is_interactive else signal.SIG_DFL)
+            second = signal.default_int_handler if _is_interactive() else signal.SIG_DFL
+            signal.signal(number, second)
+            _acknowledge_ctrl_c()
 
     def flags(self) -> list[bool]:
         """Return, for each signal in STOPS, whether it has arrived."""
@@ -74,10 +76,29 @@ class Signals:
                 handler(number, sys._getframe())
 
     def exit(self, flags: Iterable[bool]) -> NoReturn:
-        """Pass this rank's signals on, and exit. `flags` has any rank's."""
+        """Pass this rank's signals on, and end the loop. `flags` has any rank's."""
         numbers = self.received or [number for number, is_set in zip(STOPS, flags) if is_set]
         self.pass_on()
+        if numbers == [signal.SIGINT] and _is_interactive():
+            raise KeyboardInterrupt
         sys.exit(128 + numbers[0])
+
+
+def _is_interactive() -> bool:
+    """Return whether this is a notebook's kernel or a prompt, or will be, as under `python -i`."""
+    return hasattr(sys, "ps1") or bool(sys.flags.inspect)
+
+
+def _acknowledge_ctrl_c() -> None:
+    """Say at once why the loop goes on for now. A step may take minutes."""
+    rank, _ = rank_and_world_size()
+    # RuntimeError: the signal has interrupted another write. OSError: `tee` had the Ctrl-C too.
+    with suppress(RuntimeError, OSError, ValueError):
+        if rank == 0:
+            line = (
+                "mmweights: saving and stopping after this step. Interrupt again to stop at once."
+            )
+            print(line, file=sys.stderr, flush=True)
 
 
 def wait_before_exit(run: Run, saved: Saved | None) -> None:

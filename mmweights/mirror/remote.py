@@ -150,9 +150,11 @@ class Mirror:
         return self._look_at(folder).checkpoint
 
     def still_holds(self, checkpoint: Checkpoint) -> bool:
-        """Return whether a checkpoint from a scan has been neither retired nor replaced since."""
+        """Return whether a checkpoint from a scan has not been retired, replaced or thinned."""
         present = self.checkpoint_in(checkpoint.path.name)
-        return present is not None and present.id == checkpoint.id
+        if present is None:
+            return False
+        return (present.id, present.is_thinned) == (checkpoint.id, checkpoint.is_thinned)
 
     def _list_top(self, retry: bool) -> list[str]:
         began = next(_clock)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
 from mmweights.errors import UnreadableError, log_done
-from mmweights.format import manifest
+from mmweights.format import manifest, thinning
 from mmweights.format.records import DATA_FILE, MANIFEST, Rollback
 from mmweights.mirror.backend import with_retries
 from mmweights.mirror.folder import PARTIAL
@@ -25,6 +25,15 @@ def expired(
     """Return what a mirror no longer needs: all that was rolled back, and what retention drops."""
     rest = not_rolled_back(checkpoints)
     return rolled_back(checkpoints) + retention.expired(rest, policy, is_intact)
+
+
+def to_thin(
+    mirror: Mirror, checkpoints: list[Checkpoint], policy: Policy, is_intact: retention.Check
+) -> list[Checkpoint]:
+    """Return those that have files of an optimizer that they are not to keep."""
+    chosen = retention.to_thin(checkpoints, policy, is_intact)
+    seen = mirror.seen_files()
+    return [c for c in chosen if _own_optimizer_files(c, seen.get(c.path.name, ()))]
 
 
 def mark_rollbacks(mirror: Mirror, recorded: Iterable[Rollback]) -> None:
@@ -58,6 +67,31 @@ def retire(mirror: Mirror, checkpoint: Checkpoint) -> None:
     _clear(mirror, folder, files)
     size = sum(item.size for item in files.values())
     log_done("Retired", checkpoint.step, checkpoint.location, size, began)
+
+
+def thin(mirror: Mirror, checkpoint: Checkpoint) -> bool:
+    """Drop the optimizer of a checkpoint that `to_thin` chose. Return False if it has changed."""
+    folder = checkpoint.path.name
+    names = _own_optimizer_files(checkpoint, mirror.seen_files().get(folder, ()))
+    try:
+        old = mirror.read_manifest(folder)
+        new = thinning.without_optimizers(old)
+    except UnreadableError:
+        return False
+    if old.header.id != checkpoint.id:
+        return False
+    if len(new.files) < len(old.files):
+        with_retries(mirror.backend.write, key_of(folder, MANIFEST), manifest.encode(new))
+    try:
+        delete(mirror, folder, set(names) - {file.stored for file in new.files})
+    finally:
+        mirror.look_again([folder])
+    return True
+
+
+def _own_optimizer_files(checkpoint: Checkpoint, names: Iterable[str]) -> list[str]:
+    """Return the optimizer's files in a checkpoint's folder, without those of other uploads."""
+    return [name for name in thinning.optimizer_files(names) if not _may_be_stray(name, checkpoint)]
 
 
 def mark_unfinished(mirror: Mirror, folder: str, files: Collection[str], listed: bytes) -> None:

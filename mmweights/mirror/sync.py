@@ -103,8 +103,11 @@ class Sync:
                 self._tidying.retire(comparison)
                 break
             chosen = self._take_turns(comparison, missing, is_awaited)
-            self._tried_ids.add(chosen.id)
             self._upload = Upload.of(self._mirror, chosen)
+            if self._upload and self._upload.is_thinned != chosen.is_thinned:
+                self._history.forget(chosen.path)  # It may no longer be the one to send.
+                continue
+            self._tried_ids.add(chosen.id)
             if self._upload:
                 self._tidying.make_room(comparison, has_peers=bool(self._request.writer))
                 plan = self._upload.plan(chosen.id in self._saved_ids, self._frozen_source())
@@ -144,7 +147,9 @@ class Sync:
         later = [c for c in usable if c.header and c.header.time > goal.time]
         # If a peer has replaced it, what this rank saved before is still its own to send.
         earlier = [c for c in usable if c.id in self._saved_ids] if later else []
-        return next(filter(self._is_to_send, itself + later + earlier), None)
+        # One that has lost its optimizer would not let the mirror resume.
+        candidates = sorted(itself + later + earlier, key=lambda c: c.is_thinned)
+        return next(filter(self._is_to_send, candidates), None)
 
     def _require_lapsed(self, standing: list[Checkpoint], recorded: frozenset[Rollback]) -> None:
         """Raise unless a save that is not on the disk has been sent, followed or rolled back."""
@@ -230,7 +235,10 @@ class Sync:
         chosen = missing[0]
         if chosen is comparison.newest and self._sent_newest_last and not is_awaited:
             for_good = set(comparison.kept_for_good())
-            chosen = next((c for c in missing[1:] if c in for_good), chosen)
+            # The mirror's newest has to be one that training can go on from.
+            newest_there = max((c.step for c in comparison.mirrored()), default=0)
+            may_go_first = [c for c in missing[1:] if not c.is_thinned or c.step < newest_there]
+            chosen = next((c for c in may_go_first if c in for_good), chosen)
         self._sent_newest_last = chosen is comparison.newest
         return chosen
 
@@ -250,8 +258,12 @@ class Sync:
         self._upload.begin(plan)
 
     def give_up(self, checkpoint_id: str | None) -> None:
-        """Note that a checkpoint has left the disk, or is damaged there."""
+        """Note that a checkpoint has left the disk, or has lost files there."""
+        upload = self._upload
         self._upload = None
+        if upload and upload.was_thinned_meanwhile():
+            self._tried_ids.discard(checkpoint_id)  # What is left of it is still to be sent.
+            return
         self._unsendable_ids.add(checkpoint_id)
         for checkpoint in self._comparison.kept_for_good():
             is_lost = checkpoint.id == checkpoint_id and checkpoint is not self._comparison.newest

@@ -75,6 +75,9 @@ class Tidying:
                 removal.retire(mirror, checkpoint)
             for checkpoint in self._expired(comparison):
                 removal.retire(mirror, checkpoint)
+            own = self._own_checkpoints(comparison)
+            for checkpoint in removal.to_thin(mirror, own, comparison.policy, mirror.is_intact):
+                removal.thin(mirror, checkpoint)
             removal.clear_unfinished(mirror, is_abandoned)
             removal.clear_strays(mirror, [c for c in mirror.seen() if c.step < newest_step])
             removal.clear_covered_marks(mirror)
@@ -90,17 +93,19 @@ class Tidying:
         return replaced
 
     def _expired(self, comparison: Comparison) -> list[Checkpoint]:
-        """Return what retention drops, but for what the run still keeps and other models' saves."""
+        """Return what retention drops, but for what the run still keeps."""
+        own = self._own_checkpoints(comparison)
+        expired = retention.expired(own, comparison.policy, self._mirror.is_intact)
+        staying_ids = {checkpoint.id for checkpoint in comparison.local}
+        return [checkpoint for checkpoint in expired if checkpoint.id not in staying_ids]
+
+    def _own_checkpoints(self, comparison: Comparison) -> list[Checkpoint]:
+        """Return the mirror's checkpoints that retention applies to: not other models' saves."""
         # Any that are later are damaged or another writer's, and must not count against ours.
         earlier = [c for c in comparison.mirrored() if c.step <= comparison.newest.step]
         related = [c for c in earlier if c.id in self._related_ids]
         self._own_models.update(c.header.model for c in comparison.local + related if c.header)
-        if not comparison.policy.retires:
-            return []
-        own = [c for c in earlier if self._owns_all_models or self._is_of_own_model(c)]
-        expired = retention.expired(own, comparison.policy, self._mirror.is_intact)
-        staying_ids = {checkpoint.id for checkpoint in comparison.local}
-        return [checkpoint for checkpoint in expired if checkpoint.id not in staying_ids]
+        return [c for c in earlier if self._owns_all_models or self._is_of_own_model(c)]
 
     def _is_of_own_model(self, checkpoint: Checkpoint) -> bool:
         return not checkpoint.header or checkpoint.header.model in self._own_models

@@ -69,6 +69,17 @@ class Upload:
                 return Upload(mirror, checkpoint.path, data, new)
         return None
 
+    @property
+    def is_thinned(self) -> bool:
+        return self._new.header.thinned
+
+    def was_thinned_meanwhile(self) -> bool:
+        """Return whether the disk has the checkpoint still, but no longer its optimizer."""
+        with suppress(UnreadableError):
+            now = read_header(self._path)
+            return now.id == self._new.header.id and now.thinned and not self.is_thinned
+        return False
+
     def plan(self, is_new: bool, frozen_source: Checkpoint | None) -> Plan:
         """Choose the folder and the files. Frozen ones may be copied from `frozen_source`."""
         new = self._new

@@ -50,6 +50,9 @@ class Search:
                 result = attempt(candidate)
             except DamageError as error:
                 problems.append(str(error))
+            except CheckpointError as error:  # The cause may be that a better one is damaged.
+                error.args += tuple(f"It was tried because {text}" for text in problems[-1:])
+                raise
             else:
                 self._note_choice(candidate, problems)
                 return result

@@ -1,26 +1,39 @@
-"""Thin out a run, or roll it back, on its disk and in its mirror alike."""
+"""Apply retention to a run, drop some steps, or roll it back, on its disk and in its mirror."""
 
 import json
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from mmweights.errors import CheckpointError, NoCheckpointError, UnreadableError, warn
+from mmweights.errors import (
+    CheckpointError,
+    NoCheckpointError,
+    UnreadableError,
+    join_first_few,
+    warn,
+)
 from mmweights.format.side_files import TRAINER_STATE, best_step
+from mmweights.format.thinning import optimizer_files
 from mmweights.mirror import removal as mirror_removal
 from mmweights.mirror.remote import Mirror, step_of
-from mmweights.run import places
-from mmweights.store import listing, removal, retention
+from mmweights.run import places, usage
+from mmweights.store import fs, listing, removal, retention
 from mmweights.store.checkpoint import (
+    STEP_NAME,
     Checkpoint,
     later_than,
     newest_first,
     not_rolled_back,
+    of_steps,
     rollback_to,
+    without,
 )
 from mmweights.store.directory import KnownDirectory
+from mmweights.store.removal import Removed
 from mmweights.store.request import Policy
 from mmweights.store.url import Location, Url
 
@@ -29,8 +42,10 @@ class Pruned(NamedTuple):
     """What went, or would go in a dry run, and what stays. Each is oldest first."""
 
     removed: list[Checkpoint]
-    kept: list[Checkpoint]
+    thinned: list[Checkpoint]  # These stay without their optimizers.
+    kept: list[Checkpoint]  # As they were.
     reasons: dict[Location, str]  # For those that stay although `keep` does not cover them.
+    freed: dict[Location, int]  # The bytes, for the run and for its mirror.
 
 
 class _Copy(ABC):
@@ -46,7 +61,14 @@ class _Copy(ABC):
     def is_intact(self, checkpoint: Checkpoint) -> bool: ...
 
     @abstractmethod
-    def prune(self, policy: Policy, dry_run: bool) -> list[Checkpoint]: ...
+    def unneeded(self, checkpoints: list[Checkpoint], policy: Policy) -> Removed:
+        """Return what `prune` would remove."""
+
+    @abstractmethod
+    def prune(self, policy: Policy) -> Removed: ...
+
+    @abstractmethod
+    def drop_steps(self, steps: set[int]) -> list[Checkpoint]: ...
 
     @abstractmethod
     def roll_back(self, step: int) -> list[Checkpoint]: ...
@@ -61,10 +83,17 @@ class _OnDisk(_Copy):
     def is_intact(self, checkpoint: Checkpoint) -> bool:
         return KnownDirectory.at(self.location).verified.is_intact(checkpoint)
 
-    def prune(self, policy: Policy, dry_run: bool) -> list[Checkpoint]:
-        if dry_run:
-            return retention.expired(listing.scan(self.location), policy, self.is_intact)
+    def unneeded(self, checkpoints: list[Checkpoint], policy: Policy) -> Removed:
+        in_the_run = [c for c in checkpoints if STEP_NAME.fullmatch(c.path.name)]
+        expired = retention.expired(in_the_run, policy, self.is_intact)
+        to_thin = retention.to_thin(without(in_the_run, expired), policy, self.is_intact)
+        return Removed(expired, [c for c in to_thin if optimizer_files(fs.list_directory(c.path))])
+
+    def prune(self, policy: Policy) -> Removed:
         return removal.prune(self.location, policy)
+
+    def drop_steps(self, steps: set[int]) -> list[Checkpoint]:
+        return removal.drop_steps(self.location, steps)
 
     def roll_back(self, step: int) -> list[Checkpoint]:
         return removal.roll_back(self.location, step)
@@ -77,12 +106,24 @@ class _InMirror(_Copy):
     def is_intact(self, checkpoint: Checkpoint) -> bool:
         return places.is_complete(checkpoint)
 
-    def prune(self, policy: Policy, dry_run: bool) -> list[Checkpoint]:
-        checkpoints = self.scan()
+    def unneeded(self, checkpoints: list[Checkpoint], policy: Policy) -> Removed:
+        mirror = Mirror.at(self.location)
         expired = mirror_removal.expired(checkpoints, policy, self.is_intact)
-        if not dry_run:
-            self._retire(expired, checkpoints[0].step)
-        return expired
+        rest = without(checkpoints, expired)
+        return Removed(expired, mirror_removal.to_thin(mirror, rest, policy, self.is_intact))
+
+    def prune(self, policy: Policy) -> Removed:
+        checkpoints = self.scan()
+        expired, to_thin = self.unneeded(checkpoints, policy)
+        self._retire(expired, checkpoints[0].step)
+        mirror = Mirror.at(self.location)
+        return Removed(expired, [c for c in to_thin if mirror_removal.thin(mirror, c)])
+
+    def drop_steps(self, steps: set[int]) -> list[Checkpoint]:
+        checkpoints = self.scan()
+        dropped = of_steps(steps, checkpoints)
+        self._retire(dropped, checkpoints[0].step)
+        return dropped
 
     def roll_back(self, step: int) -> list[Checkpoint]:
         checkpoints = self.scan()
@@ -144,41 +185,75 @@ def _trainer_state(checkpoint: Checkpoint) -> bytes:
 
 
 def prune(listings: Listings, policy: Policy, dry_run: bool) -> Pruned:
+    """Apply retention in each place."""
     reasons: dict[Location, str] = {}
-    removed = []
+    outcomes = {}
+    freed = {}
     for copy, checkpoints in listings.items():
         kept = retention.reasons_to_keep(checkpoints, policy, copy.is_intact)
         reasons |= {checkpoint.location: reason for checkpoint, reason in kept.items() if reason}
-        removed += copy.prune(policy, dry_run)
-    return Pruned(removed, _remaining(listings, removed), reasons)
+        planned = copy.unneeded(checkpoints, policy)
+        freed[copy.location] = usage.freed_by(planned) + usage.of_spare(copy.location)
+        outcomes[copy] = planned if dry_run else copy.prune(policy)
+    return _summary(outcomes, reasons, freed)
 
 
 def roll_back(listings: Listings, step: int, dry_run: bool) -> Pruned:
-    _require_something_left(listings, step)
-    removed = []
-    for copy, checkpoints in listings.items():
-        removed += later_than(step, checkpoints) if dry_run else copy.roll_back(step)
-    return Pruned(removed, _remaining(listings, removed), {})
-
-
-def _require_something_left(listings: Listings, step: int) -> None:
+    """Drop the checkpoints after a step."""
     first_step = min(c.step for checkpoints in listings.values() for c in checkpoints)
     if first_step > step:
         raise CheckpointError(f"--after {step} would leave nothing: the first step is {first_step}")
-    for copy, checkpoints in listings.items():
-        if any(
-            checkpoint.step <= step and copy.is_intact(checkpoint)
-            for checkpoint in not_rolled_back(checkpoints)
-        ):
-            return
-    raise CheckpointError(
-        f"--after {step} would leave nothing intact: every checkpoint up to that step is damaged"
+    if not _has_intact(listings, lambda other: other <= step):
+        raise CheckpointError(
+            f"--after {step} would leave nothing intact: every checkpoint up to that step is "
+            "damaged"
+        )
+    return _drop(listings, partial(later_than, step), lambda copy: copy.roll_back(step), dry_run)
+
+
+def drop_steps(listings: Listings, steps: set[int], dry_run: bool) -> Pruned:
+    """Drop the checkpoints of some steps, even if they are milestones or the best."""
+    known = {c.step for checkpoints in listings.values() for c in checkpoints}
+    if unknown := steps - known:
+        listed = join_first_few(map(str, sorted(known, reverse=True)))
+        raise CheckpointError(f"there is no step {min(unknown)}; the run has {listed}")
+    if not _has_intact(listings, lambda other: other not in steps):
+        raise CheckpointError(
+            "--step would leave no intact checkpoint. To delete a whole run, remove its directory."
+        )
+    return _drop(listings, partial(of_steps, steps), lambda copy: copy.drop_steps(steps), dry_run)
+
+
+def _has_intact(listings: Listings, is_kept: Callable[[int], bool]) -> bool:
+    """Return whether any place has an intact checkpoint of a step that is kept."""
+    return any(
+        is_kept(checkpoint.step) and copy.is_intact(checkpoint)
+        for copy, checkpoints in listings.items()
+        for checkpoint in not_rolled_back(checkpoints)
     )
 
 
-def _remaining(listings: Listings, removed: list[Checkpoint]) -> list[Checkpoint]:
-    gone = {checkpoint.location for checkpoint in removed}
-    remaining = []
-    for copy in listings:
-        remaining += [c for c in reversed(copy.scan()) if c.location not in gone]
-    return remaining
+def _drop(
+    listings: Listings,
+    choose: Callable[[list[Checkpoint]], list[Checkpoint]],
+    act: Callable[[_Copy], list[Checkpoint]],
+    dry_run: bool,
+) -> Pruned:
+    """Drop whole checkpoints in each place. `choose` picks those that `act` is going to drop."""
+    outcomes = {}
+    freed = {}
+    for copy, checkpoints in listings.items():
+        planned = Removed(choose(checkpoints), [])
+        freed[copy.location] = usage.freed_by(planned)
+        outcomes[copy] = planned if dry_run else Removed(act(copy), [])
+    return _summary(outcomes, {}, freed)
+
+
+def _summary(
+    outcomes: dict[_Copy, Removed], reasons: dict[Location, str], freed: dict[Location, int]
+) -> Pruned:
+    removed = [checkpoint for outcome in outcomes.values() for checkpoint in outcome.whole]
+    thinned = [checkpoint for outcome in outcomes.values() for checkpoint in outcome.thinned]
+    changed = {checkpoint.location for checkpoint in removed + thinned}
+    kept = [c for copy in outcomes for c in reversed(copy.scan()) if c.location not in changed]
+    return Pruned(removed, thinned, kept, reasons, freed)

@@ -196,7 +196,7 @@ class Run:
             kind = "a file" if is_file else "one checkpoint"
             raise CheckpointError(
                 f"cannot save into {self.path}: it is {kind}, and a Checkpointer needs a run's "
-                "directory. To start a run from it, call load_flat before the with block."
+                "directory. To start a run from it, pass it as start_from."
             )
 
     def require_writable(self) -> None:
@@ -210,17 +210,18 @@ class Run:
 
     # Removing
 
-    def prune(
-        self, keep: int, keep_best: int | None, keep_every: int | None, dry_run: bool = False
-    ) -> pruning.Pruned:
+    def prune(self, policy: Policy, keep_best: int | None, dry_run: bool = False) -> pruning.Pruned:
         """Apply retention here and in the mirror. `keep_best` is by default that of the saves."""
         listings = pruning.scan_all(self.path, self.mirror)
-        policy = Policy(keep, pruning.recorded_keep_best(listings), keep_every)
-        if keep_best is not None:
-            policy = replace(policy, keep_best=keep_best)
-        if policy.keep_best:
-            policy = replace(policy, protected=pruning.trainers_best(listings))
+        if keep_best is None:
+            keep_best = pruning.recorded_keep_best(listings)
+        protected = pruning.trainers_best(listings) if keep_best else None
+        policy = replace(policy, keep_best=keep_best, protected=protected)
         return pruning.prune(listings, policy, dry_run)
+
+    def drop_steps(self, steps: set[int], dry_run: bool = False) -> pruning.Pruned:
+        """Drop the checkpoints of some steps, here and in the mirror."""
+        return pruning.drop_steps(pruning.scan_all(self.path, self.mirror), steps, dry_run)
 
     def roll_back(self, step: int, dry_run: bool = False) -> pruning.Pruned:
         """Drop the checkpoints after a step, here and in the mirror."""

@@ -1,11 +1,15 @@
 """How much room checkpoints take. A file that several of them share counts once."""
 
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from mmweights.format.thinning import optimizer_files
 from mmweights.mirror.remote import Mirror
 from mmweights.store import fs, listing, spare
 from mmweights.store.checkpoint import Checkpoint
+from mmweights.store.removal import Removed
 from mmweights.store.url import Location
 
 
@@ -29,8 +33,43 @@ def measure(run: Location, checkpoints: list[Checkpoint]) -> Usage:
             sizes.append(Size(total, total))
         else:
             sizes.append(_size_of(checkpoint.path, counted))
-    spare_size = _size_of(run / spare.NAME, counted).on_disk if isinstance(run, Path) else 0
-    return Usage(sizes, spare_size)
+    return Usage(sizes, of_spare(run))
+
+
+def of_spare(run: Location) -> int:
+    """Return the room that deleting a run's spare would free."""
+    if not isinstance(run, Path):
+        return 0
+    return _freed_on_disk(run / spare.NAME / name for name in listing.own_files(run / spare.NAME))
+
+
+def freed_by(removed: Removed) -> int:
+    """Return the room that a removal in one place is going to free."""
+    in_mirror = 0
+    on_disk: list[Path] = []
+    whole = set(removed.whole)
+    for checkpoint in removed.whole + removed.thinned:
+        if checkpoint.mirror:
+            files = Mirror.at(checkpoint.mirror).seen_files().get(checkpoint.path.name, {})
+            names = list(files) if checkpoint in whole else optimizer_files(files)
+            in_mirror += sum(files[name].size for name in names)
+        elif not checkpoint.is_link:
+            own = listing.own_files(checkpoint.path)
+            names = list(own) if checkpoint in whole else optimizer_files(own)
+            on_disk += [checkpoint.path / name for name in names]
+    return in_mirror + _freed_on_disk(on_disk)
+
+
+def _freed_on_disk(files: Iterable[Path]) -> int:
+    """Return the sizes of the files that have no hard links but these."""
+    links: Counter[tuple[int, int]] = Counter()
+    freed = 0
+    for file in files:
+        if status := fs.stat(file, follow=False):
+            links[status.st_dev, status.st_ino] += 1
+            if links[status.st_dev, status.st_ino] == status.st_nlink:
+                freed += status.st_size
+    return freed
 
 
 def _size_of(directory: Path, counted: set[tuple[int, int]]) -> Size:

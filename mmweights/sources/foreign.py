@@ -12,7 +12,7 @@ from mmweights.group import ALONE, Group
 from mmweights.run import Run
 from mmweights.run.choosing import require_shared
 from mmweights.run.opened import Opened, open_and_check
-from mmweights.sources import as_checkpoint, chunks, detect, keys, readers
+from mmweights.sources import as_checkpoint, chunks, detect, keys, readers, selection
 from mmweights.sources.gaps import Gaps
 from mmweights.sources.storages import Storages, require_intact
 from mmweights.state.decode import Decoded
@@ -30,6 +30,7 @@ class ForeignFile:
     io: str
     live: Live | None  # Helps to tell what is what in somebody's dict.
     weights_only: bool
+    key: str | None  # Where in it the weights are, if the caller has said.
     is_step_of_run: bool  # Then the caller's step has done its work, by choosing the folder.
 
     def open(
@@ -62,7 +63,7 @@ class ForeignFile:
         with ExitStack() as unless_returned:
             storages = unless_returned.enter_context(closing(Storages(self.io)))
             as_read = readers.read(self.path, storages, self.weights_only)
-            contents = self._split(as_read) if as_read.is_tree else as_read
+            contents = self._find_the_model(as_read)
             if step not in (None, contents.step):
                 raise CheckpointError(f"{self.path} is one checkpoint, and has no step {step!r}")
             if self.live and contents.folder:
@@ -72,12 +73,15 @@ class ForeignFile:
             unless_returned.pop_all()
         return reader
 
-    def _split(self, contents: Decoded) -> Decoded:
-        """Find the model in a tree. With no live objects, one that shows none stays a tree."""
+    def _find_the_model(self, contents: Decoded) -> Decoded:
+        """Split up a tree. If nothing is asked of one that shows no model, it stays a tree."""
+        model_keys = [self.key] if self.key else []
         try:
-            return keys.split_contents(contents, live=self.live)
+            if contents.is_tree:
+                return keys.split_contents(contents, model_keys, live=self.live)
+            return selection.select(contents, model_keys, [])
         except CheckpointError as error:
-            if self.live:
+            if self.live or self.key:
                 raise CheckpointError(f"{self.path}: {error}") from None
             return contents
 
@@ -89,6 +93,7 @@ def file_or_run(
     group: Group = ALONE,
     takes_folders: bool = True,
     weights_only: bool = False,
+    key: str | None = None,
 ) -> Run | ForeignFile:
     """Return what a run's path stands for in another format, as `detect.find` does, or the run."""
     path = run.path
@@ -103,7 +108,9 @@ def file_or_run(
     found = group.reduce_scatter("look for another format", look, compare_ranks)
     if not found:
         return run
-    return ForeignFile(found, run.io, live, weights_only, detect.is_step_of(found, path))
+    return ForeignFile(
+        found, run.io, live, weights_only and not key, key, detect.is_step_of(found, path)
+    )
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from mmweights.store.windows import DataFile
 try:  # Several times as fast. The standard library's takes a third of a resume.
     from zlib_ng.zlib_ng import crc32
 except ImportError:
-    from zlib import crc32  # type: ignore[assignment]
+    from zlib import crc32
 
 _CRC_BUFFER_BYTES = WINDOW // 8
 

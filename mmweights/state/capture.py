@@ -86,6 +86,7 @@ def of_training(live: Live, overlap: bool = False) -> Snapshot:
     for key in live.objects:
         captured.objects[key] = _capture_object(key, live, table)
     captured.extra.update(_capture_plain(live.plain, live, table))
+    captured.info.update(_capture_info(live, table))
     accumulated = gradients.capture(live, table)
     captured.gradients.update(accumulated.nodes)
     # Last, because asking a data loader for its state can draw a seed.
@@ -105,6 +106,7 @@ def try_out(live: Live) -> Snapshot:
     snapshot = Snapshot(_capture_models(live, table), table)
     doubtful = {key: value for key, value in live.plain.items() if not containers.is_simple(value)}
     _capture_plain(doubtful, live, Table())
+    _capture_info(live, Table())
     for name, optimizer in live.optimizers.items():
         label = optimizer_label(name)
         _raise_only_refusals(partial(capture_optimizer, optimizer, label, live.names, Table()))
@@ -199,6 +201,18 @@ def _capture_plain(plain: dict[str, Any], live: Live, table: Table) -> dict[str,
         key: codec.encode(value, object_label(key), table, "extra", sharded=True, more=omit)
         for key, value in plain.items()
     }
+
+
+def _capture_info(live: Live, table: Table) -> dict[str, Node]:
+    return {
+        key: codec.encode(value, f"info.{key}", table, "extra", more=_refuse_object)
+        for key, value in live.info.items()
+    }
+
+
+def _refuse_object(value: Any, path: str) -> None:
+    if handlers.for_value(value):
+        raise values.refuse(path, "info takes plain values. Pass an object with state in extra")
 
 
 def _omit_object(object_ids: Container[int], value: Any, path: str) -> values.Parts | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeGuard
 
-from mmweights.format.contents import for_rank
+from mmweights.format.contents import for_first_rank
 from mmweights.format.records import Contents, Manifest, Node, Pretrained
 from mmweights.state import handlers
 from mmweights.state.handlers import modules, optimizers
@@ -23,6 +23,7 @@ class Decoded:
     # Each optimizer's state_dict, by name. A lone one has the empty name.
     optimizers: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)  # An object is there as its state_dict.
+    info: dict[str, Any] = field(default_factory=dict)
     parts: list[str] = field(default_factory=list)  # The models' names, if there are several.
     step: int | None = None
     labels: dict[str, str] = field(default_factory=dict)  # A safetensors file's own metadata.
@@ -59,13 +60,13 @@ def of_manifest(
     saved = manifest.contents
     if saved.is_tree:
         return Decoded(is_tree=True, tree=decode(saved.tree))
-    first_rank = saved.ranks[0].rank if saved.ranks else 0
-    of_first_rank, _ = for_rank(saved, first_rank, saved.world)
+    of_first_rank = for_first_rank(saved)
     return Decoded(
         weights={name: decode(node) for name, node in saved.weights.items()},
         metadata=_decode_metadata(saved, decode),
         optimizers=_decode_optimizers(of_first_rank, decode) if with_optimizer else {},
         extra=_decode_extra(of_first_rank, decode, with_optimizer),
+        info={key: decode(node) for key, node in saved.info.items()},
         parts=saved.parts,
         step=manifest.header.step,
         pretrained=saved.pretrained,
@@ -90,12 +91,22 @@ def _decode_extra(
     saved: Contents, decode: Callable[[Node], Any], with_optimizer: bool
 ) -> dict[str, Any]:
     """Return the plain values, and then the state of each object."""
-    extra = {key: decode(node) for key, node in saved.extra.items()}
-    for key, record in saved.objects.items():
-        handler = handlers.for_record(record)
-        if with_optimizer or handler is not optimizers:
-            extra[key] = handler.export(record, object_label(key), decode)
-    return extra
+    keys = extra_keys(saved)
+    if not with_optimizer:
+        keys = [key for key in keys if saved.objects.get(key, {}).get("kind") != "optimizer"]
+    return {key: extra_value(saved, key, decode) for key in keys}
+
+
+def extra_keys(saved: Contents) -> list[str]:
+    return list(saved.extra | saved.objects)
+
+
+def extra_value(saved: Contents, key: str, decode: Callable[[Node], Any]) -> Any:
+    """Return a plain value of `extra`, or an object's state_dict."""
+    if key not in saved.objects:
+        return decode(saved.extra[key])
+    record = saved.objects[key]
+    return handlers.for_record(record).export(record, object_label(key), decode)
 
 
 def restore_labels(contents: Decoded) -> Decoded:

@@ -35,6 +35,10 @@ def of_decoded(decoded: Decoded) -> Snapshot:
         optimizers=records,
         extra=_encode_extra(decoded, table),
         rng={key: codec.encode(state, key, table, "extra") for key, state in decoded.rng.items()},
+        info={
+            key: codec.encode(value, f"info.{key}", table, "extra")
+            for key, value in decoded.info.items()
+        },
         parts=decoded.parts,
         converted=True,
     )

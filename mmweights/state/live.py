@@ -5,7 +5,7 @@ A label names an optimizer or an object in messages, as "optimizer.NAME" or "ext
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -37,6 +37,7 @@ class Live:
     refilled: Refilled | None
     names: Names
     without_base: bool = False  # For a PEFT model: save no frozen parameters.
+    info: Mapping[str, Any] = field(default_factory=dict)  # Only a save has this.
 
     @classmethod
     def gather(cls, model: Any, opt: Any, extra: Mapping[str, Any] | None) -> "Live":
@@ -53,6 +54,10 @@ class Live:
             refilled=extra if isinstance(extra, Refilled) else None,
             names=names,
         )
+
+    def only_models(self) -> "Live":
+        """Return what a call with no `opt` and no `extra` would have."""
+        return Live(self.models, self.given_modules, {}, {}, {}, None, Names(self.models))
 
     @cached_property
     def holders(self) -> dict[str, Any]:

@@ -42,9 +42,13 @@ class Checkpoint:
         return self.header.id if self.header else None
 
     @property
+    def is_thinned(self) -> bool:
+        return bool(self.header and self.header.thinned)
+
+    @property
     def identity(self) -> Hashable:
         """Equal for two scans of one save in one place. Headers are not, if the metric is NaN."""
-        return self.manifest, self.mirror, self.local_name, self.id
+        return self.manifest, self.mirror, self.local_name, self.id, self.is_thinned
 
     def is_among(self, checkpoints: list[Checkpoint]) -> bool:
         """Return whether another scan saw this save too."""
@@ -82,6 +86,16 @@ def later_than(step: int, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
     return [checkpoint for checkpoint in reversed(checkpoints) if checkpoint.step > step]
 
 
+def of_steps(steps: set[int], checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """Return the checkpoints of some steps, oldest first."""
+    return [checkpoint for checkpoint in reversed(checkpoints) if checkpoint.step in steps]
+
+
+def without(checkpoints: list[Checkpoint], others: Iterable[Checkpoint]) -> list[Checkpoint]:
+    left_out = set(others)
+    return [checkpoint for checkpoint in checkpoints if checkpoint not in left_out]
+
+
 def with_marks(checkpoints: list[Checkpoint], marks: frozenset[Rollback]) -> list[Checkpoint]:
     """Return checkpoints that carry some marks too, so that `rolled_back` knows of those."""
     if not marks:
@@ -109,8 +123,7 @@ def rolled_back(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
 
 
 def not_rolled_back(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-    dropped = set(rolled_back(checkpoints))
-    return [checkpoint for checkpoint in checkpoints if checkpoint not in dropped]
+    return without(checkpoints, rolled_back(checkpoints))
 
 
 def not_replaced(checkpoints: list[Checkpoint]) -> list[Checkpoint]:

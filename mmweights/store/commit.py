@@ -224,11 +224,40 @@ def mark_rollbacks(transaction: Transaction, recorded: Iterable[Rollback]) -> No
         fs.unlink(run / rollbacks.mark_name(rollback))
 
 
+def _sync_the_run(transaction: Transaction) -> None:
+    """Make the newest checkpoint's name durable. Its writer may have died too soon."""
+    if not transaction.is_synced:
+        fs.sync_directory(transaction.directory)
+        transaction.is_synced = True
+
+
+def replace_manifest(transaction: Transaction, checkpoint: Path, manifest: Manifest) -> None:
+    """Give a checkpoint a manifest that names fewer files. Call `drop_files` for the others."""
+    _sync_the_run(transaction)
+    hidden = transaction.hidden_path("new", new_id())
+    try:
+        retry_if_disk_full(transaction.directory, partial(fs.make_directory, hidden))
+        write_file(hidden / MANIFEST, encode(manifest), sync=False)
+        fs.set_mode(hidden / MANIFEST, fs.mode_of(checkpoint / MANIFEST) or 0o600)
+        fs.sync_path(hidden / MANIFEST)
+        fs.rename(hidden / MANIFEST, checkpoint / MANIFEST)
+    finally:
+        with suppress(OSError):  # The next save clears it.
+            spare.remove(hidden)
+
+
+def drop_files(checkpoint: Path, names: list[str], as_spare: bool) -> None:
+    """Delete files that a checkpoint's manifest no longer names."""
+    fs.sync_directory(checkpoint)
+    if as_spare:
+        spare.add(checkpoint, names)
+    for name in names:
+        fs.unlink(checkpoint / name)
+
+
 def retire(transaction: Transaction, checkpoint: Path, as_spare: bool = False) -> None:
     """Take a checkpoint out of its run. Files that others put in its directory stay."""
-    if not transaction.is_synced:
-        fs.sync_directory(transaction.directory)  # The newest one's writer may have died too soon.
-        transaction.is_synced = True
+    _sync_the_run(transaction)
     transaction.known.verified.forget(checkpoint)
     began = time.perf_counter()
     size = _size_for_the_log(checkpoint)

@@ -30,6 +30,7 @@ class KnownDirectory:
         self.verified = Verified()
         self.history = History()
         self.last_retention: Retention | None = None
+        self.thinned_ids: set[str | None] = set()  # Those that have no optimizer's files left.
         # The open transactions, by thread and by the name of their lock.
         self.transactions = weakref.WeakValueDictionary[tuple[int, str], object]()
         self.warnings: set[str] = set()

@@ -142,6 +142,10 @@ class History:
         self._seen = seen
         return _in_order(seen.values(), marks)
 
+    def forget(self, checkpoint: Path) -> None:
+        """Have the next scan read a checkpoint again, however old it is."""
+        self._seen.pop(checkpoint.name, None)
+
     def _saw(self, name: str, checkpoint: Checkpoint | None) -> bool:
         before = self._seen.get(name)
         return bool(before and checkpoint and before.identity == checkpoint.identity)
@@ -152,7 +156,9 @@ def has_same_header(manifest: Path, checkpoint: Checkpoint) -> bool:
     if not fs.stat(manifest):
         return not checkpoint.header and fs.is_directory(manifest.parent)
     header = _header_if_readable(manifest)
-    return (header.id if header else None) == checkpoint.id
+    if not header:
+        return not checkpoint.header
+    return (header.id, header.thinned) == (checkpoint.id, checkpoint.is_thinned)
 
 
 def _steps_and_marks(run: Path) -> tuple[list[tuple[int, str]], frozenset[Rollback]]:

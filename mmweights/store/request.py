@@ -20,10 +20,12 @@ class Policy:
     keep_every: int | None = None
     protected: int | None = None  # A step that the caller needs.
     rolling: Rolling | None = None
+    keep_optimizer: int | None = None  # How many of the newest keep their optimizer's state.
 
     @property
     def retires(self) -> bool:
-        return self.count is not None
+        """Whether anything may be deleted: whole checkpoints, or their optimizers."""
+        return self.count is not None or self.keep_optimizer is not None
 
     @property
     def count(self) -> int | None:

@@ -1,4 +1,4 @@
-"""Which checkpoints a run keeps.
+"""Which checkpoints a run keeps, and which of those keep their optimizers.
 
 A checkpoint expires unless a rule in `reasons_to_keep` keeps it. A save asks only if its policy
 `retires`, so a setting that can make a checkpoint expire belongs in that property too.
@@ -25,6 +25,8 @@ Check = Callable[[Checkpoint], bool]
 
 def expired(checkpoints: list[Checkpoint], policy: Policy, is_intact: Check) -> list[Checkpoint]:
     """Return the checkpoints that the run no longer needs, oldest first."""
+    if policy.count is None:
+        return []
     kept = reasons_to_keep(checkpoints, policy, is_intact)
     return [checkpoint for checkpoint in reversed(checkpoints) if checkpoint not in kept]
 
@@ -57,6 +59,20 @@ def reasons_to_keep(
     keep(_until_intact(finite(loadable), 1, is_intact), "no later intact one has finite weights")
     keep(_until_intact(_resumable(loadable), 1, is_intact), "no later one can resume training")
     return reasons
+
+
+def to_thin(checkpoints: list[Checkpoint], policy: Policy, is_intact: Check) -> list[Checkpoint]:
+    """Return those that are to have no optimizer, oldest first. Some may have none already."""
+    if policy.keep_optimizer is None:
+        return []
+    candidates = not_rolled_back([c for c in checkpoints if c.header and not c.is_link])
+    with_optimizer = list(filter(_has_optimizer, candidates))
+    kept = set(_until_intact(with_optimizer, policy.keep_optimizer, is_intact))
+    if len(kept) < len(with_optimizer):  # Otherwise there is no need to read any.
+        kept.update(_until_intact(finite(with_optimizer), 1, is_intact))
+    dropped = set(with_optimizer) - kept
+    # A thinning that was killed has left its files.
+    return [c for c in reversed(candidates) if c in dropped or c.is_thinned]
 
 
 def _counted(checkpoints: list[Checkpoint], policy: Policy) -> tuple[list[Checkpoint], int]:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mmweights.format.records import DATA_FILE, MANIFEST, WINDOW, pieces
+from mmweights.format.thinning import optimizer_files
 from mmweights.store import fs, memory
 from mmweights.store.listing import is_ours, own_files
 
@@ -67,6 +68,22 @@ def adopt(retired: Path) -> None:
     if is_old_spare_gone and is_useful and not fs.stat(spare, follow=False):
         fs.unlink(retired / MANIFEST)
         fs.rename(retired, spare)
+
+
+def add(checkpoint: Path, names: list[str]) -> None:
+    """Move files that a checkpoint no longer needs into the spare, on the same conditions."""
+    spare = checkpoint.parent / NAME
+    sizes = _unshared_files(checkpoint, names, follow=False)
+    if not sizes or not _is_worth_keeping(checkpoint / min(sizes), sum(sizes.values())):
+        return
+    if not fs.stat(spare, follow=False):
+        fs.make_directory(spare)
+    if not fs.is_directory(spare, follow=False) or not fs.may_change(spare):
+        return
+    for old_name in optimizer_files(fs.list_directory(spare)):
+        fs.unlink(spare / old_name)
+    for name in sizes:
+        fs.rename(checkpoint / name, spare / name)
 
 
 def _unshared_files(directory: Path, names: list[str], follow: bool) -> dict[str, int]:

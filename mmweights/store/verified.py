@@ -49,12 +49,13 @@ class Verified:
     def forget_all(self) -> None:
         self._stamps.clear()
 
+    def is_trusted(self, checkpoint: Path) -> bool:
+        known = self._stamps.get(checkpoint.name)
+        return bool(known) and known == stamp(checkpoint)
+
     def is_intact(self, checkpoint: Checkpoint) -> bool:
         """Return whether a checkpoint is intact. It is read only if it is new or has changed."""
-        known = self._stamps.get(checkpoint.path.name)
-        if known and known == stamp(checkpoint.path):
-            return True
-        return self.recheck(checkpoint)
+        return self.is_trusted(checkpoint.path) or self.recheck(checkpoint)
 
     def recheck(self, checkpoint: Checkpoint) -> bool:
         """Read a checkpoint, whatever is known of it, and return whether it is intact."""

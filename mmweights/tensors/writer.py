@@ -63,7 +63,7 @@ class TensorWriter:
     def __init__(self, options: WriteOptions) -> None:
         self._options = options
         self._overlaps = options.timing is Timing.OVERLAP
-        self._fence = Fence()
+        self.fence = Fence()
         self._fingerprints: dict[int, Fingerprint] = {}
         self._waiting: list[Block] = []  # Those that `finish` has to copy.
         self._cleanup = ExitStack()
@@ -72,7 +72,7 @@ class TensorWriter:
         try:
             self._cleanup.close()
         finally:
-            self._fence.open()
+            self.fence.open()
 
     def capture(
         self, table: Table, contents: Contents, needs_digest: Callable[[Block], bool] | None
@@ -99,7 +99,7 @@ class TensorWriter:
             devices.hold_other_streams(gpus)
         self._wait_for_gpus = devices.mark_streams(gpus)
         if self._plan.late:
-            self._fence.close()
+            self.fence.close()
 
     def _take_fingerprints(self, needs_digest: Callable[[Block], bool] | None) -> None:
         """Take those of the late blocks, and of early ones that will be compared with others."""
@@ -154,7 +154,7 @@ class TensorWriter:
     def finish(self) -> Written:
         if self._waiting or self.has_cloned_early_blocks:
             self._copy_waiting()
-        self._fence.open()
+        self.fence.open()
         return self._files.finish()
 
     def _copy_waiting(self) -> None:
@@ -165,7 +165,7 @@ class TensorWriter:
             moving = [block for block in self._waiting if block.row not in settled]
             self._copy(moving, self._options.progress, is_last=False)
         finally:
-            self._fence.open()
+            self.fence.open()
         self._copy([block for block in self._waiting if block.row in settled], None, _SETTLED_MARK)
         self._sources = {}
         late = [block for block in self._waiting if block.late]

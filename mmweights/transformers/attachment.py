@@ -17,7 +17,8 @@ from mmweights.loop.votes import Votes
 from mmweights.ranks.gloo import connect
 from mmweights.ranks.job import world_group
 from mmweights.run import Run, opening_step
-from mmweights.saving import Saved, add_to_run, take_snapshot
+from mmweights.saved import Saved
+from mmweights.saving import add_to_run, take_snapshot
 from mmweights.state import pretrained
 from mmweights.state.live import Live
 from mmweights.store.checkpoint import directory_name

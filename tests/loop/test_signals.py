@@ -16,7 +16,7 @@ from mmweights import checkpoints
 from tests.loop.job import main as train_job
 from tests.mounts import wait_until
 from tests.ranks.launch import LOOPBACK, launch
-from tests.support import ROOT
+from tests.support import ROOT, python
 
 JOB = Path(__file__).with_name("job.py")
 STEPS = 40
@@ -101,6 +101,28 @@ def test_a_signal_to_every_process_saves_and_gives_the_usual_status(tmp_path, na
     assert (job.returncode, checkpoints(tmp_path / "mirror")[-1].step) == (128 + number, 15), log
     assert "Traceback" not in log
     assert ("handler saw 15" in log) == (name == "SIGUSR2")
+
+
+def test_the_first_ctrl_c_prints_one_line_before_the_step_ends(tmp_path):
+    with started(tmp_path, tmp_path / "mirror", pause=True) as (job, _):
+        os.killpg(job.pid, signal.SIGINT)
+        wait_until(lambda: "after this step" in (tmp_path / "log").read_text())
+        assert checkpoints(tmp_path / "disk0")[-1].step == 10
+    assert (tmp_path / "log").read_text().count("mmweights:") == 1
+
+
+def test_at_a_prompt_ctrl_c_ends_the_loop_and_not_the_interpreter(tmp_path):
+    typed = """
+import signal, torch, mmweights
+with mmweights.Checkpointer(torch.nn.Linear(2, 2), None, "run") as run:
+    signal.raise_signal(signal.SIGINT)
+    run.after_step(7)
+
+print("still here, with step", mmweights.checkpoints("run")[-1].step)
+"""
+    done = python("-i", input=typed, cwd=tmp_path)
+    assert "KeyboardInterrupt" in done.stderr
+    assert "still here, with step 7" in done.stdout
 
 
 def test_a_second_ctrl_c_stops_at_once(tmp_path):

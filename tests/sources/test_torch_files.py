@@ -309,7 +309,7 @@ def test_inspect_and_diff_take_them(file, run, capsys):
 
 
 PEAK = """
-import sys, torch, safetensors.torch, mmweights.loading
+import sys, torch, safetensors.torch, mmweights.loading, mmweights.reading
 def peak():
     return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
 model = torch.nn.Linear(8192, 6144, bias=False)  # 192 MiB

@@ -60,6 +60,16 @@ def get(path, size=20, **options):
     return loaded.step, value
 
 
+def get_weights(path, **options):
+    """As `get`, with no optimizer."""
+    model, _ = state(-1)
+    model.frozen.data.zero_()
+    loaded = load_flat(model, None, path, **options)
+    assert (model.weight == loaded.extra["value"]).all()
+    assert torch.equal(model.frozen, FROZEN)
+    return loaded.step, loaded.extra["value"]
+
+
 def put_tree(run, value):
     """Negative values make a checkpoint with no data file."""
     save({"value": value, "data": torch.full((9,), value) if value > 0 else None}, run / "tree")
@@ -75,6 +85,17 @@ def contents(run):
     return found
 
 
+def with_optimizers(run, scan=listing.scan):
+    """As `contents`, with each optimizer that has not been dropped under minus its step."""
+    found = {}
+    for checkpoint in scan(run):
+        found.update([get_weights(checkpoint.location)])
+        if not checkpoint.is_thinned:
+            step, value = get(checkpoint.location)
+            found[-step] = value
+    return found
+
+
 def leftovers(run):
     """What is in a run besides its checkpoints, its marks, the spare, and the tests' files."""
     hidden = [path.name for path in run.glob(".*")]
@@ -82,6 +103,9 @@ def leftovers(run):
     for directory in (*run.glob("step-*"), *run.glob("tree")):
         ids = {path.name.split("-")[1] for path in directory.glob("*.bin")}
         found += [f"strays in {directory.name}"] * (len(ids) > 1)
+    for checkpoint in listing.scan(run):
+        if checkpoint.is_thinned:
+            found += [path.name for path in checkpoint.path.glob("optimizer-*")]
     return found
 
 
@@ -107,7 +131,7 @@ class Scenario:
         if 0 in self.new:
             put_tree(run, 99)
             return {0: 99}
-        put(run, 99, keep=None)
+        put(run, 99, keep_optimizer=1 if self.read is with_optimizers else None)
         return {99: 99}
 
 
@@ -141,8 +165,8 @@ def in_an_image(run):
         put(run, 2, keep=1)
 
 
-def prune(run):
-    status = main(["prune", str(run), "--keep", "1"])
+def prune(run, option="--keep=1"):
+    status = main(["prune", str(run), option])
     if status == 130:
         raise KeyboardInterrupt
     if status:
@@ -169,6 +193,21 @@ SCENARIOS = {
     "retire around notes": Scenario(with_notes, steps(2, keep=1), {1: 1}, {2: 2}),
     "retire in place": Scenario(steps(1), in_an_image, {1: 1}, {2: 2}),
     "prune": Scenario(steps(1, 2), prune, {1: 1, 2: 2}, {2: 2}),
+    "prune a step": Scenario(steps(1, 2), lambda run: prune(run, "--step=1"), {1: 1, 2: 2}, {2: 2}),
+    "thin": Scenario(
+        steps(1, 2, keep_optimizer=1),
+        steps(3, keep_optimizer=1),
+        {1: 1, 2: 2, -2: 2},
+        {1: 1, 2: 2, 3: 3, -3: 3},
+        with_optimizers,
+    ),
+    "thin by prune": Scenario(
+        steps(1, 2),
+        lambda run: prune(run, "--keep-optimizer=1"),
+        {1: 1, -1: 1, 2: 2, -2: 2},
+        {1: 1, 2: 2, -2: 2},
+        with_optimizers,
+    ),
     "first tree": Scenario(steps(), lambda run: put_tree(run, 1), {}, {0: 1}),
     "tree": Scenario(lambda run: put_tree(run, 1), lambda run: put_tree(run, 2), {0: 1}, {0: 2}),
     "tree of no tensors": Scenario(

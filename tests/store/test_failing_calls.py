@@ -97,6 +97,7 @@ def test_a_failed_call_loses_nothing_and_the_next_save_works(tmp_path, covered, 
     def attempt(fault):
         give_back_spares()
         KnownDirectory.at(run).warnings.clear()
+        KnownDirectory.at(run).thinned_ids.clear()
         shutil.rmtree(work, ignore_errors=True)
         shutil.copytree(template, work, symlinks=True)
         return fault.during(scenario.act, run)
@@ -110,7 +111,7 @@ def test_a_failed_call_loses_nothing_and_the_next_save_works(tmp_path, covered, 
     for fault in faults_for(dry.calls, covered):
         try:
             succeeded = attempt(fault)
-            found = contents(run)
+            found = scenario.read(run)
             # Retention keeps an extra checkpoint rather than trust one that it could not read.
             scenario.check(found, finished=succeeded and not fault.struck)
             assert not succeeded or scenario.new.items() <= found.items()
@@ -166,7 +167,7 @@ def test_short_reads_and_writes_are_continued(run, name):
     with intercepted(halved):
         scenario.prepare(run)
         scenario.act(run)
-        assert contents(run) == scenario.new
+        assert scenario.read(run) == scenario.new
 
 
 def test_a_write_that_makes_no_progress_is_a_full_disk(run):

@@ -113,6 +113,13 @@ SCENARIOS = {
         partial(verified, forgiving=True),
     ),
     "mirror": Scenario(mirrored(1), mirrored(2), {1: 1}, {2: 2}, in_the_mirror),
+    "thin a mirror": Scenario(
+        lambda run: put(elsewhere(run), 1, mirror=run).wait(),
+        lambda run: put(elsewhere(run), 2, keep_optimizer=1, mirror=run).wait(),
+        {1: 1, -1: 1},
+        {1: 1, 2: 2, -2: 2},
+        partial(scenarios.with_optimizers, scan=lambda run: Mirror(run).scan()),
+    ),
     "roll back": Scenario(
         with_a_mirror_ahead,
         lambda run: Run(run).roll_back(1),
@@ -162,7 +169,9 @@ class Trials:
         """Killed before each sync and followed by another save; at last, left to finish."""
         scenario, recordings = SCENARIOS[name], []
         # The mirror's own soak kills it, and a draft that was shown early may be damaged anyway.
-        for sync in [None] if name in ("mirror", "shown first") else itertools.count():
+        for sync in (
+            [None] if name in ("mirror", "thin a mirror", "shown first") else itertools.count()
+        ):
             (root := next(self.fresh)).mkdir()
             scenario.prepare(root / RUN)
             recorder, finished, added = power.Recorder(root), False, {}
