@@ -15,7 +15,7 @@ from mmweights.format.lightning import LOST_KEY, VERSION_KEY
 from mmweights.format.safetensors import ADAPTER_FILE
 from mmweights.run import Run
 from mmweights.saving import add_to_run
-from mmweights.sources import chunks, detect, foreign, model_folder, native, selection
+from mmweights.sources import chunks, detect, foreign, keys, model_folder, native, selection
 from mmweights.sources.storages import Storages
 from mmweights.state import decode, encode
 from mmweights.state.decode import Decoded
@@ -159,7 +159,7 @@ def _choose(source: _Source, job: Conversion, destination: Destination) -> Decod
     source = source._replace(contents=_with_note_of_lost_hyperparameters(source.contents))
     is_unchanged = not (job.changes_contents or source.contents.rng) and step is None
     if destination.format is Format.TORCH and is_unchanged:
-        return source.contents  # Even a tree with no model in it goes across as it is.
+        return keys.with_step_in_tree(source.contents)  # Even with no model, it goes as it is.
     if step == "best":
         raise CheckpointError(f"--step best needs a run, and {job.source} is not one")
     try:

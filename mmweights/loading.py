@@ -18,7 +18,7 @@ from mmweights.ranks import shards
 from mmweights.ranks.gloo import connect
 from mmweights.ranks.job import rank_and_world_size
 from mmweights.run import Run, opening_step
-from mmweights.sources import converted, detect, foreign, numbered
+from mmweights.sources import converted, detect, foreign, numbered, regrouping
 from mmweights.state import keyed, reentry, restore, stages
 from mmweights.state.live import Live, Models, modules_in
 from mmweights.state.match import Plan, is_resume, plan_load
@@ -223,7 +223,7 @@ def _match_and_verify(
     reader: Reader, live: Live, options: _LoadOptions, key: str | None, group: Group
 ) -> _Match:
     """Match names, shapes and ties, and then check the bytes that the match needs."""
-    if lightning.is_lightnings(reader.manifest) and not key:
+    if lightning.holds_training(reader.manifest) and not key:
         reader.manifest = lightning.as_training(reader.manifest)
     _require_loadable(reader, live, key)
     if options.is_start and not _can_resume(reader.manifest.contents, live):
@@ -278,6 +278,7 @@ def _match(
     optimizer_keys: dict[str, str] = {}
     if own.converted:
         rename_weight = converted.renamer(own, live, options.rename)
+        own = regrouping.for_live_groups(own, live, rename_weight)
         own, optimizer_keys = converted.with_optimizers(converted.with_objects(own, live), live)
     load = LoadContext(
         loader=loader,

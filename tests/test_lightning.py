@@ -390,6 +390,15 @@ def test_fabrics_wrappers_leave_no_trace(saves_wrapped, loads_wrapped):
     assert state_of(*loaded) == state_of(*saved)
 
 
+def test_load_flat_reads_what_fabric_saves_through_the_plugin():
+    fabric = L.Fabric(accelerator="cpu", devices=1, plugins=FlatCheckpointIO())
+    saved, loaded = tiny_run(steps=2), tiny_run(seed=1)
+    model, optimizer = fabric.setup(*saved)
+    fabric.save("last.ckpt", {"model": model, "optimizer": optimizer, "step": 2})
+    assert mmweights.load_flat(*loaded, "last.ckpt").step == 2
+    assert state_of(*loaded) == state_of(*saved)
+
+
 def test_a_fabric_run_of_format_2_resumes(monkeypatch):
     """Its writer did not know the wrapper, and so named the optimizer's parameters through it."""
     fabric = L.Fabric(accelerator="cpu", devices=1)

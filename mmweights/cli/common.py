@@ -90,9 +90,15 @@ def is_only_ours(run: Run) -> bool:
     if not path.is_dir() or not run.checkpoints(step=None):
         return False
     # A stock Trainer may have added its own steps to a run, or saved one over ours.
-    trainers = [state.parent for state in path.glob(f"checkpoint-*/{TRAINER_STATE}")]
-    is_stock = ((f / "optimizer.pt").exists() or not (f / MANIFEST).exists() for f in trainers)
-    return not any(is_stock) and not (path / "optimizer.pt").exists()
+    folders = [state.parent for state in path.glob(f"checkpoint-*/{TRAINER_STATE}")]
+    return not any(map(_may_be_stock, folders)) and not (path / "optimizer.pt").exists()
+
+
+def _may_be_stock(folder: Path) -> bool:
+    manifest = folder / MANIFEST
+    if not manifest.exists() or (folder / "optimizer.pt").exists():
+        return True
+    return (folder / TRAINER_STATE).stat().st_mtime_ns > manifest.stat().st_mtime_ns
 
 
 def roles(manifest: Manifest) -> list[str | None]:

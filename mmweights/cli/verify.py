@@ -1,6 +1,7 @@
 """mmweights verify: check every byte of a checkpoint or a run."""
 
 import argparse
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
     source = Run(args.path)
-    is_foreign = not common.is_only_ours(source) and (args.path.is_file() or not source.trees())
+    is_foreign = not (common.is_only_ours(source) or _holds_trees(source))
     results = _verify_other_formats(source, progress) if is_foreign else []
     if not results or (
         args.path.is_dir() and source.checkpoints() and not source.is_one_checkpoint()
@@ -47,6 +48,12 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
     are_all_intact = all(result["intact"] for result in results)
     results.sort(key=lambda result: result["step"] if is_foreign else 0)
     return {"checkpoints": results, "exit_code": 0 if are_all_intact else 3}
+
+
+def _holds_trees(source: Run) -> bool:
+    """Return whether a path is a folder such as Lightning's, whose checkpoints have no steps."""
+    trees = source.trees() if source.directory.is_dir() else []
+    return any(tree.header and tree.header.step is None for tree in trees)
 
 
 def _verify_run(source: Run, progress: Progress | None) -> Iterator[dict[str, Any]]:
@@ -74,7 +81,7 @@ def _verify_other_formats(source: Run, progress: Progress | None) -> list[dict[s
 
 
 def _verify_other_format(path: Path, progress: Progress | None) -> dict[str, Any]:
-    from mmweights.sources import foreign
+    from mmweights.sources import foreign, training_folder
 
     try:
         source = foreign.file_or_run(Run(path), None)
@@ -85,6 +92,8 @@ def _verify_other_format(path: Path, progress: Progress | None) -> dict[str, Any
         raise
     except (CheckpointError, OSError) as error:
         return _result(path, 0, None, _Findings([_Problem(str(error), [])], []))
+    if path.is_dir() and training_folder.is_folder(os.listdir(path)):
+        findings.notes.extend(f"{name} is missing" for name in training_folder.missing_files(path))
     if unchecked:
         findings.notes.append(
             f"No checksums, so only sizes were checked: {join_first_few(unchecked)}"

@@ -26,27 +26,39 @@ def is_lightnings(manifest: Manifest) -> bool:
     return VERSION_KEY in _top_level(manifest)
 
 
+def holds_training(manifest: Manifest) -> bool:
+    """Return whether a tree is a Trainer's, or has a "model" as those that Fabric saves do."""
+    model = nodes.children(_top_level(manifest).get("model"))
+    has_model = any(nodes.tag_of(node) in nodes.TENSOR_TAGS for _, node in model)
+    return has_model or is_lightnings(manifest)
+
+
 def step_of(manifest: Manifest) -> int | None:
     """Return any checkpoint's step. Lightning's has it in its dict, and not in its header."""
-    if is_lightnings(manifest):
-        step = _top_level(manifest).get("global_step")
+    if holds_training(manifest):
+        top = _top_level(manifest)
+        step = top.get("global_step", top.get("step"))
         if type(step) is int:
             return step
     return manifest.header.step
 
 
 def as_training(manifest: Manifest) -> Manifest:
-    """Return a Trainer's checkpoint as `convert` would make one of Lightning's own file."""
+    """Return a tree that `holds_training` as `convert` would make one of Lightning's file."""
     extra = _top_level(manifest)
-    state_dict = nodes.unwrapped(extra.pop("state_dict", {}))
+    if is_lightnings(manifest):
+        state_dict = nodes.unwrapped(extra.pop("state_dict", {}))
+        optimizers = nodes.children(extra.pop("optimizer_states", None))
+    else:
+        state_dict = nodes.unwrapped(extra.pop("model"))
+        optimizers = [(0, extra.pop("optimizer"))] if "optimizer" in extra else []
     versions = nodes.children(nodes.module_versions(state_dict))
     records = {}
-    for number, node in nodes.children(extra.get("optimizer_states")):
+    for number, node in optimizers:
         if record := _optimizer_record(node):
             records[str(number)] = record
         else:  # A wrapper's own layout. A load looks for it under these keys.
             extra["optimizer" if number == 0 else str(number)] = node
-    extra.pop("optimizer_states", None)
     contents = Contents(
         weights=dict(nodes.children(state_dict)),
         metadata={f"{layer}.".lstrip("."): version for layer, version in versions},

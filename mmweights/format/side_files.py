@@ -10,11 +10,11 @@ from typing import Any
 
 TRAINER_STATE = "trainer_state.json"
 _TEXT_SUFFIXES = (".json", ".md", ".txt", ".jinja", ".yaml", ".yml")
-_TRAINING_ARGUMENTS = "training_args.bin"  # A pickle, which some sites strip.
+TRAINING_ARGUMENTS = "training_args.bin"  # A pickle, which some sites strip.
 
 
 def is_side_file(alias: str) -> bool:
-    return alias.endswith(_TEXT_SUFFIXES) or alias == _TRAINING_ARGUMENTS
+    return alias.endswith(_TEXT_SUFFIXES) or alias == TRAINING_ARGUMENTS
 
 
 def is_cut_off(alias: str, data: bytes | None) -> bool:

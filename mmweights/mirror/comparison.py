@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from mmweights.errors import CheckpointError
 from mmweights.format.records import OVERWRITE, Header, Rollback
@@ -24,13 +25,17 @@ class Comparison:
 
     mirror: Mirror
     local: list[Checkpoint]  # Newest first, with readable headers, and none that was rolled back.
-    steps_on_disk: frozenset[int]  # Those of `local`, and any that have been saved since.
+    later: list[Checkpoint]  # Those that have been saved on the disk since.
     policy: Policy
     rollbacks: frozenset[Rollback]  # Of both places.
 
     @property
     def newest(self) -> Checkpoint:
         return self.local[0]
+
+    @cached_property
+    def steps_on_disk(self) -> frozenset[int]:
+        return frozenset(checkpoint.step for checkpoint in self.local + self.later)
 
     def mirrored(self) -> list[Checkpoint]:
         """Return the mirror's checkpoints that have not been rolled back, newest first."""
@@ -90,11 +95,12 @@ class Comparison:
         """Raise if the mirror holds another writer's work that the newest checkpoint would undo."""
         new = self.newest.header
         assert new
+        own_ids = {new.id, *(checkpoint.id for checkpoint in self.later)}
         others = []
         for checkpoint in self.mirrored():
             old = checkpoint.header
             is_replaced = checkpoint.step == new.step and _gives_way(checkpoint, self.newest)
-            if old and old.id != new.id and not old.is_peer_of(new) and not is_replaced:
+            if old and old.id not in own_ids and not old.is_peer_of(new) and not is_replaced:
                 others.append(checkpoint)
         copy = self.mirror.as_copy([c for c in others if c.step >= self.newest.step])
         admission.check_headers(copy, new)

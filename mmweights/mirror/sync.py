@@ -133,8 +133,8 @@ class Sync:
             self._require_lapsed(standing, recorded)
             return None
         local = [newest, *(c for c in standing if c.step < newest.step)]
-        steps_on_disk = frozenset(checkpoint.step for checkpoint in standing)
-        comparison = Comparison(mirror, local, steps_on_disk, self._request.policy, recorded)
+        later = [c for c in standing if c.step > newest.step]
+        comparison = Comparison(mirror, local, later, self._request.policy, recorded)
         self._look_at_older_folders(comparison)
         self._comparison = self._with_overwrite(comparison)
         return self._comparison

@@ -142,9 +142,14 @@ def with_objects(saved: Contents, live: Live) -> Contents:
             continue
         kind = kind_of_object(value)
         source = next((other for other in unclaimed if kind and kind_of_key(other) == kind), None)
+        # As in the "app" of DCP's tutorial, if that was converted with no live object at hand.
+        nested = [dict(nodes.children(node)).get(key) for node in saved.extra.values()]
+        nested = [node for node in nested if node is not None]
         if source:
             unclaimed.remove(source)
             extra[key] = extra.pop(source)
+        elif len(nested) == 1:
+            extra[key] = nested[0]
         elif isinstance(value, torch.amp.GradScaler) and not kind:
             extra[key] = {}  # One that is off has no state, and so no file.
     return replace(saved, extra=extra)

@@ -1,10 +1,11 @@
 """Nest the values that torch.distributed.checkpoint has flattened, and undo what that changed.
 
 It turns the keys of dicts into text and drops empty dicts. It relies on the objects that it loads
-into to make that good, and here there are none.
+into to make that good. Here that is guessed at first, and put right once there are such objects.
 """
 
 import re
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -12,6 +13,10 @@ from torch import Tensor
 
 from mmweights.errors import DamageError
 from mmweights.format import containers
+from mmweights.state import handlers
+from mmweights.state.decode import Decoded
+from mmweights.state.handlers import objects
+from mmweights.state.live import Live
 
 _NUMBER = re.compile("0|-?[1-9][0-9]{0,17}")
 _STATE, _GROUPS = "state.", "param_groups."  # How the keys of a flattened optimizer begin.
@@ -80,7 +85,10 @@ def _unflattened_optimizer(flat: dict[str, Any]) -> dict[str, Any]:
             settings.setdefault(name, {})[setting] = value
     groups: dict[str, dict[str, Any]] = {}
     for name, own in settings.items():
-        text = repr(sorted(own.items(), key=lambda item: item[0]))
+        exact = {
+            key: item.tolist() if isinstance(item, Tensor) else item for key, item in own.items()
+        }
+        text = repr(sorted(exact.items()))
         groups.setdefault(text, {**own, "params": []})["params"].append(name)
     state: dict[tuple[str | int, ...], Any] = {}
     for key, value in flat.items():
@@ -97,3 +105,35 @@ def _path_in_state(key: str, names: dict[str, Any]) -> tuple[str, ...]:
         if name in names:
             return (name, *parts[count:])
     return (key,)
+
+
+def shaped_like_live(contents: Decoded, live: Live) -> Decoded:
+    """Return the contents with each object's state in the shape that the live object has."""
+    extra = dict(contents.extra)
+    for key in extra.keys() & live.objects.keys():
+        value = live.objects[key]
+        # To ask a data loader for its state would start it.
+        if handlers.for_object(value) is objects and not objects.is_iterable(value):
+            extra[key] = _shaped_like(extra[key], value.state_dict())
+    return replace(contents, extra=extra)
+
+
+def _shaped_like(saved: Any, present: Any) -> Any:
+    """Return a value with the types of keys, and the empty dicts, that the present one has."""
+    if type(saved) is list and type(present) is list:
+        shared = list(map(_shaped_like, saved, present))
+        dropped = present[len(saved) :]
+        return shared + saved[len(present) :] + (dropped if all(map(_is_empty, dropped)) else [])
+    if type(saved) is not dict or not isinstance(present, dict):
+        return saved
+    key_by_text = {str(key): key for key in present}
+    shaped = {key: item for key, item in present.items() if _is_empty(item)}
+    for saved_key, item in saved.items():
+        key = key_by_text.get(str(saved_key), saved_key)
+        shaped[key] = _shaped_like(item, present.get(key))
+    return shaped
+
+
+def _is_empty(value: Any) -> bool:
+    """Return whether a value is a dict that flattening leaves nothing of."""
+    return isinstance(value, dict) and all(map(_is_empty, value.values()))

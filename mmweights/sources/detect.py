@@ -16,10 +16,13 @@ from mmweights.store.checkpoint import STEP_NAME
 INDEX = "index"  # The format of the JSON file that lists a model's shards.
 
 
-def find(run: Run, step: int | str | None = None, takes_folders: bool = True) -> Path | None:
+def find(
+    run: Run, step: int | str | None = None, takes_folders: bool = True, resumes: bool = False
+) -> Path | None:
     """Return the file or folder in another format that a run's path stands for, if there is one.
 
-    Unless it `takes_folders`, a directory is a run, though its step may be a stock Trainer's.
+    Unless it `takes_folders`, a directory is a run, though its step may be a stock Trainer's. So
+    is a Trainer's output_dir with its final model at the top, for a step or a load that `resumes`.
     """
     path = run.path
     if not isinstance(path, Path):
@@ -29,7 +32,8 @@ def find(run: Run, step: int | str | None = None, takes_folders: bool = True) ->
             return path.parent
         return path if not listing.is_ours(path.name) and format_of(path) else None
     own_weights = None
-    if takes_folders:
+    wants_a_step = (resumes or step is not None) and bool(stock.by_step(path))
+    if takes_folders and not wants_a_step:
         own_weights = path if is_training_folder(path) else model_folder.weights_in(path)
     # A checkpoint of ours may be a model's folder too, and so may a Trainer's whole run.
     if own_weights and (not listing.locate(path, None) or stock.is_written_over(path)):

@@ -12,7 +12,7 @@ from mmweights.group import ALONE, Group
 from mmweights.run import Run
 from mmweights.run.choosing import require_shared
 from mmweights.run.opened import Opened, open_and_check
-from mmweights.sources import as_checkpoint, chunks, detect, keys, readers, selection
+from mmweights.sources import as_checkpoint, chunks, dcp_tree, detect, keys, readers, selection
 from mmweights.sources.gaps import Gaps
 from mmweights.sources.storages import Storages, require_intact
 from mmweights.state.decode import Decoded
@@ -68,6 +68,8 @@ class ForeignFile:
                 raise CheckpointError(f"{self.path} is one checkpoint, and has no step {step!r}")
             if self.live and contents.folder:
                 gaps.find(self.path, contents, self.live)
+            if self.live and contents.folder and as_read.is_tree:
+                contents = dcp_tree.shaped_like_live(contents, self.live)
             reader = as_checkpoint.reader_of(self.path, contents, storages)
             _warn_of_placeholders(self.path, as_read)
             unless_returned.pop_all()
@@ -104,7 +106,7 @@ def file_or_run(
         require_shared(path, [file is not None for file in files])
         return files
 
-    look = partial(detect.find, run, step, takes_folders)
+    look = partial(detect.find, run, step, takes_folders, resumes=bool(live and live.optimizers))
     found = group.reduce_scatter("look for another format", look, compare_ranks)
     if not found:
         return run

@@ -4,7 +4,7 @@ import json
 from pathlib import Path, PurePath
 from typing import Any
 
-from mmweights.errors import CheckpointError
+from mmweights.errors import CheckpointError, DamageError
 
 _MAX_BYTES = 256 << 20
 
@@ -18,7 +18,7 @@ def read(path: Path) -> dict[str, Path]:
         files[name] = path.parent / file
     for file in dict.fromkeys(files.values()):
         if not file.is_file():
-            raise CheckpointError(f"{path} lists {file}, which is missing")
+            raise DamageError(f"{path} lists {file}, which is missing")
     return files
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -24,7 +25,7 @@ from mmweights.state.wrappers import DDP_PREFIX, bare_name
 # The keys that people use, each list with the likeliest first.
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module", "net", "weights")
 _OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_state", "optim", "opt")
-_STEP_KEYS = ("step", "global_step", "steps", "iteration", "iter_num", "iter", "epoch")
+_STEP_KEYS = ("step", "global_step", "steps", "iteration", "iter_num", "iter")
 _STEP_IN_NAME = re.compile(r"(?:step|iter|iteration)s?[-_=]?([0-9]{1,18})|checkpoint-([0-9]{1,18})")
 _MODEL_DEPTH = 3  # How many levels below the top a model is looked for.
 
@@ -36,10 +37,12 @@ def split(
     model_keys: Sequence[str] = (),
     optimizer_keys: Sequence[str] = (),
     live: Live | None = None,
+    counts_epochs: bool = True,
 ) -> Decoded:
     """Return a tree as weights, optimizers and a step, with all else in `extra`.
 
     Keys that are not given are looked for. With `live`, what the caller passed helps to choose.
+    If it `counts_epochs`, the epoch stands in for a step that the tree lacks.
     """
     if not containers.is_container(value):
         raise CheckpointError(f"expected a dict with weights in it; found a {type(value).__name__}")
@@ -63,7 +66,7 @@ def split(
     # The caller passes an object under its last key, even if the file has it next to the model.
     nested_objects = {key: item for key, item in beside_model.items() if key in reserved}
     contents = replace(contents, extra=nested_objects | rest)
-    return _with_step(contents, _beside(tree, optimizers) | beside_model | rest)
+    return _with_step(contents, _beside(tree, optimizers) | beside_model | rest, counts_epochs)
 
 
 def split_contents(
@@ -73,7 +76,7 @@ def split_contents(
     live: Live | None = None,
 ) -> Decoded:
     """Call `split` on the tree of some contents, and keep all else that is known of them."""
-    found = split(contents.tree, model_keys, optimizer_keys, live)
+    found = split(contents.tree, model_keys, optimizer_keys, live, not contents.folder)
     found = replace(
         found, pretrained=contents.pretrained, converted=contents.converted, folder=contents.folder
     )
@@ -324,15 +327,26 @@ def as_step(value: Any) -> int | None:
     return int(value) if is_whole and 0 <= value <= MAX_STEP else None
 
 
-def _with_step(contents: Decoded, values: _Tree) -> Decoded:
+def _with_step(contents: Decoded, values: _Tree, counts_epochs: bool) -> Decoded:
     """Return the contents with the step from the first usual key that has one."""
     for key in _STEP_KEYS:
         step = as_step(values.get(key))
-        if step is None:
-            continue
-        if key == "epoch":
-            contents = contents.with_note("The step is the value of 'epoch'; --step sets another.")
-        return replace(contents, step=step)
+        if step is not None:
+            return replace(contents, step=step)
+    epoch = as_step(values.get("epoch")) if counts_epochs else None
+    if epoch is None:
+        return contents
+    note = "The step is the value of 'epoch'; --step sets another."
+    return replace(contents, step=epoch).with_note(note)
+
+
+def with_step_in_tree(contents: Decoded) -> Decoded:
+    """Return a folder's tree with its step at the top, for a file that will not have its name."""
+    if contents.folder and contents.is_tree and "step" not in contents.tree:
+        with suppress(CheckpointError):  # It shows no model.
+            step = split_contents(contents).step
+            if step is not None:
+                return replace(contents, tree=contents.tree | {"step": step}, step=step)
     return contents
 
 

@@ -1,6 +1,6 @@
 """Read safetensors files."""
 
-from mmweights.errors import CheckpointError
+from mmweights.errors import DamageError
 from mmweights.format.safetensors import LENGTH_BYTES, MAX_HEADER_BYTES, ParsedHeader, parse_header
 from mmweights.sources.storages import Storages, size_of, stream_of
 from mmweights.state.decode import Decoded
@@ -39,6 +39,6 @@ def read_header(file: DataFile, offset: int = 0) -> tuple[ParsedHeader, int]:
                 raise ValueError(f"its header claims {length:,} bytes")
             return parse_header(stream.read(length), file_size - data_start), data_start
         except (ValueError, TypeError, LookupError, RecursionError) as error:
-            raise CheckpointError(
+            raise DamageError(
                 f"cannot read {file.path}: it is damaged or cut short ({error})"
             ) from None

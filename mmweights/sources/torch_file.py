@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mmweights.errors import CheckpointError, OtherFormatError, join_first_few
+from mmweights.errors import CheckpointError, DamageError, OtherFormatError, join_first_few
 from mmweights.format.magic import ZIP
 from mmweights.format.records import MANIFEST, Shape, span
 from mmweights.sources import rebuild
@@ -116,7 +116,7 @@ def _explaining_errors(file: DataFile) -> Iterator[None]:
     except CheckpointError as error:
         raise type(error)(f"cannot read {file.path}: {error}") from None
     except Exception as error:  # A pickle that is cut short raises nearly anything.
-        raise CheckpointError(
+        raise DamageError(
             f"cannot read {file.path}: it is damaged, cut short, or not from torch.save "
             f"({type(error).__name__}: {str(error)[:200]})"
         ) from None
@@ -216,7 +216,7 @@ def _range_of(section: Section, record: zipfile.ZipInfo) -> _Range:
     name_length, padding_length = _RECORD_HEADER.unpack(section.read(_RECORD_HEADER.size))
     start = record.header_offset + _RECORD_HEADER.size + name_length + padding_length
     if start + record.file_size > section.size:
-        raise CheckpointError("it is cut short")
+        raise DamageError("it is cut short")
     return _Range(section.offset + start, record.file_size, record.CRC)
 
 
@@ -226,7 +226,7 @@ def _read_record(section: Section, records: dict[str, zipfile.ZipInfo], name: st
     data = bytearray(size)
     fs.read(section.file.fd, memoryview(data), offset)
     if crc and crc != zlib.crc32(data):
-        raise CheckpointError(f"it is damaged: wrong checksum in {name}")
+        raise DamageError(f"it is damaged: wrong checksum in {name}")
     return bytes(data)
 
 
@@ -254,5 +254,5 @@ def _read_legacy(file: DataFile) -> _Layout:
         ranges[key] = _Range(offset, size, crc=0)
         end = offset + size
     if end > size_of(file):
-        raise CheckpointError("it is cut short")
+        raise DamageError("it is cut short")
     return _Layout(description, file, ranges.__getitem__)

@@ -101,6 +101,20 @@ def read_trainer_state(folder: Path) -> dict[str, Any]:
     return state
 
 
+def missing_files(folder: Path) -> list[str]:
+    """Return the files that a folder lacks for a resume, but for those that not every run has."""
+    names = fs.list_directory(folder)
+    absent = _absent_files(names)
+    is_trainers = absent.get("scheduler", "").endswith(".pt") or "scheduler.pt" in names
+    kinds = ("optimizer", "scheduler") if is_trainers else ("optimizer",)
+    missing = [absent[kind] for kind in kinds if kind in absent]
+    if not _numbered(_RANDOM_STATES, names):
+        missing.append("rng_state.pth" if is_trainers else "random_states_0.pkl")
+    if is_trainers and TRAINER_STATE not in names:
+        missing.append(TRAINER_STATE)
+    return missing
+
+
 def has_optimizer(folder: Path) -> bool:
     return any(map(_OPTIMIZER.fullmatch, fs.list_directory(folder)))
 
@@ -116,9 +130,7 @@ def _read_models(folder: Path, names: list[str], read_file: Read) -> Decoded:
     if first := model_folder.weights_in(folder):
         paths[0] = first
     if 0 not in paths:
-        raise CheckpointError(
-            f"{folder / MODEL_FILE} is missing, and no other file has the weights"
-        )
+        raise DamageError(f"{folder / MODEL_FILE} is missing, and no other file has the weights")
     models = {}
     for number, path in sorted(paths.items()):
         contents = read_file(path)

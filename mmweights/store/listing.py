@@ -245,7 +245,8 @@ def folders_with_checkpoints(path: Path) -> list[str]:
 
     result = []
     for folder, names in _folders(path):
-        if not STEP_NAME.fullmatch(folder.name) and any(map(is_promising, names)):
+        is_step = STEP_NAME.fullmatch(folder.name)
+        if any(name.endswith(".distcp") or (is_promising(name) and not is_step) for name in names):
             result.append(folder.name)
     return result
 

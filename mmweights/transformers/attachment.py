@@ -186,7 +186,8 @@ class Attachment:
         group = all_ranks()
         with group.step("end staging"):  # Every rank has written what it is going to.
             request = self._request(trainer, output_dir)
-            if group.rank == 0 and not (self._start is not None and self._saved_steps):
+            has_saved_while_training = self._start is not None and self._saved_steps
+            if group.rank == 0 and not has_saved_while_training:
                 folders.set_aside_stock_folders(output_dir, self._first_new_step(trainer.state))
         listed, unlisted = _staged_files(staged) if group.rank == 0 else ({}, {})
         options = WriteOptions(

@@ -3,14 +3,15 @@
 A stock folder is one that the Trainer wrote without mmweights. No save deletes one.
 """
 
+from contextlib import closing
 from itertools import count
 from pathlib import Path
 
-from mmweights.errors import DamageError, join_first_few, warn
+from mmweights.errors import CheckpointError, DamageError, join_first_few, warn
 from mmweights.format.records import MANIFEST
 from mmweights.format.side_files import TRAINER_STATE
 from mmweights.run import Run
-from mmweights.sources import stock
+from mmweights.sources import readers, stock, storages
 from mmweights.sources.training_folder import read_trainer_state
 from mmweights.store.checkpoint import Checkpoint, not_rolled_back
 from mmweights.store.reader import Reader
@@ -28,13 +29,27 @@ def is_ours(folder: str | Path | None) -> bool:
 
 
 def require_intact(folder: Path) -> None:
-    """Raise DamageError for wrong bytes in a folder of ours, or for any that is half written."""
-    if is_ours(folder):
-        with Reader.on_disk(folder / MANIFEST) as reader:
-            reader.require_intact()
-        if not (folder / TRAINER_STATE).exists():
-            return  # A folder of ours appears whole, so somebody has deleted the file.
-    read_trainer_state(folder)
+    """Raise DamageError if a folder of either kind has wrong bytes, or is half written."""
+    if not is_ours(folder):
+        read_trainer_state(folder)
+        _check_stock_files(folder)
+        return
+    with Reader.on_disk(folder / MANIFEST) as reader:
+        reader.require_intact()
+    if (folder / TRAINER_STATE).exists():  # Ours appear whole, so otherwise it has been deleted.
+        read_trainer_state(folder)
+
+
+def _check_stock_files(folder: Path) -> None:
+    """Check the sizes, and the checksums that there are, which the Trainer's own load ignores."""
+    with closing(storages.Storages()) as opened:
+        try:
+            readers.read(folder, opened)
+        except DamageError:
+            raise
+        except CheckpointError:
+            return  # The Trainer may be able to read what mmweights cannot.
+        storages.require_intact(opened.ranges())
 
 
 def stock_checkpoints(run: Path) -> list[Checkpoint]:
@@ -81,6 +96,13 @@ def set_aside_stock_folders(run: Path, first_step: int) -> None:
         folder.rename(place / folder.name)
     names = join_first_few(folder.name for folder in in_the_way)
     warn(f"Moved {names} to {place}, so that no resume takes them for a part of this run.")
+
+
+def keep_only_the_best(run: Path, best: int | None) -> None:
+    """Retire all other checkpoints of ours, as the Trainer does at its end under a limit of one."""
+    steps = {checkpoint.step for checkpoint in Run(run).checkpoints()}
+    if best in steps and len(steps) > 1:
+        Run(run).drop_steps(steps - {best})
 
 
 def policy(run: Path, step: int, limit: int | None, best: int | None) -> Policy:

@@ -15,7 +15,7 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import HubStrategy
 
 from mmweights.errors import CheckpointError
-from mmweights.format.side_files import TRAINER_STATE
+from mmweights.format.side_files import TRAINER_STATE, best_step
 from mmweights.loading import load_flat
 from mmweights.ranks import shards
 from mmweights.sources import model_folder
@@ -40,7 +40,7 @@ _METHODS = {
     "_load_best_model": "",
     "_maybe_log_save_evaluate": "tr_loss grad_norm model trial",
     "_run_epoch": "model",
-    "_finalize_training": "",
+    "_finalize_training": "trial",
 }
 _TOKENS = ("hub_token", "push_to_hub_token", "token", "use_auth_token")
 _Base: Any = Trainer
@@ -105,10 +105,12 @@ class _TrainerOverrides(_Base):  # type: ignore[misc]
             return super().train(folder, trial, *args, **kwargs)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        if self.state.global_step < self.state.max_steps:
-            super()._run_epoch(*args, **kwargs)
-        else:  # The Trainer would take one more step each time that a finished run is resumed.
+        """Train for an epoch, unless a run that had ended was resumed. The Trainer would go on."""
+        has_stopped = self._mmweights.resumes and resuming.has_stopped_early(self)
+        if has_stopped or self.state.global_step >= self.state.max_steps:
             self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)
 
     def _maybe_log_save_evaluate(
         self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
@@ -136,9 +138,21 @@ class _TrainerOverrides(_Base):  # type: ignore[misc]
         is_cut_short = self.control.should_epoch_stop or self.control.should_training_stop
         return bool(is_cut_short or float(self.state.epoch).is_integer())
 
-    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._mmweights.wait()  # It may delete all but the best.
-        return super()._finalize_training(*args, **kwargs)
+    def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
+        """End as the Trainer does. Under a limit of one, it would delete every other folder."""
+        self._mmweights.wait()
+        if self.args.save_total_limit != 1 or not self.state.best_model_checkpoint:
+            return super()._finalize_training(trial, *args, **kwargs)
+        try:
+            self.args.save_total_limit = None
+            result = super()._finalize_training(trial, *args, **kwargs)
+        finally:
+            self.args.save_total_limit = 1
+        # With `resumes`, the last checkpoint is what tells the next start that the run has ended.
+        if self.args.should_save and not self._mmweights.resumes:
+            best = best_step(vars(self.state))
+            folders.keep_only_the_best(Path(self._get_output_dir(trial)), best)
+        return result
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         attachment = self._mmweights
@@ -282,6 +296,9 @@ class _TrainerOverrides(_Base):  # type: ignore[misc]
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if self.state.save_steps is None:  # The state is one that `state_file.py` has made up.
             self.state.compute_steps(self.args, self.state.max_steps)
+        if checkpoint and not self.state.best_model_checkpoint:  # The run may have been moved.
+            best = Path(checkpoint).with_name(f"{folders.PREFIX}-{self.state.best_global_step}")
+            self.state.best_model_checkpoint = str(best) if best.is_dir() else None
         if checkpoint and folders.is_ours(checkpoint):
             self._mmweights.restore_generators = resuming.load_training(self, checkpoint)
         else:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import EarlyStoppingCallback
 
 from mmweights.errors import (
     CheckpointError,
@@ -15,7 +16,7 @@ from mmweights.errors import (
 )
 from mmweights.format import contents
 from mmweights.format.records import MANIFEST
-from mmweights.format.side_files import best_step
+from mmweights.format.side_files import TRAINER_STATE, best_step
 from mmweights.group import Group
 from mmweights.loading import load_flat
 from mmweights.ranks.job import world_group
@@ -57,7 +58,9 @@ def _fetch_best(run: Run, step: int | None) -> None:
 
 
 def has_checkpoints(run: Run) -> bool:
-    return bool(run.checkpoints(None) or folders.stock_checkpoints(Path(run.path)))
+    """Return whether a run has begun. A stock folder that was never finished does not count."""
+    stock = folders.stock_checkpoints(Path(run.path))
+    return bool(run.checkpoints(None)) or any((c.path / TRAINER_STATE).exists() for c in stock)
 
 
 def check_named_folder(run: Run, folder: Path) -> None:
@@ -84,6 +87,9 @@ def prepare(folder: Path, batch_size: int) -> int:
             "step with a new one. To train on from its weights, load them with from_pretrained, "
             "and train with no resume in another output_dir."
         )
+    if not folders.is_ours(folder):
+        for name in training_folder.missing_files(folder):
+            warn(f"{folder / name} is missing, so the run will not go on exactly as it would have.")
     state_file.make_readable(folder, batch_size)
     return int(state_file.read(folder).get("global_step", 0))
 
@@ -95,6 +101,17 @@ def _what_is_lacking(folder: Path) -> str | None:
     if not training_folder.has_optimizer(folder):
         return "optimizer"
     return None if (folder / "scheduler.pt").exists() else "scheduler.pt"
+
+
+def has_stopped_early(trainer: Any) -> bool:
+    """Return whether the state that was resumed had used up the patience of early stopping."""
+    saved = trainer.state.stateful_callbacks.get(EarlyStoppingCallback.__name__)
+    if not isinstance(saved, dict):
+        return False
+    count = saved.get("attributes", {}).get("early_stopping_patience_counter", 0)
+    callbacks = trainer.callback_handler.callbacks
+    stoppers = [callback for callback in callbacks if isinstance(callback, EarlyStoppingCallback)]
+    return any(0 < stopper.early_stopping_patience <= count for stopper in stoppers)
 
 
 def objects_of(trainer: Any) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from mmweights import CheckpointError, load, load_flat, open_flat
 from mmweights.cli.main import main
 from tests.ranks.launch import launch
 from tests.ranks.runs import build, local, whole
-from tests.support import flip, frozen, state_of, tiny_run, train
+from tests.support import flip, frozen, state_of, tiny_model, tiny_run, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -291,3 +291,86 @@ def test_damage_to_one_ranks_part_stops_every_rank(folder):
     file = folder / "__3_0.distcp"
     flip(file, file.read_bytes().index(last_row.numpy().tobytes()))
     assert launch(2, _refuse_together, folder) == [True, True]
+
+
+def two_optimizers(model):
+    matrices = [p for p in model.parameters() if p.ndim == 2]
+    others = [p for p in model.parameters() if p.ndim < 2]
+    return [torch.optim.SGD(matrices, lr=0.1, momentum=0.9), torch.optim.AdamW(others)]
+
+
+def equal_and_empty_groups(model):
+    first, *others = model.parameters()
+    return [torch.optim.AdamW([{"params": others}, {"params": []}, {"params": [first]}])]
+
+
+def close_tensor_rates(model):
+    first, *others = model.parameters()
+    rates = torch.tensor(0.01), torch.tensor(0.01001)
+    groups = [{"params": [first], "lr": rates[0]}, {"params": others, "lr": rates[1]}]
+    return [torch.optim.AdamW(groups)]
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize(
+    "optimizers_of", [two_optimizers, equal_and_empty_groups, close_tensor_rates]
+)
+def test_the_live_optimizers_say_what_belongs_together(tmp_path, optimizers_of, flatten):
+    def go_on(model, optimizers):
+        torch.manual_seed(5)
+        for _ in range(2):
+            model(torch.randint(11, (6,))).square().mean().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        return state_of(model)
+
+    model, twin = tiny_model(0), tiny_model(1)
+    optimizers, twins = optimizers_of(model), optimizers_of(twin)
+    go_on(model, optimizers)
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    weights, moments = get_state_dict(model, optimizers, options=options)
+    dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=tmp_path)
+    load_flat(twin, twins, tmp_path)
+    assert go_on(twin, twins) == go_on(model, optimizers)
+
+
+class Counts:
+    def __init__(self, count):
+        self.state = {"seen": {"1": count}, "empty": {}, "parts": [{"a": count}, {}]}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def test_an_object_gets_its_keys_and_its_empty_dicts_back(tmp_path):
+    dcp.save({"model": tiny_model(), "counts": Counts(5)}, checkpoint_id=tmp_path)
+    counts = Counts(0)
+    load_flat(tiny_model(), None, tmp_path, extra={"counts": counts})
+    assert counts.state == Counts(5).state
+
+
+@pytest.mark.parametrize("target", [None, "run", "all.pt"])
+def test_an_app_keeps_its_step_and_its_scheduler_through_convert(tmp_path, target):
+    model, opt = tiny_run(steps=3)
+    weights, moments = get_state_dict(model, opt)
+    sched = torch.optim.lr_scheduler.StepLR(opt, 7)
+    app = {"model": weights, "optim": moments, "sched": sched.state_dict(), "epoch": 1}
+    source = tmp_path / "step-300"
+    dcp.save({"app": app}, checkpoint_id=source)
+    if target:
+        assert main(["convert", str(source), str(tmp_path / target)]) == 0
+        source = tmp_path / target
+    twin, twins_opt = tiny_run(seed=1)
+    new = torch.optim.lr_scheduler.StepLR(twins_opt, 2)
+    assert load_flat(twin, twins_opt, source, extra={"sched": new}).step == 300
+    assert new.step_size == 7
+
+
+def test_the_error_for_a_folder_of_such_folders_names_them(folder):
+    folder.rename(folder.with_name("step-3"))
+    with pytest.raises(CheckpointError, match="There are some in step-3"):
+        load_flat(tiny_model(), None, folder.parent)

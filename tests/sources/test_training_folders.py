@@ -187,3 +187,22 @@ def test_every_reader_and_command_takes_a_stock_trainers_folder(run, capsys):
     assert capsys.readouterr().out.count("intact") == 2
     assert main(["diff", str(folder), str(run / "checkpoint-6")]) == 0
     assert "80 changed, 0 unchanged from step 3 to step 6" in capsys.readouterr().out
+
+
+def test_a_final_model_at_the_top_does_not_hide_the_steps(run, tmp_path, capsys):
+    stock = trainer_of(run, ours=False, max_steps=6)
+    stock.train()
+    stock.save_model()
+    third = frozen(dict(open_flat(run / "checkpoint-3")))
+    assert load_flat(stock.model, None, run).path == run / "model.safetensors"
+    assert load_flat(stock.model, stock.optimizer, run, extra={"s": stock.lr_scheduler}).step == 6
+    assert frozen(dict(open_flat(run, step=3))) == frozen(dict(load(run, step=3)["model"])) == third
+    assert main(["convert", str(run), str(tmp_path / "out"), "--pretrained", "--step=3"]) == 0
+    assert frozen(dict(open_flat(tmp_path / "out"))) == third
+    assert open_flat(run, step=3).extra["scheduler"]["last_epoch"] == 3
+    for step, message in ((5, "no step 5; it has 6, 3"), ("best", "no best step")):
+        with pytest.raises(CheckpointError, match=message):
+            open_flat(run, step=step)
+    (run / "checkpoint-3" / "scheduler.pt").unlink()
+    assert main(["verify", str(run / "checkpoint-3")]) == 0
+    assert "scheduler.pt is missing" in capsys.readouterr().out

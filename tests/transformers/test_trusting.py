@@ -1,6 +1,7 @@
 """What a Trainer's run is worth afterwards: its best step, its side files, and its export."""
 
 import json
+import os
 import shutil
 import signal
 from concurrent.futures import Future
@@ -14,7 +15,7 @@ import transformers as hf
 from mmweights import CheckpointError, CheckpointWarning, checkpoints, load_flat, open_flat
 from mmweights.cli.main import main
 from mmweights.transformers import attach
-from tests.support import logits_of
+from tests.support import flip, logits_of
 from tests.transformers.jobs import DATA, SignalAt, digest, model_of, trained, trainer_of
 
 # A higher loss counts as better, so the first evaluation is the best.
@@ -151,6 +152,63 @@ def test_a_new_run_moves_stock_folders_aside_and_deletes_none(run):
     assert {name: (run / "_replaced-1" / name).read_bytes() for name in before} == before
     assert load_flat(model_of("tied", False), None, run).step == 3
     assert not (run / "checkpoint-3" / "optimizer.pt").exists()
+
+
+def test_the_end_of_a_run_with_a_limit_of_one_deletes_no_stock_folder(run):
+    options = JUDGED | {"greater_is_better": False, "load_best_model_at_end": True}
+    trained(run, ours=False, max_steps=3, **options)
+    trained(run, True, max_steps=9, save_total_limit=1, **options)
+    assert sorted(path.name for path in run.glob("check*")) == ["checkpoint-3", "checkpoint-9"]
+
+
+@pytest.mark.parametrize("stops_early", [False, True])
+def test_a_run_that_has_ended_stays_so_even_if_it_is_moved(run, tmp_path, stops_early):
+    def train_in(folder):
+        callbacks = [hf.EarlyStoppingCallback(1)] if stops_early else []
+        options = JUDGED | {"load_best_model_at_end": True, "save_total_limit": 1}
+        trainer = trainer_of(folder, resumes=True, max_steps=9, callbacks=callbacks, **options)
+        forward_passes = []
+        trainer.model.register_forward_hook(lambda *_: forward_passes.append(1))
+        trainer.train()
+        return trainer.state.global_step, digest(trainer.model), bool(forward_passes)
+
+    step, best, _ = train_in(run)
+    assert step == (6 if stops_early else 9)
+    assert train_in(run.rename(tmp_path / "moved")) == (step, best, False)
+
+
+@pytest.mark.parametrize("options", [{"lora": True}, {"save_only_model": True}])
+def test_a_stock_run_that_is_written_over_ours_takes_its_place(run, options):
+    lora = options.get("lora", False)
+    trained(run, max_steps=3, lora=lora)
+    expected = trained(run, max_steps=3, ours=False, learning_rate=0.1, **options)
+    model = model_of("tied", lora)
+    load_flat(model, None, run)
+    assert digest(model) == expected
+    assert main(["verify", str(run)]) == 0
+
+
+@pytest.mark.parametrize("harm", ["flipped", "cut short", "no weights"])
+def test_a_damaged_stock_folder_is_passed_over(run, unbroken, harm):
+    trained(run, ours=False)
+    shutil.rmtree(run / "checkpoint-8")
+    file = run / "checkpoint-6" / "optimizer.pt"
+    if harm == "flipped":
+        moment = torch.load(file)["state"][0]["exp_avg"]
+        flip(file, file.read_bytes().index(moment.numpy().tobytes()))
+    elif harm == "cut short":
+        os.truncate(file, 5000)
+    else:
+        file.with_name("model.safetensors").unlink()
+    with pytest.warns(CheckpointWarning, match=r"used .*checkpoint-3|Moved checkpoint-6"):
+        assert trained(run, True) == unbroken
+
+
+def test_a_stock_folder_that_was_never_finished_does_not_keep_a_job_from_starting(run, unbroken):
+    trained(run, ours=False, max_steps=3)
+    (run / "checkpoint-3" / "trainer_state.json").unlink()
+    with pytest.warns(CheckpointWarning, match=r"up to step 3|Moved checkpoint-3"):
+        assert trained(run, resumes=True) == unbroken
 
 
 def test_a_checkpoint_on_the_hub_replaces_the_one_before(run, monkeypatch):
