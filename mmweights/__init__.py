@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from mmweights.reading import load, open_flat
     from mmweights.saving import save, save_flat
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "CheckpointError",
     "CheckpointWarning",
