@@ -55,7 +55,7 @@ def test_an_error_in_the_loop_does_not_swallow_a_signal(run, requeued):
 def test_the_slurm_recipe_requeues_a_stopped_job_and_keeps_its_status(
     tmp_path, status, preempt_time, is_requeued
 ):
-    page = (ROOT / "docs" / "preemption.md").read_text()
+    page = (ROOT / "docs" / "interruption.md").read_text()
     recipe = re.search(r"#!/bin/bash\n[^`]*", page)[0]
     commands = f"""
         srun() {{ return {status}; }}

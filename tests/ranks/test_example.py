@@ -6,16 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from mmweights import open_flat
 from tests.ranks.launch import LOOPBACK, PATIENCE
 from tests.support import ROOT, steps_in
 
 
-@pytest.mark.long
 def test_the_torchrun_commands_train_and_resume(tmp_path):
-    commands = re.findall(r"^torchrun .*", (ROOT / "docs" / "distributed.md").read_text(), re.M)
+    commands = re.findall(
+        r"^torchrun .* tools.*", (ROOT / "docs" / "distributed.md").read_text(), re.M
+    )
     (tmp_path / "tools").symlink_to(ROOT / "tools")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     env = {**os.environ, **LOOPBACK, "PATH": path, "PYTHONPATH": str(ROOT)}
