@@ -41,6 +41,10 @@ class ManifestError(UnreadableError):
     """A manifest is as it was written, and holds something that cannot be built here."""
 
 
+class ThinnedError(CheckpointError):
+    """A resume needs an optimizer that keep_optimizer has dropped."""
+
+
 class ChangedError(CheckpointError):
     """A tensor changed before an overlapped save had copied it."""
 

@@ -10,7 +10,14 @@ from typing import Any, Literal, NamedTuple
 
 from mmweights import arguments
 from mmweights.arguments import StrPath
-from mmweights.errors import CheckpointError, NoCheckpointError, join_first_few, log_done, warn
+from mmweights.errors import (
+    CheckpointError,
+    NoCheckpointError,
+    ThinnedError,
+    join_first_few,
+    log_done,
+    warn,
+)
 from mmweights.format import contents, lightning, nodes
 from mmweights.format.records import Contents
 from mmweights.group import Group
@@ -124,8 +131,8 @@ def load_start(
     rename: Rename,
     group: Any,
     progress: Progress | None,
-) -> int:
-    """Load what a new run starts from, and return its step.
+) -> Loaded:
+    """Load what a new run starts from. The result has the step that the run goes on from.
 
     With optimizer state, that is a resume. Without, only the weights are taken, at step 0.
     """
@@ -138,7 +145,7 @@ def load_start(
         with reentry.loading(live.given_modules):
             outcome = _load(source, live, options, ranks)
     loaded = _report(outcome, began)
-    return loaded.step if outcome.is_resume else 0
+    return loaded if outcome.is_resume else replace(loaded, step=0)
 
 
 def _wait_and_gather(run: Run, model: Models, opt: Any, extra: Mapping[str, Any] | None) -> Live:
@@ -239,9 +246,10 @@ def _require_loadable(reader: Reader, live: Live, key: str | None) -> None:
     if reader.manifest.contents.is_tree and not key:
         raise CheckpointError(f"{reader.path} was written by save(); read it with load()")
     if reader.manifest.header.thinned and live.stepping:
-        raise CheckpointError(
+        raise ThinnedError(
             f"{reader.path} cannot resume training: keep_optimizer has dropped its optimizer's "
-            "state. To take its weights alone, call load_flat with no optimizer."
+            "state. To take its weights alone, call load_flat with no optimizer, or convert it to "
+            "safetensors."
         )
 
 
@@ -252,7 +260,9 @@ def _can_resume(saved: Contents, live: Live) -> bool:
     if saved.converted:
         saved, _ = converted.with_optimizers(saved, live)
     in_extra = (nodes.at(saved.extra, key) is not None for key in live.optimizers_in_extra)
-    return contents.has_optimizer(saved) or any(in_extra)
+    # One that was saved as a plain value counts too, so that it is not left out unnoticed.
+    is_plain = nodes.has_key(saved.extra, "param_groups")
+    return contents.has_optimizer(saved) or any(in_extra) or is_plain
 
 
 def _match(
@@ -291,8 +301,15 @@ def _match(
         rename_weight=rename_weight,
         optimizer_keys=optimizer_keys,
     )
+    # From a file or a run, load_flat returns such states for the caller to restore by hand.
+    if own.converted and resuming and (options.is_start or _is_training_folder(loader.reader)):
+        load.report.not_passed += converted.objects_not_passed(own, live)
     with_rng = resuming if options.rng is None else options.rng
     return _Match(plan_load(live, own, others, load, with_rng), left_to_others)
+
+
+def _is_training_folder(reader: Reader) -> bool:
+    return isinstance(reader.path, Path) and detect.is_training_folder(reader.path)
 
 
 def _without_unwanted_tensors(saved: Contents, live: Live) -> Contents:

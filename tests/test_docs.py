@@ -43,6 +43,7 @@ def run_commands(text):
             python("-m", "torch.distributed.run", *line.split()[1:], cwd=os.getcwd())
 
 
+@pytest.mark.filterwarnings("ignore:.*nothing that fits head.weight")  # The recipe expects it.
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -7,7 +7,7 @@ from typing import Any
 
 from mmweights import arguments
 from mmweights.cli import common
-from mmweights.errors import printable
+from mmweights.errors import printable, size
 from mmweights.store.windows import Progress
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
@@ -41,9 +41,9 @@ def _size(text: str) -> int:
     """Return the number of bytes that a text such as 500MB or 2GiB stands for."""
     if match := _SIZE.fullmatch(text.upper()):
         base = 1024 if match["binary"] else 1000
-        size = int(float(match["number"]) * base ** _POWERS[match["prefix"]])
-        if size > 0:
-            return size
+        count = int(float(match["number"]) * base ** _POWERS[match["prefix"]])
+        if count > 0:
+            return count
     raise argparse.ArgumentTypeError(f"expected a size such as 500MB or 2GiB; found {text!r}")
 
 
@@ -63,6 +63,6 @@ def show(result: dict[str, Any]) -> str:
     for singular, plural in (("weight", "weights"), ("optimizer", "optimizers")):
         if count := result[plural]:
             facts.append(f"{count:,} {singular if count == 1 else plural}")
-    facts.append(f"{result['bytes'] / 2**20:,.1f} MiB")
+    facts.append(size(result["bytes"]))
     lines = [f"Wrote {result['target']}: {', '.join(facts)}", *result["notes"]]
     return "\n".join(map(printable, lines))

@@ -7,7 +7,7 @@ from typing import Any
 from mmweights.cli import common
 from mmweights.errors import size
 from mmweights.run import Run
-from mmweights.store.checkpoint import STEP_NAME, best_first, not_rolled_back
+from mmweights.store.checkpoint import STEP_NAME, best_first, better_step_in_mirror, not_rolled_back
 from mmweights.store.windows import Progress
 
 
@@ -22,6 +22,7 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
     loadable = not_rolled_back(checkpoints)
     newest = next((c for c in loadable if c in complete), None)
     best = next((c for c in best_first(loadable) if c in complete), None)
+    better_step = better_step_in_mirror(loadable)
     oldest_first = checkpoints[::-1]
     usage = source.usage(oldest_first)
     rows = []
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
                 "bytes": own_size.total,
                 "disk_bytes": own_size.on_disk,
                 "newest": checkpoint is newest,
-                "best": checkpoint is best,
+                "best": checkpoint is best and better_step is None,
                 "milestone": bool(header and header.milestone),
                 "thinned": checkpoint.is_thinned,
                 "finite": header and header.finite,
@@ -44,7 +45,12 @@ def run(args: argparse.Namespace, progress: Progress | None) -> dict[str, Any]:
             }
         )
     total = sum(own_size.on_disk for own_size in usage.sizes) + usage.spare
-    return {"checkpoints": rows, "spare_bytes": usage.spare, "disk_bytes": total}
+    return {
+        "checkpoints": rows,
+        "best_in_mirror": better_step,
+        "spare_bytes": usage.spare,
+        "disk_bytes": total,
+    }
 
 
 def show(result: dict[str, Any]) -> str:
@@ -55,6 +61,8 @@ def show(result: dict[str, Any]) -> str:
     summary = f"{size(result['disk_bytes'])} on disk"
     if result["spare_bytes"]:
         summary += f", {size(result['spare_bytes'])} of it spare"
+    if result["best_in_mirror"] is not None:
+        summary += f"\nThe best is step {result['best_in_mirror']}, which is only in the mirror."
     return f"{common.table(rows)}\n{summary}"
 
 

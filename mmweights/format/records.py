@@ -133,6 +133,7 @@ class Header:
     prefix: str = "step"  # Of its directory's name.
     rollbacks: tuple[Rollback, ...] = ()  # The run's last few.
     origin: str | None = None  # If it replaces a save of its step, that one's `first_id`.
+    best_in_mirror: tuple[int, float] | None = None  # Its step and metric, if the disk lacked it.
 
     @property
     def first_id(self) -> str:

@@ -105,7 +105,17 @@ def header(fields: dict[str, Any]) -> Header:
         prefix=_one_of(fields, "prefix", records.PREFIXES),
         rollbacks=tuple(map(_rollback, rollbacks)),
         origin=None if origin is None else text(origin, "origin")[:16],
+        best_in_mirror=_best_in_mirror(fields.get("best_in_mirror")),
     )
+
+
+def _best_in_mirror(value: Any) -> tuple[int, float] | None:
+    if value is None:
+        return None
+    step, metric = value
+    if type(metric) is not float:
+        raise _wrong("best_in_mirror", "a step and a float", value)
+    return integer(step, "best_in_mirror"), metric
 
 
 def _time(value: Any, name: str) -> float:

@@ -10,11 +10,11 @@ from typing import Any, Literal, NamedTuple, NoReturn, SupportsFloat
 
 from mmweights import arguments
 from mmweights.arguments import StrPath
-from mmweights.errors import ChangedError, UnreadableError, warn
+from mmweights.errors import ChangedError, UnreadableError, join_first_few, warn
 from mmweights.format import contents
 from mmweights.format.records import MANIFEST
 from mmweights.group import Group
-from mmweights.loading import load_flat, load_start
+from mmweights.loading import Loaded, load_flat, load_start
 from mmweights.loop.changes import Changes
 from mmweights.loop.extra import PlainValues
 from mmweights.loop.ranking import Ranking
@@ -188,11 +188,17 @@ class Checkpointer:
         self._metric = None
         self._is_unsaved = False
         if self._start and self._start.is_due(self._run, group):
-            self.step = self._load_start(self._start)
+            loaded = self._load_start(self._start)
         else:
-            self.step = self._load_own_run(group)
+            loaded = self._load_own_run(group)
+        self.step = loaded.step
+        if loaded.missing and not self._strict:  # The caller has no result to look this up in.
+            warn(
+                f"{loaded.path} has nothing that fits {join_first_few(loaded.missing)}. With "
+                "strict=False, these start afresh."
+            )
 
-    def _load_start(self, start: Start) -> int:
+    def _load_start(self, start: Start) -> Loaded:
         return load_start(
             self._model,
             self._opt,
@@ -204,7 +210,7 @@ class Checkpointer:
             progress=self._settings["progress"],
         )
 
-    def _load_own_run(self, group: Group) -> int:
+    def _load_own_run(self, group: Group) -> Loaded:
         shared = {k: self._options[k] for k in ("group", "io", "progress") if k in self._options}
         loaded = load_flat(
             self._model,
@@ -219,7 +225,7 @@ class Checkpointer:
         rank, _ = rank_and_world_size()
         if loaded.path and (group.size > 1 or rank == 0):
             self._run.catch_up(Path(loaded.path), group)
-        return loaded.step
+        return loaded
 
     def _note_step(self, step: int, metric: SupportsFloat | None) -> None:
         """Note that the present weights are those of this step."""

@@ -9,6 +9,7 @@ from mmweights.errors import (
     CheckpointError,
     DamageError,
     NoCheckpointError,
+    ThinnedError,
     indented,
     join_first_few,
     roll_back_command,
@@ -18,7 +19,14 @@ from mmweights.group import Group
 from mmweights.mirror.remote import Mirror
 from mmweights.run import places
 from mmweights.store import listing
-from mmweights.store.checkpoint import Checkpoint, best_first, diverged, finite, not_rolled_back
+from mmweights.store.checkpoint import (
+    Checkpoint,
+    best_first,
+    better_step_in_mirror,
+    diverged,
+    finite,
+    not_rolled_back,
+)
 from mmweights.store.directory import KnownDirectory
 from mmweights.store.url import Location, Url
 
@@ -40,6 +48,8 @@ class Search:
         """Try the wanted checkpoint, and the next while `attempt` raises DamageError."""
         # Such a program keeps what was rolled back, so the record of that may be far behind.
         listed = self._list(self.step if self.others is None else "all")
+        if self.step == "best" and isinstance(self.path, Path) and not self.mirror:
+            _require_best_on_disk(self.path, listed)
         candidates = _candidates(self.path, listed, self.step)
         damaged: set[Hashable] = set()
         problems: list[str] = []
@@ -50,7 +60,10 @@ class Search:
                 result = attempt(candidate)
             except DamageError as error:
                 problems.append(str(error))
-            except CheckpointError as error:  # The cause may be that a better one is damaged.
+            except CheckpointError as error:
+                if isinstance(error, ThinnedError) and _is_full_copy_next(candidate, candidates):
+                    continue
+                # The cause may be that a better one is damaged.
                 error.args += tuple(f"It was tried because {text}" for text in problems[-1:])
                 raise
             else:
@@ -60,12 +73,8 @@ class Search:
                 candidates = _candidates(self.path, self._list("all"), self.step)
                 problems = []
                 continue
-            # Damage leaves no trace in sizes and times, and other checkpoints may share the file.
-            KnownDirectory.at(candidate.path.parent).verified.forget_all()
+            _remember_damage(candidate)
             damaged.add(candidate.identity)
-            if candidate.mirror and candidate.id and not candidate.local_name:
-                # It then blocks no save, and is sent again if the disk has it.
-                Mirror.at(candidate.mirror).damaged.add(candidate.id)
             if self.step is None and not candidates:  # A long run has more than were listed.
                 everything = not_rolled_back(self._list("all"))
                 candidates = [c for c in everything if c.identity not in damaged]
@@ -147,6 +156,20 @@ def _candidates(
     raise CheckpointError(f"{path} has no step {step}; it has {join_first_few(steps)}")
 
 
+def _remember_damage(checkpoint: Checkpoint) -> None:
+    """Let this process's later saves know that a checkpoint is damaged."""
+    # Damage leaves no trace in sizes and times, and other checkpoints may share the file.
+    KnownDirectory.at(checkpoint.path.parent).verified.forget_all()
+    if checkpoint.mirror and checkpoint.id and not checkpoint.local_name:
+        # It then blocks no save, and is sent again if the disk has it.
+        Mirror.at(checkpoint.mirror).damaged.add(checkpoint.id)
+
+
+def _is_full_copy_next(thinned: Checkpoint, candidates: list[Checkpoint]) -> bool:
+    """Return whether the next candidate is the same save in a place that kept its optimizer."""
+    return any(copy.id == thinned.id and not copy.is_thinned for copy in candidates[:1])
+
+
 def _hint(path: Location) -> str:
     """Say what somebody who found no checkpoint at a path may have meant."""
     hint = ""
@@ -155,8 +178,18 @@ def _hint(path: Location) -> str:
     if files := listing.foreign_files(path):
         hint += f" To load {join_first_few(files)}, pass the file's own path."
     if folders := listing.folders_with_checkpoints(path):
-        hint += f" There are some in {join_first_few(folders)}."
+        hint += f" Did you mean a folder in it: {join_first_few(folders)}?"
     return hint
+
+
+def _require_best_on_disk(path: Path, checkpoints: list[Checkpoint]) -> None:
+    """Raise if a run was resumed from its mirror, and left its best checkpoint there."""
+    step = better_step_in_mirror(not_rolled_back(checkpoints))
+    if step is not None:
+        raise CheckpointError(
+            f"the best checkpoint of {path} is step {step}, which is only in the run's mirror. "
+            "Pass the mirror in place of the run, or name a step that is here."
+        )
 
 
 def _by_metric(path: Location, checkpoints: list[Checkpoint]) -> list[Checkpoint]:

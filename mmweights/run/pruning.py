@@ -208,6 +208,7 @@ def roll_back(listings: Listings, step: int, dry_run: bool) -> Pruned:
             f"--after {step} would leave nothing intact: every checkpoint up to that step is "
             "damaged"
         )
+    _require_an_optimizer(listings, lambda other: other <= step, f"--after {step}")
     return _drop(listings, partial(later_than, step), lambda copy: copy.roll_back(step), dry_run)
 
 
@@ -221,6 +222,7 @@ def drop_steps(listings: Listings, steps: set[int], dry_run: bool) -> Pruned:
         raise CheckpointError(
             "--step would leave no intact checkpoint. To delete a whole run, remove its directory."
         )
+    _require_an_optimizer(listings, lambda other: other not in steps, "--step")
     return _drop(listings, partial(of_steps, steps), lambda copy: copy.drop_steps(steps), dry_run)
 
 
@@ -231,6 +233,19 @@ def _has_intact(listings: Listings, is_kept: Callable[[int], bool]) -> bool:
         for copy, checkpoints in listings.items()
         for checkpoint in not_rolled_back(checkpoints)
     )
+
+
+def _require_an_optimizer(listings: Listings, is_kept: Callable[[int], bool], option: str) -> None:
+    """Raise if a run that has been thinned would lose the last optimizer that it has."""
+    everything = [c for checkpoints in listings.values() for c in not_rolled_back(checkpoints)]
+    with_optimizer = [c.step for c in everything if c.header and c.header.resumable is not False]
+    has_thinned = any(checkpoint.is_thinned for checkpoint in everything)
+    if has_thinned and with_optimizer and not any(map(is_kept, with_optimizer)):
+        raise CheckpointError(
+            f"{option} would leave nothing that can resume training: keep_optimizer has dropped "
+            "the optimizers of the other steps. To go on from the weights of one, convert it to "
+            "safetensors, and start a new run from that file."
+        )
 
 
 def _drop(

@@ -141,7 +141,10 @@ class Run:
 
     def _read_as_listed(self, checkpoint: Checkpoint) -> Reader:
         reader = self.read(checkpoint)
-        if checkpoint.header and reader.manifest.header.id != checkpoint.id:
+        header = reader.manifest.header
+        # With a local name, the listing has the mirror's header, which is thinned at another time.
+        was_thinned = header.thinned and not (checkpoint.is_thinned or checkpoint.local_name)
+        if checkpoint.header and (header.id != checkpoint.id or was_thinned):
             reader.close()
             raise DamageError(f"{checkpoint.location} was replaced as it was opened")
         return reader

@@ -5,6 +5,7 @@ this load, when there were no live objects to help.
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from mmweights.state.wrappers import DDP_PREFIX
 
 # The keys under which the files of Accelerate's and the Trainer's folders are read.
 _USUAL_KEY = re.compile(r"(scheduler|scaler|sampler|dl_state_dict|custom_checkpoint)(_[0-9]+)?")
+_SCALER_KEYS = {"scale", "growth_factor", "growth_interval"}
 
 
 def renamer(saved: Contents, live: Live, rename: Rename) -> Rename:
@@ -153,3 +155,20 @@ def with_objects(saved: Contents, live: Live) -> Contents:
         elif isinstance(value, torch.amp.GradScaler) and not kind:
             extra[key] = {}  # One that is off has no state, and so no file.
     return replace(saved, extra=extra)
+
+
+def objects_not_passed(saved: Contents, live: Live) -> list[str]:
+    """Return the paths of the schedulers' and scalers' states that the caller has no key for."""
+    passed = [*live.objects, *live.plain]
+    paths = _paths_of_known_states(saved.extra)
+    # A nested object may be passed under its last key, or as a part of what holds it.
+    return [path for path in paths if not any(f".{key}." in f".{path}." for key in passed)]
+
+
+def _paths_of_known_states(node: Node, prefix: str = "") -> Iterator[str]:
+    for key, child in nodes.children(node):
+        state = dict(nodes.children(child))
+        if schedulers.is_schedule(state) or state.keys() >= _SCALER_KEYS:
+            yield f"{prefix}{key}"
+        elif state:
+            yield from _paths_of_known_states(child, f"{prefix}{key}.")

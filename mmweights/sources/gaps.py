@@ -17,8 +17,9 @@ class Gaps:
     warnings: list[str] = field(default_factory=list)  # For a load that is not refused.
 
     def find(self, folder: Path, contents: Decoded, live: Live) -> None:
-        passed = [kind for kind in map(kind_of_object, live.objects.values()) if kind]
-        wanted = {*passed, "optimizer"} if live.optimizers else set(passed)
+        wanted = set(map(kind_of_object, live.objects.values()))
+        if live.optimizers:
+            wanted.add("optimizer")
         self.missing += [
             f"{folder / file} is missing."
             for kind, file in contents.absent.items()
@@ -28,13 +29,9 @@ class Gaps:
             return
         if file := contents.absent.get("generators"):
             self.warnings.append(f"The generators were not restored: {folder / file} is missing.")
-        unused = []
-        for key in contents.extra:
-            kind = kind_of_key(key)
-            if kind in passed:
-                passed.remove(kind)
-            elif kind and key not in live.objects:
-                unused.append(key)
+        # The load itself refuses to leave out a scheduler or a scaler.
+        others = [k for k in contents.extra if kind_of_key(k) not in (None, "scheduler", "scaler")]
+        unused = [key for key in others if key not in live.objects]
         if unused:
             self.warnings.append(
                 f"{folder} holds state for {join_first_few(unused)}, which was not passed in extra "

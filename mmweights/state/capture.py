@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.utils.data import DataLoader
 
 from mmweights.errors import CheckpointError
 from mmweights.format import containers, contents, nodes, values
@@ -219,6 +220,8 @@ def _omit_object(object_ids: Container[int], value: Any, path: str) -> values.Pa
     """Leave an object out of the plain value that holds it, as it has a record of its own."""
     if id(value) in object_ids:
         return values.OMITTED
+    if isinstance(value, DataLoader):
+        loaders.require_state(value, path)
     if handlers.for_value(value) and not classes.is_allowed(type(value)):
         raise values.refuse(path, "an object cannot be restored in a set, or as a key")
     return None

@@ -51,6 +51,7 @@ def plan_load(
     """
     module_keys = [key for key in live.objects if object_label(key) in live.names.trees]
     other_keys = [key for key in live.objects if object_label(key) not in live.names.trees]
+    load.report.not_passed += (key for key in saved.objects if key not in live.objects)
 
     # Weights come first, as other state takes its devices and shards from theirs.
     actions = _match_models(live, saved, load)
@@ -67,7 +68,7 @@ def plan_load(
     refusals.check_fit(load)
 
     if load.resuming:
-        _report_objects_not_passed(live, saved, others, load)
+        _report_objects_not_passed(others, load)
         cleared = load.manifest.header.cleared or saved.converted
         actions += gradients.plan(live, saved.gradients, cleared, load)
     if with_rng and saved.rng:
@@ -211,10 +212,8 @@ def _record_from_plain_value(
     return None
 
 
-def _report_objects_not_passed(
-    live: Live, saved: Contents, others: OtherRanks, load: LoadContext
-) -> None:
-    keys = [key for key in saved.objects if key not in live.objects]
+def _report_objects_not_passed(others: OtherRanks, load: LoadContext) -> None:
+    keys = load.report.not_passed
     load.report.left_out += map(object_label, keys)
     # The rank that saved alone may be the only one to have such an object.
     if keys and not others.is_borrowed:

@@ -49,6 +49,7 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     unrestored: list[str] = field(default_factory=list)  # Only listed as missing.
     left_out: list[str] = field(default_factory=list)  # Only listed as unexpected.
+    not_passed: list[str] = field(default_factory=list)  # The keys of saved objects.
 
     def problems(self) -> list[str]:
         """Return a line for each thing that only a strict load refuses."""
@@ -68,6 +69,7 @@ class Report:
         self.warnings += other.warnings
         self.unrestored += other.unrestored
         self.left_out += other.left_out
+        self.not_passed += other.not_passed
 
 
 class Matched(NamedTuple):

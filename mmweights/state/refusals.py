@@ -1,6 +1,7 @@
 """Decide from a load's report whether to refuse it, and word the error."""
 
-from mmweights.errors import CheckpointError, indented
+from mmweights.errors import CheckpointError, indented, join_first_few
+from mmweights.state.live import object_label
 from mmweights.state.plan import LoadContext
 
 NOTHING_CHANGED = "nothing was changed"
@@ -38,6 +39,9 @@ def _advice(load: LoadContext) -> str:
     """Return what the caller might pass to get past problems that are not conflicts."""
     report = load.report
     matched = load.weights.matched
+    if report.not_passed and any(name.startswith(object_label("")) for name in report.missing):
+        keys = join_first_few(map(repr, report.not_passed))
+        return f"It holds state for {keys}. Pass each object under the key that it was saved with."
     # With strict=False, parameters that are only named otherwise would stay as they were made.
     if matched and load.names.parameter_names().isdisjoint(report.missing):
         count = sum(weight.name not in report.mismatched for weight in matched)

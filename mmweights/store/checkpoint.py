@@ -172,3 +172,27 @@ def best_first(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
         if header.metric is not None and not isnan(header.metric):
             scores[checkpoint] = sign * header.metric
     return sorted(scores, key=lambda checkpoint: (scores[checkpoint], checkpoint.step))
+
+
+def best_in_mirror(local: list[Checkpoint], mirrored: list[Checkpoint]) -> tuple[int, float] | None:
+    """Return the step and the metric of a run's best checkpoint, if only its mirror has that."""
+    local_steps = {checkpoint.step for checkpoint in local}
+    if all(checkpoint.step in local_steps for checkpoint in mirrored):
+        return None
+    for best in best_first(not_rolled_back(newest_first(local + mirrored)))[:1]:
+        if best.step not in local_steps and best.header and best.header.metric is not None:
+            return best.step, best.header.metric
+    return None
+
+
+def better_step_in_mirror(local: list[Checkpoint]) -> int | None:
+    """Return a step that beats all of these, and that their saves saw only in the mirror."""
+    sign = -1 if recorded_mode(local) == "max" else 1
+    local_steps = {checkpoint.step for checkpoint in local}
+    recorded = [c.header.best_in_mirror for c in local if c.header and c.header.best_in_mirror]
+    scores = [(sign * metric, step) for step, metric in recorded if step not in local_steps]
+    for best in best_first(local)[:1]:
+        if best.header and best.header.metric is not None:
+            scores.append((sign * best.header.metric, best.step))
+    _, best_step = min(scores, default=(None, None))
+    return None if best_step in local_steps else best_step

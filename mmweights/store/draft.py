@@ -17,6 +17,7 @@ from mmweights.store import admission, commit, fs, leftovers, listing, removal, 
 from mmweights.store.admission import Copy
 from mmweights.store.checkpoint import (
     Checkpoint,
+    best_in_mirror,
     directory_name,
     later_than,
     not_rolled_back,
@@ -208,6 +209,7 @@ class StepDraft(Draft):
         if request.overwrite:
             self._add_rollback(step, request, now, not_rolled_back(known), are_all_known)
         policy = request.policy
+        earlier = [checkpoint for checkpoint in elsewhere if checkpoint.step < step]
         return Header(
             id=new_id(),
             time=now,
@@ -224,6 +226,7 @@ class StepDraft(Draft):
             # These take effect as the checkpoint appears, which is before their marks can.
             rollbacks=tuple(self._rollbacks[-_MOST_ROLLBACKS:]),
             origin=OVERWRITE if request.overwrite else None,
+            best_in_mirror=best_in_mirror(checkpoints, earlier) if policy.keep_best else None,
         )
 
     def _add_rollback(

@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
-from mmweights import Checkpointer, CheckpointError, checkpoints, save_flat
+from mmweights import Checkpointer, CheckpointError, CheckpointWarning, checkpoints, save_flat
 from tests.support import state_of, tiny_model, tiny_run, train
 
 
@@ -75,6 +75,7 @@ def test_weights_alone_start_at_step_0_with_fresh_objects(run, tmp_path):
         assert state_of(model) == state_of(tiny_model(1))
 
 
+@pytest.mark.filterwarnings("ignore:.*base.pt has nothing that fits head.weight, head.bias")
 def test_rename_applies_to_the_source_alone(run, tmp_path):
     torch.save(tiny_model(1).state_dict(), tmp_path / "base.pt")
     options = {"start_from": tmp_path / "base.pt", "rename": {"": "body."}, "strict": False}
@@ -106,3 +107,27 @@ def test_arguments_that_cannot_be_meant_are_refused(run, tmp_path):
             Checkpointer(tiny_model(), None, run, **options)
     with pytest.raises(ValueError, match="rename applies to start_from"):
         Checkpointer(tiny_model(), None, run, rename={"a": "b"})
+
+
+def test_state_that_the_source_has_is_not_left_out_unnoticed(run, tmp_path):
+    model, opt = tiny_run(steps=1)
+    scaler = torch.amp.GradScaler("cpu").state_dict()
+    state = {"model": model.state_dict(), "opt": opt.state_dict(), "amp": scaler}
+    torch.save(state, tmp_path / "old.pt")
+    save_flat(model, None, tmp_path / "plain", extra={"opt": opt.state_dict()}).wait()
+    for source, words in (("old.pt", "state for 'amp'"), ("plain", "not in the checkpoint")):
+        checkpointer = Checkpointer(*tiny_run(), run, start_from=tmp_path / source)
+        with pytest.raises(CheckpointError, match=words), checkpointer:
+            pass
+
+
+def test_a_lenient_start_says_what_it_did_not_load(run, tmp_path):
+    save_flat(*tiny_run(steps=1), tmp_path / "source").wait()
+    model, opt = tiny_run()
+    extra = {"sched": torch.optim.lr_scheduler.StepLR(opt, 2)}
+    options = {"extra": extra, "start_from": tmp_path / "source", "strict": False}
+    with (
+        pytest.warns(CheckpointWarning, match=r"nothing that fits extra\.sched"),
+        Checkpointer(model, opt, run, **options),
+    ):
+        pass

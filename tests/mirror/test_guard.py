@@ -1,5 +1,6 @@
 """The rules for a run's steps protect its mirror too, when the disk no longer has those steps."""
 
+import json
 import shutil
 from unittest import mock
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from mmweights import CheckpointError, checkpoints, load_flat, save_flat
+from mmweights.cli.main import main
 from mmweights.mirror.remote import Mirror
 from tests.mirror.places import keys, restart, steps
 from tests.support import tiny_run
@@ -90,3 +92,22 @@ def test_a_step_that_was_loaded_is_saved_again_with_no_answer_from_the_mirror(ru
         saved = save_flat(model, opt, run, step=10, metric=0.05, mirror=mirror)
     saved.wait()
     assert [checkpoint.metric for checkpoint in checkpoints(mirror)] == [0.05]
+
+
+def test_the_disk_does_not_pass_off_its_own_best_for_the_mirrors(run, mirror, lost, capsys):
+    model, opt = tiny_run()
+    load_flat(model, opt, run, mirror=mirror)
+    for step, metric in ((11, None), (12, 0.5)):
+        save_flat(model, opt, run, step=step, metric=metric, mirror=mirror).wait()
+        with pytest.raises(CheckpointError, match="step 10, which is only in the run's mirror"):
+            load_flat(model, None, run, step="best")
+    assert main(["convert", str(run), f"{run}.safetensors", "--step=best"]) == 1
+    assert main(["ls", str(run), "--json"]) == 0
+    listed = json.loads(capsys.readouterr().out)
+    assert listed["best_in_mirror"] == 10
+    assert not any(row["best"] for row in listed["checkpoints"])
+    assert load_flat(model, None, run, step="best", mirror=mirror).step == 10
+    assert load_flat(model, None, mirror, step="best").step == 10
+
+    save_flat(model, opt, run, step=13, metric=0.01, mirror=mirror).wait()
+    assert load_flat(model, None, run, step="best").step == 13

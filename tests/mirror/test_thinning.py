@@ -115,3 +115,21 @@ def refuse_after(allowed, patch):
             return real(*args)
 
         patch.setattr(Folder, name, change)
+
+
+def test_a_resume_takes_the_mirrors_copy_of_a_step_that_is_thinned_on_the_disk(run, mirror):
+    for step in (1, 2):
+        put(run, step, mirror=mirror).wait()
+    assert main(["prune", str(run), "--keep-optimizer=1"]) == 0
+    assert get(run, step=1, mirror=mirror) == (1, 1)
+    assert main(["prune", str(run), "--after=1", "--mirror", str(mirror)]) == 0
+    assert get(run, mirror=mirror) == (1, 1)
+
+
+@pytest.mark.parametrize("option", ["--after=2", "--step=3"])
+def test_prune_does_not_drop_the_last_optimizer(run, mirror, option, capsys):
+    for step in (1, 2, 3):
+        put(run, step, keep_optimizer=1, mirror=mirror).wait()
+    assert main(["prune", str(run), option, "--mirror", str(mirror)]) == 1
+    assert "nothing that can resume" in capsys.readouterr().err
+    assert get(run) == get(mirror) == (3, 3)

@@ -184,7 +184,7 @@ def test_a_fifo_in_the_place_of_a_file_does_not_hang(run, role):
 def test_a_start_just_above_checkpoints_names_them(tmp_path):
     put(tmp_path / "first-try", 4)
     (tmp_path / "logs").mkdir()
-    with pytest.warns(CheckpointWarning, match=r"There are some in first-try\."):
+    with pytest.warns(CheckpointWarning, match=r"Did you mean a folder in it: first-try\?"):
         assert load_flat(*state(0), tmp_path, missing_ok=True).step == 0
 
 

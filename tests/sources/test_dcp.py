@@ -372,5 +372,26 @@ def test_an_app_keeps_its_step_and_its_scheduler_through_convert(tmp_path, targe
 
 def test_the_error_for_a_folder_of_such_folders_names_them(folder):
     folder.rename(folder.with_name("step-3"))
-    with pytest.raises(CheckpointError, match="There are some in step-3"):
+    with pytest.raises(CheckpointError, match="a folder in it: step-3"):
         load_flat(tiny_model(), None, folder.parent)
+
+
+def test_a_resume_that_would_leave_out_the_scheduler_is_refused(run):
+    def build_with_scheduler(steps):
+        model, opt = tiny_run(steps=steps)
+        return model, opt, torch.optim.lr_scheduler.StepLR(opt, 2)
+
+    model, opt, sched = build_with_scheduler(steps=1)
+    sched.last_epoch = 7
+    weights, moments = get_state_dict(model, opt)
+    app = {"model": weights, "optim": moments, "sched": sched.state_dict()}
+    dcp.save({"app": app}, checkpoint_id=run)
+    model, opt, sched = build_with_scheduler(steps=0)
+    before = state_of(model, opt)
+    for extra in ({}, {"scheduler": sched}):
+        with pytest.raises(CheckpointError, match=r"holds state for 'app\.sched'"):
+            load_flat(model, opt, run, extra=extra)
+    assert state_of(model, opt) == before
+    load_flat(model, None, run)
+    load_flat(model, opt, run, extra={"sched": sched})
+    assert sched.last_epoch == 7

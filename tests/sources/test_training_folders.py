@@ -129,8 +129,11 @@ def test_a_missing_file_is_named_and_nothing_changes(tmp_path, name):
 
 def test_what_does_not_come_back_is_said(tmp_path, capsys):
     save_state(tmp_path / "state")
-    with pytest.warns(CheckpointWarning, match="state for scheduler, which was not passed"):
+    words = "state for 'scheduler', which was not passed"
+    with pytest.raises(CheckpointError, match=words):
         load_flat(*tiny_run(), tmp_path / "state")
+    with pytest.warns(CheckpointWarning, match=words):
+        load_flat(*tiny_run(), tmp_path / "state", strict=False)
     assert main(["convert", str(tmp_path / "state"), str(tmp_path / "model.safetensors")]) == 0
     assert "holds only weights: the optimizer" in capsys.readouterr().out
     (tmp_path / "state" / "random_states_0.pkl").unlink()

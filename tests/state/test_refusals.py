@@ -165,3 +165,9 @@ def _deal(rank, run):
 
 def test_state_that_only_other_ranks_had_is_not_lost_unnamed(run):
     assert launch(2, _deal, run) == [True, True]
+
+
+def test_a_plain_data_loader_is_told_what_to_use(run):
+    extra = {"loader": torch.utils.data.DataLoader(range(4))}
+    with pytest.raises(CheckpointError, match="StatefulDataLoader"):
+        save_flat(tiny_model(), None, run, extra=extra)

@@ -19,6 +19,7 @@ from mmweights import (
     save_flat,
 )
 from mmweights.cli.main import main
+from mmweights.run import places
 from mmweights.store import spare
 from mmweights.store.room import give_back_spares
 from tests.format import released
@@ -266,3 +267,17 @@ def test_a_released_checkpoint_can_be_thinned(run, capsys, version):
         assert main(["verify", str(copy)]) == 0
         assert frozen(dict(open_flat(copy))) == before
     assert sources
+
+
+@pytest.mark.parametrize("read", [lambda run: get(run)[0], lambda run: load(run)["step"]])
+def test_a_reader_looks_again_if_the_newest_is_thinned_as_it_is_opened(run, monkeypatch, read):
+    put(run, 1, keep_optimizer=1).wait()
+    real = places.open_checkpoint
+
+    def save_and_open(*args):
+        monkeypatch.setattr(places, "open_checkpoint", real)
+        put(run, 2, keep_optimizer=1).wait()
+        return real(*args)
+
+    monkeypatch.setattr(places, "open_checkpoint", save_and_open)
+    assert read(run) == 2
