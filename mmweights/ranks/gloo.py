@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -37,6 +38,9 @@ class _Connection(NamedTuple):
 
     gloo: Any
     store: Any
+    # Gloo's thread lets go of a finished collective a moment after the caller has its result. With
+    # the last reference it would need the GIL, and that aborts a process which has begun to exit.
+    recent_work: deque[Any]
 
     def mark_broken(self) -> None:
         with suppress(RuntimeError):
@@ -54,7 +58,8 @@ def _open_connection(process_group: Any, name: str, timeout: timedelta) -> _Conn
     size = dist.get_world_size(process_group)
     try:
         store = meeting.meet(name, rank, size, private.group_timeout(process_group))
-        return _Connection(dist.ProcessGroupGloo(store, rank, size, timeout), store)
+        gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        return _Connection(gloo, store, deque(maxlen=16))
     except RuntimeError as error:
         raise CheckpointError(
             "not every rank joined this call. With group= or sharded state, all of them must "
@@ -121,6 +126,7 @@ class GlooGroup(Group):
     def start_any(self, flags: Sequence[bool]) -> Callable[[], list[bool]]:
         counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
         work = self._connection.gloo.allreduce([counts])
+        self._connection.recent_work.append(work)
 
         def result() -> list[bool]:
             try:
