@@ -67,9 +67,7 @@ class _ListedFile:
     data: DataFile
     role: str
     storages: dict[int, Stored] = field(default_factory=dict)  # By offset.
-    chunks: dict[int, Chunk] = field(
-        default_factory=dict
-    )  # By the offsets that they are listed at.
+    chunks: dict[int, Chunk] = field(default_factory=dict)  # By their listed offsets.
 
     def stored_at(self, offset: int) -> Stored:
         """Return the range that has the bytes of the extent at an offset, with their checksum."""

@@ -14,6 +14,7 @@ import torch
 from mmweights.format import nodes
 from mmweights.format.records import Contents, Node
 from mmweights.sources.keys import keys_for_optimizer
+from mmweights.sources.training_folder import OBJECT_KINDS
 from mmweights.state import schedulers
 from mmweights.state.live import Live
 from mmweights.state.names import Rename
@@ -22,7 +23,7 @@ from mmweights.state.optimizers.record import as_state_dict, whole_optimizer
 from mmweights.state.wrappers import DDP_PREFIX
 
 # The keys under which the files of Accelerate's and the Trainer's folders are read.
-_USUAL_KEY = re.compile(r"(scheduler|scaler|sampler|dl_state_dict|custom_checkpoint)(_[0-9]+)?")
+_USUAL_KEY = re.compile(rf"({OBJECT_KINDS})(_[0-9]+)?")
 _SCALER_KEYS = {"scale", "growth_factor", "growth_interval"}
 
 

@@ -48,9 +48,7 @@ class Chunk(NamedTuple):
 
     start: Shape
     shape: Shape
-    listed_as: (
-        Stored  # The range that stands for it in a manifest. Its elements may lie further on.
-    )
+    listed_as: Stored  # Its range in a manifest. Its elements may lie further on.
     find: Callable[[], Place]  # This reads from its file, so it is called only when needed.
 
 

@@ -23,9 +23,8 @@ from mmweights.store import fs
 _NUMBER = r"(?:_(?P<number>[0-9]{1,9}))?"
 _MODEL = re.compile(rf"(?:pytorch_)?model(?:_fsdp)?{_NUMBER}(?:\.safetensors|\.bin|)")
 _OPTIMIZER = re.compile(rf"optimizer{_NUMBER}(?:\.bin|\.pt|)")
-_OBJECT = re.compile(
-    rf"(?:scheduler|scaler|sampler|dl_state_dict|custom_checkpoint){_NUMBER}\.(?:bin|pt|pkl)"
-)
+OBJECT_KINDS = "scheduler|scaler|sampler|dl_state_dict|custom_checkpoint"  # As their files begin.
+_OBJECT = re.compile(rf"(?:{OBJECT_KINDS}){_NUMBER}\.(?:bin|pt|pkl)")
 _RANDOM_STATES = re.compile(rf"(?:random_states|rng_state){_NUMBER}\.(?:pkl|pth)")
 _TELLING = re.compile(r"trainer_state\.json|optimizer\.bin|random_states_[0-9]+\.pkl")
 # State that only the library which wrote it can put together.

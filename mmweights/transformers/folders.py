@@ -36,6 +36,11 @@ def require_intact(folder: Path) -> None:
         return
     with Reader.on_disk(folder / MANIFEST) as reader:
         reader.require_intact()
+    _check_own_state(folder)
+
+
+def _check_own_state(folder: Path) -> None:
+    """Raise if a checkpoint of mmweights has a trainer_state.json that cannot be read."""
     if (folder / TRAINER_STATE).exists():  # Ours appear whole, so otherwise it has been deleted.
         read_trainer_state(folder)
 
@@ -77,8 +82,7 @@ def bring_here(checkpoint: Checkpoint, run: Run) -> Path:
         if not checkpoint.header:
             raise DamageError(f"{checkpoint.location / MANIFEST} is damaged")
         folder = run.download(checkpoint)
-        if (folder / TRAINER_STATE).exists():
-            read_trainer_state(folder)
+        _check_own_state(folder)
     else:
         require_intact(folder)
     return folder
